@@ -1,0 +1,29 @@
+"""Every error that this package raises on purpose. Each message says what to do next."""
+
+
+class ArcaeonError(Exception):
+    """The base of all of them."""
+
+
+class InvalidInputError(ArcaeonError, ValueError):
+    """An option, a name or a record was refused. Nothing was written."""
+
+
+class InvalidTypeError(InvalidInputError, TypeError):
+    """The same, for a value of the wrong type."""
+
+
+class RecordingError(ArcaeonError):
+    """A call could not be recorded, so its tool did not run."""
+
+
+class LedgerWriteError(ArcaeonError, OSError):
+    """An append failed. The ledger is as it was before."""
+
+
+class UnverifiedLedgerError(ArcaeonError, ValueError):
+    """A pin was asked for over a ledger that does not verify."""
+
+
+class FetchError(ArcaeonError, OSError):
+    """A URL could not be read whole."""

@@ -1,0 +1,36 @@
+"""Namespaces, and the names of their ledgers."""
+
+import re
+from typing import NamedTuple
+
+from arcaeon_instrument.errors import InvalidInputError
+
+_NAMESPACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_LEDGER = re.compile(rf"({_NAMESPACE.pattern})(?:@([2-9]|[1-9][0-9]{{1,8}}))?")
+
+
+def checked_namespace(namespace: object) -> str:
+    if not isinstance(namespace, str) or not _NAMESPACE.fullmatch(namespace):
+        raise InvalidInputError(
+            f"{namespace!r:.80} is not a namespace: use 1 to 64 letters, digits, '.', '_' or '-', "
+            "starting with a letter or a digit"
+        )
+    return namespace
+
+
+class LedgerName(NamedTuple):
+    """One generation of a namespace, written `billing`, then `billing@2`."""
+
+    namespace: str
+    generation: int = 1
+
+    def __str__(self) -> str:
+        return self.namespace if self.generation == 1 else f"{self.namespace}@{self.generation}"
+
+    def next(self) -> "LedgerName":
+        return LedgerName(self.namespace, self.generation + 1)
+
+    @staticmethod
+    def parse(text: str) -> "LedgerName | None":
+        found = _LEDGER.fullmatch(text)
+        return LedgerName(found[1], int(found[2] or 1)) if found else None
