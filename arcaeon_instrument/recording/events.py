@@ -1,0 +1,62 @@
+"""What an observer tells the recorder about a call."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from arcaeon_instrument.recording.scope import EMPTY, Scope
+from arcaeon_instrument.recording.values import error_text
+
+Via = Literal["langchain", "otel", "decorator"]
+Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
+
+ABSENT: Any = object()  # None is a value that a tool can return
+
+# By name, so that no framework has to be imported to recognise its control flow.
+_CONTROL_FLOW: dict[str, Status] = {
+    "CancelledError": "cancelled",
+    "Cancelled": "cancelled",
+    "GeneratorExit": "cancelled",
+    "KeyboardInterrupt": "cancelled",
+    "GraphInterrupt": "paused",
+    "GraphDrained": "paused",
+    "ParentCommand": "ok",
+}
+
+
+@dataclass(slots=True)
+class Request:
+    tool: str
+    via: Via
+    arguments: Any = ABSENT
+    schema_hash: str | None = None
+    scope: Scope = EMPTY
+    tool_call_id: object = None
+    model: object = None
+    conversation: object = None
+    injected: Any = None  # values that the host passed in: never stored, and masked where they are quoted
+    tool_exists: bool = True  # if not, its name is whatever a model wrote, and so is content
+    observed_after: bool = False
+    at_ns: int | None = None
+    trace_id: int = 0
+    span_id: int = 0
+
+
+@dataclass(slots=True)
+class Outcome:
+    status: Status
+    result: Any = ABSENT
+    error: Any = ABSENT
+    artifact: Any = None
+    reason: str | None = None  # a fixed code, for a call that did not run
+    duration_ns: int | None = None
+
+
+def status_of(error_type_names: list[str]) -> Status:
+    return next((_CONTROL_FLOW[name] for name in error_type_names if name in _CONTROL_FLOW), "error")
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    status = status_of([base.__name__ for base in type(error).__mro__])
+    if status in ("ok", "paused"):
+        return Outcome(status, result=error.args[0] if error.args else None)
+    return Outcome(status, error=error_text(error))

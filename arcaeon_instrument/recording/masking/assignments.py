@@ -1,0 +1,151 @@
+"""Secrets that text gives a name to: in JSON, reprs, headers, queries, settings, flags and XML."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from heapq import merge
+
+from arcaeon_instrument.recording.masking.names import NameRule
+from arcaeon_instrument.recording.masking.shapes import Found
+
+_NAME_END = rb"[\w.-]{0,40}+"
+_SEPARATOR = (
+    rb"""(?:
+      (?P<closed>\\{0,15}["'])?\]?[ \t]{0,40}+(?P<sign>=>|:=|=(?!=)|:(?!:)|%3[ad])(?(closed)\s{0,200}+|[ \t]{0,40}+)
+    | \\{0,15}["'],\s{0,200}+(?P<pair>\\{0,15}["']value\\{0,15}["']:\s{0,8}+)?(?=\\{0,15}["'])(?P<listed>)
+    | (?P<tag>>)
+    | (?P<spaced>[ ])(?P<verb>(?:is|was|to):?[ ])?
+    )"""
+)
+_NAME_START = re.compile(rb"[\w.-]{0,60}+")  # matched against reversed text
+_OPENING_QUOTE = re.compile(rb"""[bu]?(\\{0,15})(["'`])""")
+_QUOTES = {quote: re.compile(rb"(?<!\\)(\\*+)" + quote) for quote in (b'"', b"'", b"`")}
+_BRACKET = re.compile(rb"""[\[\]{}()]|(?<!\\)(\\*+)(["'])""")
+_WORD = re.compile(rb"""(?:(?![&;,] ?[\w .-]{1,40}=|\\{1,15}[nr"']|%26)[^\s"'<`])++""")
+_JSON_SCALAR = re.compile(rb"[^\s,}\]\)]++")
+_QUERY_VALUE = re.compile(rb"""[^\s"'<>&#\\]++""")
+_REST_OF_LINE = re.compile(rb"""(?:(?!\\{1,15}[nr"']|["'](?:[\s,)}\]]|\Z))[^\r\n])++""")
+_TAG_TEXT = re.compile(rb"[^<]{1,4096}+(?=</)")
+_SENTENCE = re.compile(rb"[A-Za-z][a-z]{0,14},? [A-Za-z]")
+_SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|digest|negotiate|apikey|bot|aws4-[\w-]{1,20}) ")
+_NO_SECRET = re.compile(rb"(?i)null|none|true|false|undefined|\*+|\$\{?\w+\}?|\[masked:\w+\]|\W{0,2}")
+_HEADERS = (b"authorization", b"cookie")
+_SECRET_IN_A_QUERY = re.compile(rb"key|sig|(?:[\w-]+[_-])?signature")
+
+
+@cache
+def _after(stem: bytes) -> re.Pattern[bytes]:
+    """Each stem has a pattern of its own, since one that starts with plain text is searched much faster."""
+    return re.compile(re.escape(stem) + b"(?P<rest>" + _NAME_END + b")" + _SEPARATOR, re.VERBOSE)
+
+
+def find_assignments(
+    text: bytes, lowered: bytes, stems: Iterable[bytes], rule_for: Callable[[str], NameRule | None]
+) -> Iterator[Found]:
+    searches = [_after(stem).finditer(lowered) for stem in stems if stem in lowered]
+    searched_to = 0
+    for match in merge(*searches, key=re.Match.start):
+        if match.start() < searched_to:
+            continue
+        lead = _NAME_START.match(lowered[max(0, match.start() - 60) : match.start()][::-1])
+        start = match.start() - (lead.end() if lead else 0)
+        before = text[start - 1 : start] if start else b"\n"
+        if before == b"\\" and text[start : start + 1] in b"nrt":
+            start, before = start + 1, b"\n"
+        name = text[start : match.end("rest")]
+        in_query = before in b"?&" and match["sign"] == b"="
+        rule = rule_for(name.decode("utf-8", "replace"))
+        if rule is None and in_query and _SECRET_IN_A_QUERY.fullmatch(name.lower()):
+            rule = NameRule("secret", lambda value: len(value) >= 16)
+        if rule is None or not (found := _value(text, match, name, before, rule)):
+            continue
+        searched_to = found.end
+        value = text[found.start : found.end]
+        if not _NO_SECRET.fullmatch(value) and (not rule.fits or rule.fits(value.decode("latin-1"))):
+            yield found
+        elif len(value) < 256:
+            searched_to = found.start  # it may hold an assignment of its own
+
+
+def _value(text: bytes, match: re.Match[bytes], name: bytes, before: bytes, rule: NameRule) -> Found | None:
+    at, kind = match.end(), rule.kind
+    is_flag = name.startswith(b"--")
+    if match["tag"]:
+        return _span(_TAG_TEXT.match(text, at), kind) if before in b"<:" else None
+    if match["listed"] is not None and not (is_flag or match["pair"] or _opens_a_tuple(text, match, name)):
+        return None
+    if match["spaced"] and not is_flag:
+        return _spoken(text, match) if kind == "password" and not rule.fits else _told(text, match, rule)
+    if opening := _OPENING_QUOTE.match(text, at):
+        return Found(opening.end(), _closing_quote(text, opening)[0], kind)
+    quote = match["closed"] if match["closed"] and match["sign"] == b":" else b""
+    if text[at : at + 1] in (b"{", b"[", b"(") and (quote or match["sign"] == b"="):
+        return None if rule.fits else Found(at, _closing_bracket(text, at), kind, quote)
+    if quote:
+        return _span(_JSON_SCALAR.match(text, at), kind, quote)
+    if before in b"?&":
+        return _span(_QUERY_VALUE.match(text, at), kind)
+    if is_flag and match["spaced"] and text[at : at + 1] == b"-":
+        return None
+    if _SCHEME.match(text, at) or (match["sign"] == b":" and name.lower().endswith(_HEADERS)):
+        return _span(_REST_OF_LINE.match(text, at), kind)
+    if match["sign"] == b":" or text[at - 1 : at] == b" ":
+        if kind == "password" and not rule.fits and _starts_a_line(text, match.end("rest") - len(name)):
+            return _span(_REST_OF_LINE.match(text, at), kind)
+        if match["sign"] == b":" and _SENTENCE.match(text, at):
+            return None  # "invalid token: it has expired"
+    return _word(text, at, kind)
+
+
+def _opens_a_tuple(text: bytes, match: re.Match[bytes], name: bytes) -> bool:
+    """As in a repr of headers: ('authorization', '...')."""
+    start = match.end("rest") - len(name)
+    return text[max(0, start - 2) : start] == b"('"
+
+
+def _starts_a_line(text: bytes, at: int) -> bool:
+    lead = text[max(0, at - 40) : at].rstrip(b" \t-")
+    return not lead or lead.endswith((b"\n", b"\\n"))
+
+
+def _spoken(text: bytes, match: re.Match[bytes]) -> Found | None:
+    """As in "the password is hunter2", or SQL's PASSWORD 'hunter2'."""
+    if opening := _OPENING_QUOTE.match(text, match.end()):
+        return Found(opening.end(), _closing_quote(text, opening)[0], "password")
+    return _told(text, match, NameRule("password"))
+
+
+def _told(text: bytes, match: re.Match[bytes], rule: NameRule) -> Found | None:
+    """After "is", a word with letters and digits is the secret itself. Any other goes on with the sentence."""
+    opening = _OPENING_QUOTE.match(text, match.end())
+    found = _word(text, opening.end() if opening else match.end(), rule.kind) if match["verb"] else None
+    word = text[found.start : found.end] if found else b""
+    return found if len(word) >= 6 and re.search(rb"[0-9]", word) and re.search(rb"[A-Za-z]", word) else None
+
+
+def _word(text: bytes, at: int, kind: str) -> Found | None:
+    word = _WORD.match(text, at)
+    return Found(at, at + len(word[0].rstrip(b",;.)}]>")), kind) if word else None
+
+
+def _span(match: re.Match[bytes] | None, kind: str, quote: bytes = b"") -> Found | None:
+    return Found(*match.span(), kind, quote) if match else None
+
+
+def _closing_quote(text: bytes, opening: re.Match[bytes]) -> tuple[int, int]:
+    """Where it is, escapes included. JSON inside JSON doubles the backslashes and adds one at each level."""
+    escapes = len(opening[1])
+    for quote in _QUOTES[opening[2]].finditer(text, opening.end()):
+        if len(quote[1]) % (2 * escapes + 2) == escapes:
+            return quote.end() - escapes - 1, quote.end()
+    return len(text), len(text)
+
+
+def _closing_bracket(text: bytes, at: int) -> int:
+    depth = 0
+    while mark := _BRACKET.search(text, at):
+        at = _closing_quote(text, mark)[1] if mark[2] else mark.end()
+        depth += 0 if mark[2] else 1 if mark[0] in b"[{(" else -1
+        if not depth:
+            return at
+    return len(text)

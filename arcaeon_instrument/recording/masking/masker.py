@@ -1,0 +1,136 @@
+"""Masking the values of one call. A secret found in one of them is then masked in all."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from arcaeon_instrument.recording.masking.assignments import find_assignments
+from arcaeon_instrument.recording.masking.names import labels_an_identifier
+from arcaeon_instrument.recording.masking.rules import Rules
+from arcaeon_instrument.recording.masking.shapes import Found, find_shapes
+from arcaeon_instrument.recording.masking.text import marker, masked
+from arcaeon_instrument.recording.values import distinct, storable
+
+_SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
+_MOST_REMEMBERED = 64
+_LABELS = ("name", "key", "Name", "Key", "header", "field")
+_FLAG = re.compile(r"--[\w-]{1,60}")
+
+logger = logging.getLogger("arcaeon_instrument")
+
+
+class Masker:
+    __slots__ = ("_rules", "known")
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self.known: dict[bytes, str] = {}  # each spelling of a secret, and its kind
+
+    def needed_for(self, encoded: bytes) -> bool:
+        return bool(self.known) or self._rules.may_match(encoded)
+
+    def mask(self, value: Any) -> Any:
+        """`value` is plain JSON, and stays as it is."""
+        known = len(self.known)
+        result = self._value(value, "")
+        # A secret may have come up before the place that gave it away.
+        return self._value(value, "") if len(self.known) > known else result
+
+    def binary(self, text: bytes, *, cards: bool = True) -> bytes:
+        finds = []
+        if self._rules.may_match(text):
+            lowered = text.lower()
+            finds += find_shapes(text, lowered, cards=cards)
+            named = list(find_assignments(text, lowered, self._rules.stems, self._rules.for_name))
+            finds += named
+            for found in finds[:_MOST_REMEMBERED]:
+                if found.kind in ("password", "secret", "token", "custom"):
+                    self.remember(text[found.start : found.end].decode("utf-8", "replace"), found.kind)
+        for secret, kind in self.known.items():
+            end = 0
+            while (start := text.find(secret, end)) >= 0:
+                end = start + len(secret)
+                finds.append(Found(start, end, kind))
+        return masked(text, finds) if finds else text
+
+    def text(self, text: str, label: str = "") -> str:
+        for rewrite in self._rules.rewriters:
+            try:
+                text = storable(rewrite(text))
+            except Exception as error:
+                logger.warning("A redact rule raised %s, so the text is masked whole", type(error).__name__)
+                return marker("custom")
+        encoded = text.encode()
+        cleaned = self.binary(encoded, cards=not (label and len(text) < 24 and labels_an_identifier(label)))
+        return text if cleaned is encoded else cleaned.decode("utf-8", "replace")
+
+    def remember(self, value: Any, kind: str) -> None:
+        """Mask the text in `value` wherever it turns up later, as in an error that quotes an argument."""
+        for secret in _texts(value):
+            if len(self.known) >= _MOST_REMEMBERED:
+                return
+            # A plain short word, such as "postgres", would mask much that is no secret.
+            is_word = len(secret) < 10 and secret.isalpha() and secret.islower()
+            if _SHORTEST_REMEMBERED <= len(secret) <= 4096 and not is_word and "[masked:" not in secret:
+                token = secret.removeprefix("Bearer ")
+                for spelling in (token, repr(token)[1:-1], json.dumps(token)[1:-1], quote(token, safe="")):
+                    if len(spelling) >= _SHORTEST_REMEMBERED:
+                        self.known.setdefault(spelling.encode(), kind)
+
+    def _value(self, value: Any, label: str) -> Any:
+        kind = type(value)
+        if kind is str:
+            return self.text(value, label)
+        if kind is dict:
+            return self._members(value)
+        if kind is list:
+            return self._items(value, label)
+        if kind is int and 10**12 < value < 10**19:
+            cleaned = self.text(str(value), label)
+            return cleaned if "[" in cleaned else value
+        return value
+
+    def _named(self, name: str, value: Any) -> Any:
+        rule = self._rules.for_name(name)
+        if rule is None or type(value) is bool or value in (None, "", [], {}):
+            return self._value(value, name)
+        if rule.fits and not (type(value) in (str, int) and rule.fits(str(value))):
+            return self._value(value, name)
+        self.remember(value, rule.kind)
+        return marker(rule.kind)
+
+    def _members(self, members: dict[str, Any]) -> dict[str, Any]:
+        cleaned: dict[str, Any] = {}
+        for key, value in members.items():
+            name = key
+            if key in ("value", "Value"):  # as in {"name": "DB_PASSWORD", "value": ...}
+                name = next((members[label] for label in _LABELS if type(members.get(label)) is str), key)
+            cleaned[distinct(self.text(key), cleaned)] = self._named(name, value)
+        return cleaned
+
+    def _items(self, items: list[Any], label: str) -> list[Any]:
+        if all(type(item) is list and len(item) == 2 for item in items):  # as headers often are
+            return [[self._value(name, ""), self._named(_as_name(name), value)] for name, value in items]
+        cleaned = []
+        previous = None
+        for item in items:
+            follows_flag = type(previous) is str and _FLAG.fullmatch(previous) and not str(item).startswith("--")
+            cleaned.append(self._named(str(previous), item) if follows_flag else self._value(item, label))
+            previous = item
+        return cleaned
+
+
+def _as_name(value: Any) -> str:
+    name = value.get("text") if type(value) is dict else value  # bytes are copied as {"text": ...}
+    return name if type(name) is str and len(name) < 64 and " " not in name else ""
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if type(value) in (str, int):
+        yield str(value)
+    elif type(value) in (dict, list):
+        for member in value.values() if type(value) is dict else value:
+            yield from _texts(member)

@@ -1,0 +1,64 @@
+"""The built-in rules, together with those that a user adds."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
+from arcaeon_instrument.recording.masking import names, shapes
+from arcaeon_instrument.recording.masking.names import NameRule
+from arcaeon_instrument.recording.masking.text import marker
+
+Rule = str | re.Pattern[str] | Callable[[str], str]
+
+_CUSTOM = NameRule("custom")
+_NAME = re.compile(r"\w[\w .-]*")
+_WORD_BREAKS = re.compile(r"[ ._-]+|(?<=[a-z])(?=[A-Z])")
+
+
+class Rules:
+    """A string names a key, a compiled pattern matches text, and a function rewrites text."""
+
+    def __init__(self, added: Rule | Iterable[Rule] = ()) -> None:
+        self._names: set[tuple[str, ...]] = set()
+        self.rewriters: list[Callable[[str], str]] = []
+        for rule in added if isinstance(added, Iterable) and not isinstance(added, str) else [added]:
+            self._add(rule)
+        stems = {*names.STEMS, *(words[-1] for words in self._names)}
+        self.stems = tuple(sorted(stem.encode() for stem in stems))
+        self._hints = re.compile(b"|".join(map(re.escape, (*self.stems, *shapes.HINTS)))).search
+        self._everything_is_suspect = bool(self.rewriters) or not all(map(str.isascii, stems))
+
+    def for_name(self, name: str) -> NameRule | None:
+        if self._names:
+            words = _words(name[-200:])
+            if "".join(words) in map("".join, self._names) or any(words[-len(own) :] == own for own in self._names):
+                return _CUSTOM
+        return names.rule_for(name[-100:])
+
+    def may_match(self, text: bytes) -> bool:
+        """Quick, and never wrong when it says no. `text` may also be the JSON of a whole value."""
+        return (
+            self._everything_is_suspect
+            or len(text) > 4096
+            or self._hints(text.lower()) is not None
+            or shapes.has_long_run(text)
+            or shapes.has_many_digits(text)
+        )
+
+    def _add(self, rule: object) -> None:
+        if isinstance(rule, str):
+            if not _NAME.fullmatch(rule) or not _words(rule):
+                raise InvalidInputError(
+                    f"redact: {rule!r} is not a key name; to match text, pass re.compile({rule!r})"
+                )
+            self._names.add(_words(rule))
+        elif isinstance(rule, re.Pattern) and isinstance(rule.pattern, str):
+            self.rewriters.append(lambda text: rule.sub(lambda match: match[0] and marker("custom"), text))
+        elif callable(rule):
+            self.rewriters.append(rule)
+        else:
+            raise InvalidTypeError(f"redact takes key names, compiled text patterns and functions, not {rule!r}")
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _WORD_BREAKS.split(name) if word)

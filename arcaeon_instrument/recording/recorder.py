@@ -1,0 +1,142 @@
+"""The one place where a call becomes rows."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, LedgerWriteError
+from arcaeon_instrument.ledger.names import checked_namespace
+from arcaeon_instrument.recording.call import Call, refusal
+from arcaeon_instrument.recording.channel import Channel
+from arcaeon_instrument.recording.events import Outcome, Request
+from arcaeon_instrument.recording.execution import Execution, Record
+from arcaeon_instrument.recording.masking.rules import Rule, Rules
+from arcaeon_instrument.recording.options import Durability, OnFailure, from_environment, resolve_options
+from arcaeon_instrument.recording.rows import Rows
+from arcaeon_instrument.recording.scope import Scope, current_scope
+from arcaeon_instrument.store.folder import open_store
+
+logger = logging.getLogger("arcaeon_instrument")
+
+
+class Recorder:
+    """Appends tool calls to the ledger `namespace`. Threads, tasks and forks may share one.
+
+    An option that is left out comes from its environment variable, such as `ARCAEON_STORE`.
+    """
+
+    def __init__(
+        self,
+        namespace: str,
+        *,
+        store: str | os.PathLike[str] | None = None,
+        principal: str | None = None,
+        capability_version: str | None = None,
+        time_source: str | None = None,
+        durability: Durability | None = None,
+        on_failure: OnFailure | None = None,
+        content: bool | None = None,
+        redact: Rule | Iterable[Rule] | None = None,
+    ) -> None:
+        self.namespace = checked_namespace(namespace)
+        self._options = resolve_options(principal, capability_version, time_source, durability, on_failure, content)
+        if redact is None:
+            redact = [name.strip() for name in (from_environment("redact") or "").split(",") if name.strip()]
+        self._rules = Rules(redact)
+        self.store = open_store(store)
+        self._channels: dict[str, Channel] = {}
+        self._channel(namespace)
+
+    def flush(self) -> None:
+        """Return once every row so far is on disk. Raises `LedgerWriteError` if some cannot be."""
+        self._on_every_channel(Channel.flush)
+
+    def close(self) -> None:
+        """Flush, and release the files. A later call opens them again, so it is not lost."""
+        self._on_every_channel(Channel.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Recorder({self.namespace!r}, store={self.store.location!r})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # frameworks copy their tools and configuration
+
+    # For the observers in `capture`.
+
+    def before(self, execution: Execution, request: Request) -> Record | None:
+        """The call to admit before the tool runs. None if another observer has admitted it already."""
+        try:
+            record, is_new = self._record(execution, request, can_refuse=self._options.fails_closed)
+        except Exception as error:
+            if self._options.fails_closed:
+                execution.end(Outcome("not_run", reason="not_recorded"))
+                raise refusal(request.tool, error) from error
+            self._channel(self.namespace).note_gap("write_failed", error)
+            return None
+        return record if is_new or execution.via == "otel" else None
+
+    def observe(self, execution: Execution, request: Request, outcome: Outcome | None = None) -> None:
+        """Record a call that cannot be stopped: its start or, with `outcome`, all of it. Never raises."""
+        try:
+            record, is_new = self._record(execution, request, can_refuse=False)
+            if is_new and isinstance(record, Call):
+                record.note(outcome)
+        except Exception as error:
+            self._channel(self.namespace).note_gap("write_failed", error)
+
+    def _record(self, execution: Execution, request: Request, *, can_refuse: bool) -> tuple[Record, bool]:
+        scope = self._scope(execution, request)
+        try:
+            channel = self._channel(scope.namespace or self.namespace)
+        except InvalidInputError as error:
+            if can_refuse:
+                raise
+            logger.error("Recording a call of %s in %r instead: %s", request.tool, self.namespace, error)
+            channel = self._channel(self.namespace)
+        for record in execution.records:
+            if record.destination == channel.destination:
+                record.learn(request, scope)
+                return record, False
+        rows = Rows(execution.id, self._options, self._rules)
+        call = Call(execution, request, scope, rows, channel, self._options.fails_closed)
+        execution.records.append(call)
+        return call, True
+
+    @staticmethod
+    def _scope(execution: Execution, request: Request) -> Scope:
+        if execution.records:
+            # The first observer chose the ledger. A later one may add to its scope, but not move it.
+            added = execution.scope.over(request.scope)
+            return added._replace(namespace=execution.scope.namespace)
+        ambient = execution.scope if request.observed_after and request.via == "otel" else current_scope()
+        execution.scope = request.scope.over(ambient).over(execution.scope)
+        return execution.scope
+
+    def _channel(self, namespace: str) -> Channel:
+        if channel := self._channels.get(namespace):
+            return channel
+        self.store.check_spelling(checked_namespace(namespace))
+        return self._channels.setdefault(namespace, Channel(self.store, namespace, durable=self._options.durable))
+
+    def _on_every_channel(self, action: Callable[[Channel], None]) -> None:
+        failure = None
+        for channel in list(self._channels.values()):
+            try:
+                action(channel)
+            except Exception as error:
+                failure = failure or (channel.namespace, error)
+        if failure:
+            raise LedgerWriteError(f"rows of {failure[0]!r} are not on disk yet: {failure[1]}") from failure[1]
+
+
+def checked_recorder(recorder: object) -> Recorder:
+    if not isinstance(recorder, Recorder):
+        raise InvalidTypeError(f'expected a Recorder, such as Recorder("billing"), not {recorder!r:.80}')
+    return recorder

@@ -1,0 +1,128 @@
+"""The two rows of a call, and the envelopes that go with them."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from arcaeon_instrument.ledger import clock
+from arcaeon_instrument.ledger.authority import authority_block
+from arcaeon_instrument.ledger.canonical import Row
+from arcaeon_instrument.ledger.entries import Entry, Subject
+from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
+from arcaeon_instrument.recording.masking.masker import Masker
+from arcaeon_instrument.recording.masking.rules import Rules
+from arcaeon_instrument.recording.masking.text import marker
+from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
+from arcaeon_instrument.recording.payloads import envelope_data
+from arcaeon_instrument.recording.scope import Scope
+from arcaeon_instrument.recording.values import Copier, storable
+
+UNKNOWN_TOOL = "<unknown>"
+
+_BUILT_IN = Rules()
+_ID = re.compile(r"[\w.:/@|=+-]{1,200}", re.ASCII)
+# Pydantic quotes the whole input, injected arguments included, and cuts it where no rule can follow.
+_QUOTED_INPUT = re.compile(r"input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
+
+
+class Rows:
+    """Makes the rows of one call."""
+
+    __slots__ = ("_call", "_masker", "_options", "_rules", "_subject", "_tool")
+
+    def __init__(self, call: str, options: Options, rules: Rules) -> None:
+        self._call = call
+        self._options = options
+        self._rules = rules
+        self._masker = Masker(rules)
+        self._subject: Subject | None = None
+        self._tool = UNKNOWN_TOOL
+
+    def start(self, request: Request, scope: Scope, namespace: str, parent: str | None, at_ns: int) -> Entry:
+        options = self._options
+        values: dict[str, Any] = {} if request.arguments is ABSENT else {"arguments": request.arguments}
+        if request.tool_exists:
+            self._tool = _label(request.tool)
+        else:
+            values["tool"] = request.tool
+        principal = _label(scope.principal or options.principal or f"agent://{namespace}")
+        row: Row = {
+            "op": "tool.start",
+            "call": self._call,
+            "at": clock.timestamp(at_ns),
+            "tool": self._tool,
+            "via": request.via,
+            "authority": authority_block(
+                principal, options.capability_version, request.schema_hash, options.time_source
+            ),
+        }
+        if parent:
+            row["parent"] = parent
+        if request.observed_after:
+            row["observed"] = "after"
+        if request.span_id:
+            row["trace_id"], row["span_id"] = f"{request.trace_id:032x}", f"{request.span_id:016x}"
+        for name, value in (("tool_call_id", request.tool_call_id), ("model", request.model)):
+            if value is not None:
+                (row if _is_plain_id(value) else values)[name] = value
+        if request.conversation is not None:
+            values["conversation"] = request.conversation
+        if scope.approver:
+            values["approver"] = scope.approver
+        self.hide(request.injected)
+        self.concerns(scope.subject)
+        return Entry(row, envelope_data(values, self._masker, content=options.content), self._subject)
+
+    def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
+        """`values` holds whatever else came to light during the call."""
+        row: Row = {
+            "op": "tool.end",
+            "call": self._call,
+            "tool": self._tool,
+            "status": outcome.status,
+            "duration_us": max(0, duration_ns // 1000),
+        }
+        if outcome.reason:
+            row["reason"] = outcome.reason
+        if outcome.result is not ABSENT:
+            values["result"] = outcome.result
+        if outcome.error is not ABSENT:
+            values["error"] = _without_quoted_input(outcome.error)
+        if outcome.artifact is not None:
+            values["artifact"] = outcome.artifact
+        try:
+            data = envelope_data(values, self._masker, content=self._options.content)
+        except (MemoryError, RecursionError):
+            data = b'{"result":"<not recorded: too large>"}'
+        return Entry(row, data, self._subject)
+
+    def hide(self, injected: Any) -> None:
+        if injected:
+            self._masker.remember(Copier(bytes, most_values=1000).copy(injected), "injected")
+
+    def concerns(self, subject: str | None) -> None:
+        if subject and not self._subject:
+            self._subject = Subject(subject, self._options.content and _is_no_secret(subject, self._rules))
+
+    def copy(self, value: Any) -> Any:
+        """For a value that is written later, and may be changed before then."""
+        return Copier(self._masker.binary).copy(value)
+
+
+@lru_cache(maxsize=1024)
+def _label(text: str) -> str:
+    """A name for a row, where nothing can be erased later."""
+    return Masker(_BUILT_IN).text(storable(str(text)))[:MAX_LABEL_CHARACTERS]
+
+
+@lru_cache(maxsize=1024)
+def _is_no_secret(text: str, rules: Rules) -> bool:
+    return Masker(rules).text(text) == text
+
+
+def _is_plain_id(value: object) -> bool:
+    return type(value) is str and bool(_ID.fullmatch(value)) and Masker(_BUILT_IN).text(value) == value
+
+
+def _without_quoted_input(error: Any) -> Any:
+    return _QUOTED_INPUT.sub(f"input_value={marker('input')}", error) if isinstance(error, str) else error

@@ -1,0 +1,141 @@
+"""Appending rows and their envelopes to one generation of a namespace."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import islice
+
+from arcaeon_instrument.ledger import clock
+from arcaeon_instrument.ledger.entries import Entry, encode_entries, place_of_envelope
+from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.store.chainfile import NotUTF8, rows_backward
+from arcaeon_instrument.store.content import DayFiles
+from arcaeon_instrument.store.files import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    AppendFile,
+    make_folder,
+    read_at,
+    sync_folder,
+)
+from arcaeon_instrument.store.generations import Damage, open_newest
+from arcaeon_instrument.store.layout import Layout
+
+_LOST_PER_ROW = 1000
+_ROWS_SEARCHED_FOR_CONTENT = 1000
+
+
+class Outdated(Exception):
+    """The open files are no longer the ones to write to. Nothing was written."""
+
+    def __init__(self, damage: Damage | None = None) -> None:
+        self.damage = damage
+
+
+class Appender:
+    """Holds one ledger and one day's content open. One thread at a time may append."""
+
+    def __init__(self, layout: Layout, namespace: str, damage: Damage | None) -> None:
+        self._layout = layout
+        self._name, self._identity, self._ledger = open_newest(layout, namespace, damage)
+        self._successor = os.fspath(layout.ledger(self._name.next()))
+        self._content: AppendFile | None = None
+        self._day = ""
+
+    def append(self, entries: Sequence[Entry], *, wait: bool) -> None:
+        ledger = self._ledger
+        try:
+            ledger.lock(wait=wait)
+            size = ledger.file.size_now()
+            if size is None or size < ledger.known_size or os.access(self._successor, os.F_OK):
+                raise Outdated(Damage(self._name, self._identity.store, ledger.known_size))
+            chain = ledger.chain_at(size)
+            ts = clock.now()
+            if self._content is None:
+                chain = self._open_content(chain, ts)
+            elif not ts.startswith(self._day):
+                raise Outdated
+            self._write(entries, chain, ts)
+        except NotUTF8:
+            raise Outdated(Damage(self._name, self._identity.store, None)) from None
+        finally:
+            ledger.unlock()
+
+    def sync(self) -> None:
+        """Content first: a durable row must not bind an envelope that a power cut can take."""
+        if self._content:
+            self._content.sync()
+        self._ledger.file.sync()
+
+    def close(self) -> None:
+        self._ledger.close()
+        if self._content:
+            self._content.close()
+
+    def _write(self, entries: Sequence[Entry], chain: str, ts: str) -> None:
+        content = self._content
+        assert content is not None
+        size = content.size_now()
+        if size is None or size < content.size:
+            raise Outdated
+        if size != content.size:
+            content.size = size
+            _end_line(content)
+        offset = content.size
+        rows, envelopes, chain = encode_entries(
+            entries, chain=chain, ts=ts, offset=offset, subject_key=self._identity.subject_key
+        )
+        before = self._ledger.file.size
+        content.append(envelopes)
+        try:
+            self._ledger.append(rows, chain)
+        except BaseException:
+            if os.fstat(self._ledger.file.fd).st_size == before:  # else some row binds these envelopes
+                content.roll_back(offset)
+            raise
+
+    def _open_content(self, chain: str, ts: str) -> str:
+        """Open the day's file, and first name any content that a crash took. Gives the new chain value."""
+        namespace, day = self._name.namespace, ts[:10]
+        with closing(DayFiles(self._layout, namespace)) as files:
+            lost = files.lost_in_a_crash(rows_backward(self._ledger.file.fd, self._ledger.file.size))
+        path = self._layout.day(namespace, day)
+        make_folder(path.parent, PRIVATE_FOLDER)
+        content = AppendFile(path, create_mode=PRIVATE_FILE)
+        try:
+            if not content.size:
+                sync_folder(path.parent)
+            bound = self._end_of_bound_content(day)
+            gone = content.size < bound
+            if lost or gone:
+                batches = [lost[at : at + _LOST_PER_ROW] for at in range(0, len(lost) or 1, _LOST_PER_ROW)]
+                reason = "content_lost" if lost else "content_missing"
+                entries = [Entry({"op": "recovered", "reason": reason, "lost": batch}) for batch in batches]
+                rows, _, chain = encode_entries(entries, chain=chain, ts=ts, offset=0, subject_key=b"")
+                self._ledger.append(rows, chain)
+            if gone:
+                content.resize(bound)  # new envelopes must not land where older rows point
+            _end_line(content)
+        except BaseException:
+            content.close()
+            raise
+        self._content, self._day = content, day
+        return chain
+
+    def _end_of_bound_content(self, day: str) -> int:
+        """Where the day's last envelope ends, according to the rows of this generation or an earlier one."""
+        for generation in range(self._name.generation, 0, -1):
+            path = self._layout.ledger(LedgerName(self._name.namespace, generation))
+            with suppress(OSError), path.open("rb") as file:
+                rows = rows_backward(file.fileno(), os.fstat(file.fileno()).st_size)
+                for place in map(place_of_envelope, islice(rows, _ROWS_SEARCHED_FOR_CONTENT)):
+                    if place and place.day <= day:
+                        end = place.offset + place.length
+                        return end if place.day == day and not end >> 40 else 0
+        return 0
+
+
+def _end_line(content: AppendFile) -> None:
+    """Keep a torn envelope from running into the next one."""
+    if content.size and read_at(content.fd, content.size - 1, 1) != b"\n":
+        content.append(b"\n")

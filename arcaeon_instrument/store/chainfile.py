@@ -1,0 +1,143 @@
+"""A ledger file that is open for appending: its lock, its newest chain value, and its torn tail."""
+
+import os
+from collections.abc import Callable, Iterator
+from hashlib import sha256
+from itertools import chain as concatenate
+from pathlib import Path
+
+from arcaeon_instrument.errors import LedgerWriteError
+from arcaeon_instrument.ledger import canonical, clock
+from arcaeon_instrument.ledger.canonical import Row
+from arcaeon_instrument.ledger.chain import GENESIS, seal
+from arcaeon_instrument.ledger.digests import RAW_BYTES
+from arcaeon_instrument.ledger.lines import Unterminated, is_torn, is_wide_text, split_lines, without_bom
+from arcaeon_instrument.store import locks
+from arcaeon_instrument.store.files import AppendFile, lines_backward, read_at, read_range
+
+
+class NotUTF8(LedgerWriteError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is not UTF-8, so nothing was appended; convert it to UTF-8 first")
+
+
+class ChainFile:
+    """`keep_torn(digest, fragment)` stores torn bytes durably before they are cut off."""
+
+    def __init__(
+        self, path: Path, keep_torn: Callable[[str, bytes], None], *, create_mode: int | None = None
+    ) -> None:
+        self.file = AppendFile(path, create_mode=create_mode)
+        try:
+            self._lock_fd = locks.open_lock(locks.lock_path(path))
+        except BaseException:
+            self.file.close()
+            raise
+        self._keep_torn = keep_torn
+        # One value, so that an interrupt cannot part a size from its chain.
+        self._tip = (0, GENESIS)
+
+    def lock(self, *, wait: bool = True) -> None:
+        """Call `unlock` afterwards, also if this raises."""
+        locks.acquire(self._lock_fd, self.file.path, wait=wait)
+        if locks.LOCK_LEDGER_ITSELF:
+            locks.acquire(self.file.fd, self.file.path, wait=wait)
+
+    def unlock(self) -> None:
+        try:
+            if locks.LOCK_LEDGER_ITSELF:
+                locks.release(self.file.fd)
+        finally:
+            locks.release(self._lock_fd)
+
+    @property
+    def known_size(self) -> int:
+        """How far this writer has seen whole rows. An honest ledger is never shorter."""
+        return self._tip[0]
+
+    def chain_at(self, size: int) -> str:
+        """The value that the next row links from, given the file's size under the lock."""
+        self.file.size = size
+        if size != self._tip[0]:
+            self._read_tail(size)
+        return self._tip[1]
+
+    def append(self, lines: bytes, chain: str) -> None:
+        self.file.append(lines)
+        self._tip = (self.file.size, chain)
+
+    def first_row(self) -> Row | None:
+        return _row(without_bom(self._first_line()))
+
+    def close(self) -> None:
+        fd, self._lock_fd = self._lock_fd, -1
+        if fd >= 0:
+            os.close(fd)
+        self.file.close()
+
+    def _first_line(self) -> bytes:
+        return next(split_lines(read_range(self.file.fd, 0, self.file.size, step=2048)), [b""])[0]
+
+    def _starts_as_utf8(self) -> bool:
+        line = self._first_line()
+        return isinstance(line, Unterminated) or _is_utf8(line)  # a torn row may end inside a character
+
+    def _read_tail(self, size: int) -> None:
+        fd = self.file.fd
+        if not self._tip[0] and (is_wide_text(read_at(fd, 0, 4)) or not self._starts_as_utf8()):
+            raise NotUTF8(self.file.path)
+        lines = lines_backward(fd, size)
+        fragment = next(lines)
+        bare = without_bom(fragment)
+        torn = len(fragment) <= canonical.MAX_ROW_BYTES and is_torn(bare)
+        whole = lines if torn else concatenate([fragment], lines)
+        chain = self._last_chain(whole)
+        if torn:
+            self._set_aside(bare, chain)
+        elif bare:
+            self.append(b"\n", chain)
+        else:
+            self._tip = (size, chain)
+
+    def _last_chain(self, lines: Iterator[bytes]) -> str:
+        for line in lines:
+            if b'"chain"' in line or b"\\u" in line:
+                chain = (_row(without_bom(line)) or {}).get("chain")
+                if isinstance(chain, str):
+                    return chain
+            if line.rstrip().endswith(b"}") and not _is_utf8(line):
+                raise NotUTF8(self.file.path)
+        return GENESIS
+
+    def _set_aside(self, fragment: bytes, chain: str) -> None:
+        digest = sha256(fragment).hexdigest()
+        row = {"op": "recovered", "reason": "torn_tail", "ts": clock.now()}
+        line, chain = seal(
+            chain, canonical.plain_body({**row, "digest": f"{RAW_BYTES}:{digest}", "length": len(fragment)})
+        )
+        self._keep_torn(digest, fragment)
+        self.file.resize(self.file.size - len(fragment))
+        self.append(line, chain)
+
+
+def rows_backward(fd: int, size: int) -> Iterator[Row]:
+    return (row for line in lines_backward(fd, size) if (row := _row(line)) is not None)
+
+
+def _row(line: bytes) -> Row | None:
+    """A line as the verifier would read it."""
+    try:
+        value = canonical.parse(line)
+    except canonical.DuplicateKey as error:
+        value = error.value
+    except canonical.UnreadableJSON:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _is_utf8(line: bytes) -> bool:
+    try:
+        line.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

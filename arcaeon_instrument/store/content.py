@@ -1,0 +1,60 @@
+"""Reading envelopes from a namespace's day files."""
+
+import os
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES, Row
+from arcaeon_instrument.ledger.entries import Place, place_of_envelope
+from arcaeon_instrument.store.layout import Layout
+
+_INTACT_IN_A_ROW = 32
+
+
+class DayFiles:
+    """Keeps one file open, since rows come a day at a time."""
+
+    def __init__(self, layout: Layout, namespace: str) -> None:
+        self._layout = layout
+        self._namespace = namespace
+        self._day = ""
+        self._file: BinaryIO | None = None
+
+    def read(self, place: Place) -> bytes | None:
+        file = self._open(place.day)
+        if file is None or place.length > MAX_ROW_BYTES or place.offset >> 48:
+            return None
+        file.seek(place.offset)
+        found = file.read(place.length)
+        # A power cut leaves a file short, or with zeros where blocks were never written.
+        return found if len(found) == place.length and 0 not in found else None
+
+    def lost_in_a_crash(self, rows_backward: Iterable[Row]) -> list[str]:
+        """The digests of the newest envelopes whose rows reached the disk without them."""
+        lost: list[str] = []
+        intact = 0
+        for row in rows_backward:
+            if intact == _INTACT_IN_A_ROW or (row.get("op") == "recovered" and "lost" in row):
+                break
+            if place := place_of_envelope(row):
+                if self._open(place.day) is None:
+                    break  # a day file is durable before any row names it, so no crash removed this one
+                if self.read(place) is None:
+                    lost.append(place.digest)
+                    intact = 0
+                else:
+                    intact += 1
+        return lost[::-1]
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._day, self._file = "", None
+
+    def _open(self, day: str) -> BinaryIO | None:
+        if day != self._day:
+            self.close()
+            path = self._layout.day(self._namespace, day)
+            self._file = path.open("rb") if os.path.isfile(path) else None
+            self._day = day
+        return self._file

@@ -1,0 +1,71 @@
+"""The store as a folder."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from pathlib import Path
+
+from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.store.content import DayFiles
+from arcaeon_instrument.store.layout import Layout
+from arcaeon_instrument.store.protocol import Content, Snapshot, Store, Writer
+from arcaeon_instrument.store.snapshots import snapshot_of
+
+DEFAULT_STORE = "agent-audit"
+
+
+def open_store(location: str | os.PathLike[str] | None = None) -> Store:
+    """Touches nothing: a store is made by its first row."""
+    text = os.fspath(location or os.environ.get("ARCAEON_STORE") or DEFAULT_STORE)
+    if url := re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", text):
+        # The rest of a URL may hold a password.
+        raise InvalidInputError(f"a store is a folder; this release cannot open {url[1]}:// URLs")
+    return FolderStore(Path(text).expanduser())
+
+
+def store_around(ledger: Path) -> tuple[Store, LedgerName] | None:
+    """The store that a ledger file is part of, if it is."""
+    path = ledger.absolute()
+    name = LedgerName.parse(path.stem)
+    if name and path.suffix == ".jsonl" and path.parent.name == "ledgers":
+        return FolderStore(path.parent.parent), name
+    return None
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self._layout = Layout(Path(os.path.realpath(root)))  # the process may change directory later
+        self.location = os.fspath(self._layout.root)
+
+    def check_spelling(self, namespace: str) -> None:
+        with suppress(OSError):  # the first write reports a folder that cannot be used
+            self._layout.newest(namespace)
+
+    def writer(self, namespace: str) -> Writer:
+        from arcaeon_instrument.store.writer import FolderWriter  # its locks are slow to import
+
+        return FolderWriter(self._layout, namespace)
+
+    def ledgers(self) -> list[LedgerName]:
+        # Markers first: each is written after its ledger, so a new one is never seen as missing.
+        marked = self._layout.marked()
+        listed = self._layout.listed()
+        # One absent predecessor stands for any number, so that a huge generation in a name costs nothing.
+        before = [LedgerName(namespace, number - 1) for namespace, number in marked + listed if number > 1]
+        return sorted({*marked, *listed, *before})
+
+    def snapshot(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
+        return snapshot_of(self._layout.ledger(name))
+
+    @contextmanager
+    def content(self, namespace: str) -> Iterator[Content | None]:
+        if os.access(self._layout.private, os.R_OK):
+            with closing(DayFiles(self._layout, namespace)) as files:
+                yield files
+        else:
+            yield None
+
+    def subject_key(self) -> bytes | None:
+        return self._layout.subject_key()

@@ -1,0 +1,62 @@
+"""Reading a ledger file that others may be appending to."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
+from arcaeon_instrument.store.files import lines_backward, read_at, read_range
+
+
+class FileSnapshot:
+    def __init__(self, fd: int, path: Path) -> None:
+        self._fd = fd
+        self._tail = b""
+        self.size = os.fstat(fd).st_size
+        if self.size and read_at(fd, self.size - 1, 1) != b"\n":
+            # A row is being written, or one was torn. The next writer replaces a torn one, so copy it.
+            with _between_appends(fd, path):
+                self.size = os.fstat(fd).st_size
+                tail = next(lines_backward(fd, self.size))
+                self._tail = tail if len(tail) <= MAX_ROW_BYTES else b""
+
+    def chunks(self) -> Iterator[bytes]:
+        yield from read_range(self._fd, 0, self.size - len(self._tail))
+        yield self._tail
+
+
+@contextmanager
+def snapshot_of(path: Path) -> Iterator[FileSnapshot]:
+    """Creates nothing beside the ledger, so a read-only copy can be checked."""
+    with ExitStack() as stack:
+        file = stack.enter_context(open(path, "rb"))
+        fd = file.fileno()
+        mode = os.fstat(fd).st_mode
+        if stat.S_ISFIFO(mode):
+            import tempfile
+
+            spool = stack.enter_context(tempfile.TemporaryFile())
+            spool.writelines(iter(file.read1, b""))
+            spool.flush()
+            fd = spool.fileno()
+        elif not stat.S_ISREG(mode):
+            raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+        yield FileSnapshot(fd, path)
+
+
+@contextmanager
+def _between_appends(fd: int, path: Path) -> Iterator[None]:
+    from arcaeon_instrument.store import locks  # slow to import, and most readers never need it
+
+    with ExitStack() as stack:
+        # Without the lock, a half-written row reads as a torn tail, which is no false verdict.
+        with suppress(OSError):
+            lock_file = stack.enter_context(open(locks.lock_path(path), "rb"))
+            stack.enter_context(locks.holding(lock_file.fileno(), path))
+        with suppress(OSError):
+            if locks.LOCK_LEDGER_ITSELF:
+                stack.enter_context(locks.holding(fd, path))
+        yield

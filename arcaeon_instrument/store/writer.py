@@ -1,0 +1,115 @@
+"""A namespace's writer in a folder: shared by threads, safe across forks, and frugal with descriptors."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from arcaeon_instrument.errors import LedgerWriteError
+from arcaeon_instrument.forks import reset_after_fork
+from arcaeon_instrument.ledger.entries import Entry
+from arcaeon_instrument.store.appender import Appender, Outdated
+from arcaeon_instrument.store.layout import Layout
+from arcaeon_instrument.store.protocol import WouldBlock
+
+MOST_OPEN_WRITERS = 48  # three descriptors each, and macOS allows a process 256
+_ATTEMPTS = 5
+
+_open_writers: dict["FolderWriter", None] = {}  # oldest first
+
+
+class FolderWriter:
+    def __init__(self, layout: Layout, namespace: str) -> None:
+        self._layout = layout
+        self._namespace = namespace
+        self._appender: Appender | None = None
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        # Re-entrant, since a signal handler or a finalizer may record while its thread holds one.
+        self._append_lock = threading.RLock()
+        self._sync_lock = threading.RLock()
+        self._appending = False
+        self._appended = self._synced = 0
+        self._drop_files()
+
+    def append(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
+        if not self._append_lock.acquire(wait):
+            raise WouldBlock
+        try:
+            if self._appending:
+                raise WouldBlock
+            try:
+                self._appending = True
+                self._append(entries, wait)
+                return self._appended
+            finally:
+                self._appending = False
+        finally:
+            self._append_lock.release()
+
+    def sync(self, mark: int | None = None) -> None:
+        needed = self._appended if mark is None else mark
+        if self._synced < needed:
+            with self._sync_lock:
+                if self._synced < needed:
+                    self._sync_files()
+
+    def close(self) -> None:
+        with self._append_lock:
+            if not self._appending:
+                self._close_files()
+
+    def _append(self, entries: Sequence[Entry], wait: bool) -> None:
+        damage = None
+        for _ in range(_ATTEMPTS):
+            if self._appender is None:
+                if not wait:
+                    raise WouldBlock
+                _make_room()
+                self._appender = Appender(self._layout, self._namespace, damage)
+                _open_writers[self] = None
+            try:
+                self._appender.append(entries, wait=wait)
+            except Outdated as outdated:
+                if not wait:
+                    raise WouldBlock from None
+                damage = outdated.damage
+                self._close_files()
+            else:
+                self._appended += 1
+                return
+        raise LedgerWriteError(f"the files of {self._namespace!r} in {self._layout.root} keep changing")
+
+    def _sync_files(self) -> None:
+        appended = self._appended
+        if self._appender:
+            self._appender.sync()
+        self._synced = appended
+
+    def _close_files(self) -> None:
+        with self._sync_lock:
+            if self._synced < self._appended:
+                self._sync_files()
+            self._drop_files()
+
+    def _drop_files(self) -> None:
+        appender, self._appender = self._appender, None
+        _open_writers.pop(self, None)
+        if appender:
+            appender.close()
+
+    def close_if_idle(self) -> None:
+        if self._append_lock.acquire(blocking=False):
+            try:
+                self.close()
+            finally:
+                self._append_lock.release()
+
+
+def _make_room() -> None:
+    for writer in list(_open_writers):
+        if len(_open_writers) < MOST_OPEN_WRITERS:
+            return
+        with suppress(OSError):  # it stays open, and its own next sync reports the fault
+            writer.close_if_idle()
