@@ -12,7 +12,7 @@ from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row, c14n
 from arcaeon_instrument.ledger.digests import JSON_C14N, RAW_BYTES, artefact, check_artefact
 from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import Rules
+from arcaeon_instrument.recording.masking.rules import BUILT_IN
 from arcaeon_instrument.recording.values import storable
 
 FETCH_CAP = 25 << 20
@@ -56,7 +56,9 @@ def verify_artefact(artefact: Any, *, refetch: bool = False, fetch_cap: int = FE
         live, note = _refetch(artefact, recipe, fetch_cap)
         verdict = verdict if live == "skipped" else f"live_{live}"
     notes = [note] if note else []
-    return dict(verdict=verdict, digest_ok=not reason, reason=reason, recipe=recipe, refetch=live, notes=notes)
+    return dict(
+        verdict=verdict, digest_ok=not reason, reason=reason, recipe=recipe, refetch=live, notes=notes
+    )
 
 
 def _refetch(bound: Mapping[str, Any], recipe: str | None, cap: int) -> tuple[str, str]:
@@ -64,7 +66,10 @@ def _refetch(bound: Mapping[str, Any], recipe: str | None, cap: int) -> tuple[st
         match bound:
             case {"source_meta": {"kind": "url"}, "subject": {"name": str(url)}} if recipe == RAW_BYTES:
                 if "[masked:" in url:
-                    return "unavailable", "the URL held a secret, which was masked, so it cannot be fetched again"
+                    return (
+                        "unavailable",
+                        "the URL held a secret, which was masked, so it cannot be fetched again",
+                    )
                 if not _URL.fullmatch(url):
                     return "unavailable", "only http and https URLs are fetched"
                 now = _of_url(url, cap)
@@ -96,7 +101,7 @@ def _of_file(path: Path) -> Row:
 def _of_url(url: str, cap: int) -> Row:
     from arcaeon_instrument.recording.fetch import digest_of_url  # httpx is slow to import
 
-    mask = Masker(Rules()).text
+    mask = Masker(BUILT_IN).text
     shown = mask(storable(url))
     digest, meta = digest_of_url(url, shown, cap)
     meta = {"kind": "url", **meta, "final_url": mask(meta["final_url"])}

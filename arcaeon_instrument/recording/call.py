@@ -24,7 +24,13 @@ class Call:
     )
 
     def __init__(
-        self, execution: Execution, request: Request, scope: Scope, rows: Rows, channel: Channel, fails_closed: bool
+        self,
+        execution: Execution,
+        request: Request,
+        scope: Scope,
+        rows: Rows,
+        channel: Channel,
+        fails_closed: bool,
     ) -> None:
         self.execution = execution
         self.destination = channel.destination

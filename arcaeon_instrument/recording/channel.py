@@ -37,6 +37,10 @@ class Channel:
         self._drain_lock = threading.RLock()
         self._draining = self._retrying = False
 
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._held or self._gap)
+
     def write(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
         """Raises if the entries were not written. Gives a mark for `sync`."""
         if self._held or self._gap:
@@ -138,7 +142,7 @@ class Channel:
             with suppress(Exception):
                 self.flush()
                 with self._backlog_lock:
-                    if not (self._held or self._gap):
+                    if not self.is_behind:
                         self._retrying = False
                         background.not_at_exit(self._last_try)
                         return

@@ -3,21 +3,24 @@
 from arcaeon_instrument.recording.options import from_environment
 from arcaeon_instrument.recording.recorder import Recorder
 
-DEFAULT_NAMESPACE = "default"
-
 _installed: Recorder | None = None
-_from_environment: dict[str, Recorder] = {}
+_from_environment: dict[tuple[str, str | None], Recorder] = {}
 
 
-def install_default(recorder: Recorder | None) -> None:
+def default_namespace() -> str:
+    return from_environment("namespace") or "default"
+
+
+def install_default(recorder: Recorder | None) -> Recorder | None:
+    """Gives the one that it replaces."""
     global _installed
-    _installed = recorder
+    previous, _installed = _installed, recorder
     _from_environment.clear()
+    return previous
 
 
 def default_recorder() -> Recorder:
     if _installed:
         return _installed
-    namespace = from_environment("namespace") or DEFAULT_NAMESPACE
-    key = f"{namespace} {from_environment('store')}"
-    return _from_environment.get(key) or _from_environment.setdefault(key, Recorder(namespace))
+    key = (default_namespace(), from_environment("store"))
+    return _from_environment.get(key) or _from_environment.setdefault(key, Recorder(key[0]))

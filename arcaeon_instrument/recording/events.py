@@ -29,11 +29,12 @@ class Request:
     via: Via
     arguments: Any = ABSENT
     schema_hash: str | None = None
-    scope: Scope = EMPTY
+    scope: Scope = EMPTY  # from the host's metadata or attributes
+    ambient: Scope | None = None  # what `context()` said, for a call that is reported from elsewhere
     tool_call_id: object = None
     model: object = None
     conversation: object = None
-    injected: Any = None  # values that the host passed in: never stored, and masked where they are quoted
+    injected: dict[str, Any] | None = None  # passed in by the host: never stored, and masked if quoted
     tool_exists: bool = True  # if not, its name is whatever a model wrote, and so is content
     observed_after: bool = False
     at_ns: int | None = None

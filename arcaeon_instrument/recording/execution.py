@@ -24,8 +24,8 @@ class Record(Protocol):
 
 class Execution:
     __slots__ = (
-        *("attachments", "began_ns", "ended_ns", "id", "observers", "parent", "parent_id", "records"),
-        *("scope", "span_id", "target", "tool", "via"),
+        *("attachments", "began_ns", "ended_ns", "id", "observers", "owner", "parent", "parent_id"),
+        *("records", "scope", "sources", "span_id", "target", "tool", "via"),
     )
 
     def __init__(self, tool: str, via: Via, parent: "Execution | None") -> None:
@@ -35,13 +35,15 @@ class Execution:
         self.parent = parent
         self.parent_id: str | None = parent.id if parent else None
         self.scope: Scope = parent.scope if parent else EMPTY
+        self.sources = (EMPTY, EMPTY)  # the scope that the host declared, and the one from `context()`
+        self.owner: object = None  # the observer that will see how it ends
         self.began_ns = time.time_ns()
         self.ended_ns = 0
         self.records: list[Record] = []
         self.attachments: list[Any] = []
         # How later observers recognise it:
         self.observers: set[object] = set()  # each sees it once, so to see it again is to see a new one
-        self.target: tuple[object, ...] = ()  # the functions that are the tool's body
+        self.target: object = None  # the function or the tool object that is running
         self.span_id = 0  # the span that describes it
 
     def end(self, outcome: Outcome) -> None:
@@ -50,7 +52,7 @@ class Execution:
             records, self.records = self.records, [Ended(record.destination) for record in self.records]
             for record in records:
                 record.end(outcome)
-            self.attachments = []
+            self.attachments, self.target, self.owner = [], None, None
 
 
 class Ended:

@@ -19,7 +19,9 @@ def digest_of_url(url: str, shown: str, cap: int) -> tuple[str, Row]:
     # The bytes as sent: nothing is inflated, so the cap bounds the memory too.
     headers = {"Accept-Encoding": "identity"}
     try:
-        with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as response:
+        with httpx.stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
+        ) as response:
             if not response.is_success:
                 raise FetchError(f"{shown} answered {response.status_code} {response.reason_phrase}")
             for chunk in response.iter_raw():

@@ -10,7 +10,16 @@ Durability = Literal["disk", "os"]
 OnFailure = Literal["raise", "continue"]
 
 MAX_LABEL_CHARACTERS = 1024
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_SWITCH = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
 
 
 class Options(NamedTuple):

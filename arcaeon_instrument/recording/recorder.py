@@ -40,7 +40,9 @@ class Recorder:
         redact: Rule | Iterable[Rule] | None = None,
     ) -> None:
         self.namespace = checked_namespace(namespace)
-        self._options = resolve_options(principal, capability_version, time_source, durability, on_failure, content)
+        self._options = resolve_options(
+            principal, capability_version, time_source, durability, on_failure, content
+        )
         if redact is None:
             redact = [name.strip() for name in (from_environment("redact") or "").split(",") if name.strip()]
         self._rules = Rules(redact)
@@ -69,6 +71,11 @@ class Recorder:
         return self  # frameworks copy their tools and configuration
 
     # For the observers in `capture`.
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether rows are waiting for a store that refused them."""
+        return any(channel.is_behind for channel in list(self._channels.values()))
 
     def before(self, execution: Execution, request: Request) -> Record | None:
         """The call to admit before the tool runs. None if another observer has admitted it already."""
@@ -115,15 +122,20 @@ class Recorder:
             # The first observer chose the ledger. A later one may add to its scope, but not move it.
             added = execution.scope.over(request.scope)
             return added._replace(namespace=execution.scope.namespace)
-        ambient = execution.scope if request.observed_after and request.via == "otel" else current_scope()
-        execution.scope = request.scope.over(ambient).over(execution.scope)
+        declared, ambient = execution.sources = (request.scope, request.ambient or current_scope())
+        if parent := execution.parent:
+            # What was set inside the enclosing call overrides it. What was only inherited does not.
+            declared, ambient = declared.without(parent.sources[0]), ambient.without(parent.sources[1])
+        execution.scope = declared.over(ambient).over(execution.scope)
         return execution.scope
 
     def _channel(self, namespace: str) -> Channel:
         if channel := self._channels.get(namespace):
             return channel
         self.store.check_spelling(checked_namespace(namespace))
-        return self._channels.setdefault(namespace, Channel(self.store, namespace, durable=self._options.durable))
+        return self._channels.setdefault(
+            namespace, Channel(self.store, namespace, durable=self._options.durable)
+        )
 
     def _on_every_channel(self, action: Callable[[Channel], None]) -> None:
         failure = None
@@ -133,7 +145,9 @@ class Recorder:
             except Exception as error:
                 failure = failure or (channel.namespace, error)
         if failure:
-            raise LedgerWriteError(f"rows of {failure[0]!r} are not on disk yet: {failure[1]}") from failure[1]
+            raise LedgerWriteError(f"rows of {failure[0]!r} are not on disk yet: {failure[1]}") from failure[
+                1
+            ]
 
 
 def checked_recorder(recorder: object) -> Recorder:

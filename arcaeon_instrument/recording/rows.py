@@ -9,8 +9,8 @@ from arcaeon_instrument.ledger.authority import authority_block
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import Entry, Subject
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import Rules
+from arcaeon_instrument.recording.masking.masker import Masker, texts_in
+from arcaeon_instrument.recording.masking.rules import BUILT_IN, Rules
 from arcaeon_instrument.recording.masking.text import marker
 from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
 from arcaeon_instrument.recording.payloads import envelope_data
@@ -19,7 +19,8 @@ from arcaeon_instrument.recording.values import Copier, storable
 
 UNKNOWN_TOOL = "<unknown>"
 
-_BUILT_IN = Rules()
+# Parts of an agent's injected state that the model has seen anyway, or that only name things.
+_NOT_PRIVATE = frozenset({"messages", "tools", "tool_call_id", "metadata", "callbacks", "execution_info"})
 _ID = re.compile(r"[\w.:/@|=+-]{1,200}", re.ASCII)
 # Pydantic quotes the whole input, injected arguments included, and cuts it where no rule can follow.
 _QUOTED_INPUT = re.compile(r"input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
@@ -28,7 +29,7 @@ _QUOTED_INPUT = re.compile(r"input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
 class Rows:
     """Makes the rows of one call."""
 
-    __slots__ = ("_call", "_masker", "_options", "_rules", "_subject", "_tool")
+    __slots__ = ("_call", "_injected", "_masker", "_options", "_rules", "_start_data", "_subject", "_tool")
 
     def __init__(self, call: str, options: Options, rules: Rules) -> None:
         self._call = call
@@ -37,6 +38,8 @@ class Rows:
         self._masker = Masker(rules)
         self._subject: Subject | None = None
         self._tool = UNKNOWN_TOOL
+        self._injected: dict[str, Any] | None = None
+        self._start_data = b""
 
     def start(self, request: Request, scope: Scope, namespace: str, parent: str | None, at_ns: int) -> Entry:
         options = self._options
@@ -71,7 +74,9 @@ class Rows:
             values["approver"] = scope.approver
         self.hide(request.injected)
         self.concerns(scope.subject)
-        return Entry(row, envelope_data(values, self._masker, content=options.content), self._subject)
+        data = envelope_data(values, self._masker, content=options.content)
+        self._start_data = data if self._injected else b""
+        return Entry(row, data, self._subject)
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
         """`values` holds whatever else came to light during the call."""
@@ -91,14 +96,15 @@ class Rows:
         if outcome.artifact is not None:
             values["artifact"] = outcome.artifact
         try:
+            if self._injected:
+                self._mask_injected(self._injected, values.get("error"))
             data = envelope_data(values, self._masker, content=self._options.content)
         except (MemoryError, RecursionError):
             data = b'{"result":"<not recorded: too large>"}'
         return Entry(row, data, self._subject)
 
-    def hide(self, injected: Any) -> None:
-        if injected:
-            self._masker.remember(Copier(bytes, most_values=1000).copy(injected), "injected")
+    def hide(self, injected: dict[str, Any] | None) -> None:
+        self._injected = self._injected or injected
 
     def concerns(self, subject: str | None) -> None:
         if subject and not self._subject:
@@ -108,11 +114,19 @@ class Rows:
         """For a value that is written later, and may be changed before then."""
         return Copier(self._masker.binary).copy(value)
 
+    def _mask_injected(self, injected: dict[str, Any], error: object) -> None:
+        """Injected text is masked wherever it comes back. Text inside injected objects, where an error quotes it."""
+        texts = [storable(value) for value in injected.values() if type(value) is str]
+        if isinstance(error, str):
+            inner = Copier(bytes, most_values=10_000, leave_out=_NOT_PRIVATE).copy(injected)
+            texts += (text for text in texts_in(inner) if text in error)
+        self._masker.remember([text for text in texts if text.encode() not in self._start_data], "injected")
+
 
 @lru_cache(maxsize=1024)
 def _label(text: str) -> str:
     """A name for a row, where nothing can be erased later."""
-    return Masker(_BUILT_IN).text(storable(str(text)))[:MAX_LABEL_CHARACTERS]
+    return Masker(BUILT_IN).text(storable(str(text)))[:MAX_LABEL_CHARACTERS]
 
 
 @lru_cache(maxsize=1024)
@@ -121,7 +135,7 @@ def _is_no_secret(text: str, rules: Rules) -> bool:
 
 
 def _is_plain_id(value: object) -> bool:
-    return type(value) is str and bool(_ID.fullmatch(value)) and Masker(_BUILT_IN).text(value) == value
+    return type(value) is str and bool(_ID.fullmatch(value)) and Masker(BUILT_IN).text(value) == value
 
 
 def _without_quoted_input(error: Any) -> Any:

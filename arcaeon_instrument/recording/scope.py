@@ -26,6 +26,10 @@ class Scope(NamedTuple):
             return outer
         return Scope(*(own or inherited for own, inherited in zip(self, outer, strict=True)))
 
+    def without(self, other: "Scope") -> "Scope":
+        """Only the values that differ from `other`'s."""
+        return Scope(*(None if own == shared else own for own, shared in zip(self, other, strict=True)))
+
 
 EMPTY = Scope()
 METADATA_KEYS = tuple(f"arcaeon_{name}" for name in Scope._fields)

@@ -9,7 +9,7 @@ import numbers
 import os
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MappingView, Set
 from typing import Any
 
 from arcaeon_instrument.recording.masking.text import marker
@@ -44,14 +44,25 @@ def error_text(error: BaseException) -> str:
 class Copier:
     """Makes one copy. `mask_binary` cleans bytes, which could not be searched once in base64."""
 
-    __slots__ = ("_ancestors", "_inside_object", "_mask_binary", "_room")
+    __slots__ = ("_ancestors", "_inside_object", "_leave_out", "_mask_binary", "_room")
 
-    def __init__(self, mask_binary: Callable[[bytes], bytes], *, most_values: int = MAX_VALUES) -> None:
+    def __init__(
+        self,
+        mask_binary: Callable[[bytes], bytes],
+        *,
+        most_values: int = MAX_VALUES,
+        leave_out: Container[str] = (),
+    ) -> None:
+        self._leave_out = leave_out
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
         self._inside_object = False
         # Shared references let a small value unfold into a vast one.
         self._room = most_values
+
+    @property
+    def is_full(self) -> bool:
+        return self._room < 0
 
     def copy(self, value: Any) -> Any:
         self._room -= 1
@@ -64,7 +75,11 @@ class Copier:
         if kind is int:
             return value if -_LARGEST_INTEGER < value < _LARGEST_INTEGER else self.copy(hex(value))
         if kind is float:
-            return value if math.isfinite(value) else repr(value).replace("inf", "Infinity").replace("nan", "NaN")
+            return (
+                value
+                if math.isfinite(value)
+                else repr(value).replace("inf", "Infinity").replace("nan", "NaN")
+            )
         if value is None or kind is bool:
             return value
         ancestors, identity = self._ancestors, id(value)
@@ -96,7 +111,8 @@ class Copier:
             if self._room < 0:
                 return {**members, "...": _TOO_LARGE}
             name = self._name(key)
-            members[distinct(name, members) if name in members else name] = self.copy(value)
+            if name not in self._leave_out:
+                members[distinct(name, members) if name in members else name] = self.copy(value)
         return members
 
     def _name(self, key: Any) -> str:
@@ -140,7 +156,10 @@ class Copier:
         except UnicodeDecodeError:
             if len(data) // _CHARACTERS_PER_VALUE > self._room:
                 return _TOO_LARGE
-            return {"bytes": len(data), "base64": self.copy(base64.b64encode(self._mask_binary(data)).decode())}
+            return {
+                "bytes": len(data),
+                "base64": self.copy(base64.b64encode(self._mask_binary(data)).decode()),
+            }
 
     def _attributes(self, value: object) -> Any:
         """Public ones, one object deep: further down are clients and connections, not data."""

@@ -57,10 +57,16 @@ def _why_unfit(layout: Layout, name: LedgerName, identity: Identity, damage: Dam
         ledger.close()
     if first is None:
         return "damaged"
-    if (first.get("op"), first.get("store"), first.get("namespace")) != ("ledger.open", identity.store, name[0]):
+    if (first.get("op"), first.get("store"), first.get("namespace")) != (
+        "ledger.open",
+        identity.store,
+        name[0],
+    ):
         return "foreign"
     if isinstance(first.get("format"), int) and first["format"] > FORMAT:
-        raise InvalidInputError(f"{layout.ledger(name)} is in format {first['format']}; upgrade to write to it")
+        raise InvalidInputError(
+            f"{layout.ledger(name)} is in format {first['format']}; upgrade to write to it"
+        )
     seen_here = damage and (damage.name, damage.store) == (name, identity.store)
     return "damaged" if damage and seen_here and (damage.shortest is None or size < damage.shortest) else None
 

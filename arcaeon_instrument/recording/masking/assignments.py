@@ -9,14 +9,12 @@ from arcaeon_instrument.recording.masking.names import NameRule
 from arcaeon_instrument.recording.masking.shapes import Found
 
 _NAME_END = rb"[\w.-]{0,40}+"
-_SEPARATOR = (
-    rb"""(?:
+_SEPARATOR = rb"""(?:
       (?P<closed>\\{0,15}["'])?\]?[ \t]{0,40}+(?P<sign>=>|:=|=(?!=)|:(?!:)|%3[ad])(?(closed)\s{0,200}+|[ \t]{0,40}+)
     | \\{0,15}["'],\s{0,200}+(?P<pair>\\{0,15}["']value\\{0,15}["']:\s{0,8}+)?(?=\\{0,15}["'])(?P<listed>)
     | (?P<tag>>)
     | (?P<spaced>[ ])(?P<verb>(?:is|was|to):?[ ])?
     )"""
-)
 _NAME_START = re.compile(rb"[\w.-]{0,60}+")  # matched against reversed text
 _OPENING_QUOTE = re.compile(rb"""[bu]?(\\{0,15})(["'`])""")
 _QUOTES = {quote: re.compile(rb"(?<!\\)(\\*+)" + quote) for quote in (b'"', b"'", b"`")}

@@ -69,7 +69,7 @@ class Masker:
 
     def remember(self, value: Any, kind: str) -> None:
         """Mask the text in `value` wherever it turns up later, as in an error that quotes an argument."""
-        for secret in _texts(value):
+        for secret in texts_in(value):
             if len(self.known) >= _MOST_REMEMBERED:
                 return
             # A plain short word, such as "postgres", would mask much that is no secret.
@@ -117,7 +117,9 @@ class Masker:
         cleaned = []
         previous = None
         for item in items:
-            follows_flag = type(previous) is str and _FLAG.fullmatch(previous) and not str(item).startswith("--")
+            follows_flag = (
+                type(previous) is str and _FLAG.fullmatch(previous) and not str(item).startswith("--")
+            )
             cleaned.append(self._named(str(previous), item) if follows_flag else self._value(item, label))
             previous = item
         return cleaned
@@ -128,9 +130,9 @@ def _as_name(value: Any) -> str:
     return name if type(name) is str and len(name) < 64 and " " not in name else ""
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if type(value) in (str, int):
         yield str(value)
     elif type(value) in (dict, list):
         for member in value.values() if type(value) is dict else value:
-            yield from _texts(member)
+            yield from texts_in(member)

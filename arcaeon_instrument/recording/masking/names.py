@@ -73,7 +73,9 @@ def rule_for(name: str) -> NameRule | None:
         return _PASSWORD
     if last.endswith(_SECRETS) or last in _SECRET_WORDS or (before, last) in _SECRET_PAIRS:
         return _SECRET
-    if (last == "token" and before not in _ORDINARY_TOKENS) or (last == "tokens" and before in _SECRET_TOKENS):
+    if (last == "token" and before not in _ORDINARY_TOKENS) or (
+        last == "tokens" and before in _SECRET_TOKENS
+    ):
         return _TOKEN
     if last in ("key", "keys") and before in _SECRET_KEYS:
         return _SECRET
@@ -85,7 +87,9 @@ def rule_for(name: str) -> NameRule | None:
         return NameRule("password", lambda value: len(value) > 3)  # also a count of tests
     if last == "pin":
         return NameRule("password", re.compile("[0-9]{4,12}").fullmatch)
-    if last in ("card", "cardnumber", "creditcard") or (before in ("card", "cc") and last[:2] in ("nu", "no")):
+    if last in ("card", "cardnumber", "creditcard") or (
+        before in ("card", "cc") and last[:2] in ("nu", "no")
+    ):
         return _CARD
     return None
 

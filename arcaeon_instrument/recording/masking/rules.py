@@ -31,7 +31,9 @@ class Rules:
     def for_name(self, name: str) -> NameRule | None:
         if self._names:
             words = _words(name[-200:])
-            if "".join(words) in map("".join, self._names) or any(words[-len(own) :] == own for own in self._names):
+            if "".join(words) in map("".join, self._names) or any(
+                words[-len(own) :] == own for own in self._names
+            ):
                 return _CUSTOM
         return names.rule_for(name[-100:])
 
@@ -57,8 +59,13 @@ class Rules:
         elif callable(rule):
             self.rewriters.append(rule)
         else:
-            raise InvalidTypeError(f"redact takes key names, compiled text patterns and functions, not {rule!r}")
+            raise InvalidTypeError(
+                f"redact takes key names, compiled text patterns and functions, not {rule!r}"
+            )
 
 
 def _words(name: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in _WORD_BREAKS.split(name) if word)
+
+
+BUILT_IN = Rules()

@@ -1,0 +1,72 @@
+"""Records every tool call of an AI agent in a tamper-evident ledger.
+
+Each name is imported on first use, so that verifying a ledger loads no framework.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from arcaeon_instrument.capture.decorator.wrapper import record_tool as record_tool
+    from arcaeon_instrument.capture.langchain.handler import LedgerCallbackHandler as LedgerCallbackHandler
+    from arcaeon_instrument.capture.otel.exporter import LedgerSpanExporter as LedgerSpanExporter
+    from arcaeon_instrument.capture.otel.processor import LedgerSpanProcessor as LedgerSpanProcessor
+    from arcaeon_instrument.errors import ArcaeonError as ArcaeonError
+    from arcaeon_instrument.errors import FetchError as FetchError
+    from arcaeon_instrument.errors import InvalidInputError as InvalidInputError
+    from arcaeon_instrument.errors import LedgerWriteError as LedgerWriteError
+    from arcaeon_instrument.errors import RecordingError as RecordingError
+    from arcaeon_instrument.errors import UnverifiedLedgerError as UnverifiedLedgerError
+    from arcaeon_instrument.install import instrument as instrument
+    from arcaeon_instrument.install import uninstrument as uninstrument
+    from arcaeon_instrument.ledger.authority import authority as authority
+    from arcaeon_instrument.ledger.digests import SUPPORTED_RECIPE_VERSIONS as SUPPORTED_RECIPE_VERSIONS
+    from arcaeon_instrument.ledger.digests import digest_bytes as digest_bytes
+    from arcaeon_instrument.ledger.digests import digest_json as digest_json
+    from arcaeon_instrument.ledger.verdict import Head as Head
+    from arcaeon_instrument.ledger.verdict import VerifyResult as VerifyResult
+    from arcaeon_instrument.recording.artefacts import bind_artefact as bind_artefact
+    from arcaeon_instrument.recording.artefacts import verify_artefact as verify_artefact
+    from arcaeon_instrument.recording.attachments import attach as attach
+    from arcaeon_instrument.recording.recorder import Recorder as Recorder
+    from arcaeon_instrument.recording.scope import context as context
+    from arcaeon_instrument.store.ledger_file import Ledger as Ledger
+    from arcaeon_instrument.store.ledger_file import declare_break as declare_break
+    from arcaeon_instrument.store.ledger_file import verify_file as verify_file
+
+_EXPORTS = {
+    "capture.decorator.wrapper": ("record_tool",),
+    "capture.langchain.handler": ("LedgerCallbackHandler",),
+    "capture.otel.exporter": ("LedgerSpanExporter",),
+    "capture.otel.processor": ("LedgerSpanProcessor",),
+    "errors": (
+        "ArcaeonError",
+        "FetchError",
+        "InvalidInputError",
+        "LedgerWriteError",
+        "RecordingError",
+        "UnverifiedLedgerError",
+    ),
+    "install": ("instrument", "uninstrument"),
+    "ledger.authority": ("authority",),
+    "ledger.digests": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),
+    "ledger.verdict": ("Head", "VerifyResult"),
+    "recording.artefacts": ("bind_artefact", "verify_artefact"),
+    "recording.attachments": ("attach",),
+    "recording.recorder": ("Recorder",),
+    "recording.scope": ("context",),
+    "store.ledger_file": ("Ledger", "declare_break", "verify_file"),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name):
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return value
+
+    def __dir__():
+        return __all__

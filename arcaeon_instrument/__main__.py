@@ -1,0 +1,3 @@
+from arcaeon_instrument.cli.main import main
+
+main()

@@ -1,0 +1,73 @@
+"""Which call a span describes. A span may reach its exporter long after that call has ended."""
+
+import threading
+from collections import OrderedDict, deque
+
+from arcaeon_instrument.forks import reset_after_fork
+from arcaeon_instrument.recording.execution import Execution
+
+MOST_CLAIMS = 20_000  # ten times the default queue of a batch span processor
+
+_Key = tuple[int, str]  # a span id, or 0 for no span, and a tool's name
+
+
+class _Claims:
+    def __init__(self) -> None:
+        self.wanted = False  # nothing is kept until spans are being watched
+        self.decorated: set[str] = set()  # the names of functions under `@record_tool`
+        self._described: OrderedDict[_Key, Execution] = OrderedDict()
+        self._started_under: OrderedDict[_Key, deque[Execution]] = OrderedDict()
+        self._waiting = 0
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def started_under(self, span_id: int, execution: Execution) -> None:
+        """A handler or decorator saw a call start while this span was current."""
+        with self._lock:
+            self._started_under.setdefault((span_id, execution.tool), deque()).append(execution)
+            self._waiting += 1
+            if self._waiting > MOST_CLAIMS:
+                oldest = next(iter(self._started_under))
+                self._take(oldest, self._started_under[oldest][0])
+            self._started_under.move_to_end((span_id, execution.tool))
+
+    def describes(self, span_id: int, tool: str, execution: Execution) -> Execution:
+        with self._lock:
+            execution.span_id = execution.span_id or span_id
+            self._described[span_id, tool] = execution
+            if len(self._described) > MOST_CLAIMS:
+                self._described.popitem(last=False)
+        return execution
+
+    def described_by(self, span_id: int, tool: str) -> Execution | None:
+        """The call that was given this span, or else the first of that name to start directly inside it."""
+        with self._lock:
+            if found := self._described.get((span_id, tool)):
+                return found
+            for execution in self._started_under.get((span_id, tool), ()):
+                if not execution.span_id:
+                    return self.describes(span_id, tool, self._take((span_id, tool), execution))
+        return None
+
+    def around(self, span_id: int, tool: str, parent_id: int, start_ns: int, end_ns: int) -> Execution | None:
+        """A call of that name, under the same parent, that was running for all of the span's time."""
+        with self._lock:
+            for execution in reversed(self._started_under.get((parent_id, tool), ())):
+                encloses = execution.began_ns <= start_ns and end_ns <= (execution.ended_ns or end_ns)
+                if encloses and not execution.span_id:
+                    return self.describes(span_id, tool, self._take((parent_id, tool), execution))
+        return None
+
+    def _take(self, key: _Key, execution: Execution) -> Execution:
+        waiting = self._started_under[key]
+        waiting.remove(execution)
+        self._waiting -= 1
+        if not waiting:
+            del self._started_under[key]
+        return execution
+
+
+claims = _Claims()

@@ -1,0 +1,1 @@
+"""Plain functions, through `@record_tool`."""

@@ -1,0 +1,64 @@
+"""The chains and model calls that are under way, for what they show of calls that get no callback."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+from uuid import UUID
+
+from arcaeon_instrument.capture.langchain.running import RunningTool
+from arcaeon_instrument.capture.starts import Tally
+from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.recording.scope import current_scope
+
+MOST_CHAINS = 100_000  # a model call that is cancelled never reports its end
+
+
+class Node:
+    """A step of a graph, with the model's requests that were unanswered when it began."""
+
+    def __init__(self, name: str, requests: dict[str, Mapping[str, Any]]) -> None:
+        self.name = name
+        self.requests = requests
+        self.tally = Tally()
+        self.runs_a_graph = False
+
+
+class Chain:
+    __slots__ = (
+        "ambient",
+        "graph",
+        "metadata",
+        "models",
+        "node",
+        "offered",
+        "own_node",
+        "recorders",
+        "tools",
+    )
+
+    def __init__(self, parent: "Chain | None", metadata: Mapping[str, Any] | None) -> None:
+        self.metadata = metadata or {}
+        self.ambient = current_scope()
+        self.recorders: list[Recorder] = []
+        self.tools: list[RunningTool] = []
+        self.graph: Any = parent.graph if parent else None
+        self.node: Node | None = parent.node if parent else None
+        self.own_node: Node | None = None
+        # Shared by everything under one root: the tools that models were told of, and who asked for each call.
+        self.offered: set[str] = parent.offered if parent else set()
+        self.models: dict[object, object] = parent.models if parent else {}
+
+
+chains: OrderedDict[UUID | None, Chain] = OrderedDict()
+
+
+def start_chain(recorder: Recorder, run_id: UUID, details: Mapping[str, Any]) -> Chain | None:
+    """None if another handler has seen it start."""
+    if chain := chains.get(run_id):
+        chain.recorders.append(recorder)
+        return None
+    chain = chains[run_id] = Chain(chains.get(details.get("parent_run_id")), details.get("metadata"))
+    chain.recorders.append(recorder)
+    if len(chains) > MOST_CHAINS:
+        chains.popitem(last=False)
+    return chain

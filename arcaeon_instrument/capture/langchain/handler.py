@@ -1,0 +1,189 @@
+"""The LangChain callback handler."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import FrameType
+from typing import Any, ParamSpec, Self
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.outputs import LLMResult
+
+from arcaeon_instrument.capture.langchain import frames, outcomes, unseen
+from arcaeon_instrument.capture.langchain.chains import Chain, Node, chains, start_chain
+from arcaeon_instrument.capture.langchain.requests import retriever_request, tool_request
+from arcaeon_instrument.capture.langchain.running import RunningTool, ending_tool, start_tool
+from arcaeon_instrument.capture.starts import current_tally
+from arcaeon_instrument.recording.events import Outcome, Request, outcome_of
+from arcaeon_instrument.recording.execution import Execution, enclosing
+from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
+
+logger = logging.getLogger("arcaeon_instrument")
+
+P = ParamSpec("P")
+_Start = tuple[FrameType | None, object, Request]  # the running frame, the tool, and what it was asked
+
+
+def _never_raises(callback: Callable[P, None]) -> Callable[P, None]:
+    """`raise_error` covers every callback, but only a start may stop the agent."""
+
+    @wraps(callback)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            callback(*args, **kwargs)
+        except Exception:
+            logger.exception("The ledger's handler failed in %s", callback.__name__)
+
+    return guarded
+
+
+class _Gate:
+    """A start callback that waits for the disk in the way that suits its caller.
+
+    An async callback cannot stop a sync tool, and a sync one holds the event loop. So the async callback
+    manager is given a coroutine function, and anyone else a plain one.
+    """
+
+    def __init__(self, describe: Callable[[Any, Any, dict[str, Any]], _Start]) -> None:
+        def start(handler: "LedgerCallbackHandler", serialized: Any, text: Any, **details: Any) -> None:
+            tool, request = _begin(describe(serialized, text, details), details, awaited=False)
+            try:
+                if record := handler.recorder.before(tool.execution, request):
+                    record.admit()
+            except BaseException:
+                tool.forget()
+                raise
+
+        async def start_async(
+            handler: "LedgerCallbackHandler", serialized: Any, text: Any, **details: Any
+        ) -> None:
+            tool, request = _begin(describe(serialized, text, details), details, awaited=True)
+            try:
+                if record := handler.recorder.before(tool.execution, request):
+                    await record.admit_async()
+            except BaseException:
+                tool.forget()
+                raise
+
+        self._start, self._start_async = start, start_async
+
+    def __get__(self, handler: object, owner: type | None = None) -> Any:
+        caller = sys._getframe(1).f_code
+        awaits = caller.co_flags & inspect.CO_COROUTINE and caller.co_name == "_ahandle_event_for_handler"
+        return (self._start_async if awaits else self._start).__get__(handler, owner)
+
+
+def _describe_tool(serialized: Any, text: Any, details: dict[str, Any]) -> _Start:
+    frame, variables = frames.starting_tool()
+    name = (serialized or {}).get("name") or details.get("name") or "tool"
+    return frame, variables.get("self"), tool_request(name, text, details, variables)
+
+
+def _describe_retriever(_: Any, query: Any, details: dict[str, Any]) -> _Start:
+    frame, variables = frames.starting_retriever()
+    return frame, variables.get("self"), retriever_request(query, details, variables)
+
+
+def _begin(start: _Start, details: dict[str, Any], *, awaited: bool) -> tuple[RunningTool, Request]:
+    frame, target, request = start
+    tool = start_tool(details["run_id"], frame, request, awaited=awaited)
+    tool.execution.target = target
+    if chain := chains.get(details.get("parent_run_id")):
+        request.model = chain.models.get(request.tool_call_id)
+        chain.tools = [*(other for other in chain.tools if other.frame), tool]
+        if chain.node:
+            chain.node.tally.count(tool.execution, request)
+    return tool, request
+
+
+class LedgerCallbackHandler(BaseCallbackHandler):
+    """Records the tool calls of whatever it is passed to, as in `config={"callbacks": [handler]}`."""
+
+    raise_error = True  # a call that cannot be recorded does not run
+    run_inline = True  # in the tool's own context, where its body and other observers find the call
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = checked_recorder(recorder)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    on_tool_start = _Gate(_describe_tool)
+    on_retriever_start = _Gate(_describe_retriever)
+
+    @_never_raises
+    def on_tool_end(self, output: Any, *, run_id: UUID, **details: Any) -> None:
+        if tool := ending_tool(run_id):
+            tool.end(outcomes.returned(output, tool.variables))
+
+    @_never_raises
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
+        if tool := ending_tool(run_id):
+            tool.end(outcomes.raised(error, tool.variables))
+
+    @_never_raises
+    def on_retriever_end(self, documents: Any, *, run_id: UUID, **details: Any) -> None:
+        if tool := ending_tool(run_id):
+            tool.end(Outcome("ok", result=documents))
+
+    @_never_raises
+    def on_retriever_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
+        if tool := ending_tool(run_id):
+            tool.end(outcome_of(error))
+
+    @_never_raises
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **details: Any) -> None:
+        if not (chain := start_chain(self.recorder, run_id, details)):
+            return
+        if any(tag.startswith("graph:step:") for tag in details.get("tags") or ()):
+            chain.node = chain.own_node = Node(details.get("name") or "", unseen.unanswered_requests(inputs))
+            current_tally.set(chain.node.tally)
+        elif (graph := frames.starting_graph()) is not None:
+            chain.graph = graph
+            if chain.node:
+                chain.node.runs_a_graph = True  # whose own nodes account for the answers
+
+    @_never_raises
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
+        chain = _end_chain(run_id)
+        if chain and (node := chain.own_node) and node.requests and not node.runs_a_graph:
+            _record_unseen(chain, unseen.answered_without_running(chain, node, outputs))
+
+    @_never_raises
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
+        _end_chain(run_id)
+
+    @_never_raises
+    def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **details: Any) -> None:
+        if chain := start_chain(self.recorder, run_id, details):
+            chain.offered.update(unseen.offered_names(details.get("invocation_params")))
+
+    @_never_raises
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
+        if chain := _end_chain(run_id):
+            _record_unseen(chain, unseen.in_model_reply(chain, response))
+
+    @_never_raises
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
+        _end_chain(run_id)
+
+
+def _end_chain(run_id: UUID) -> Chain | None:
+    """None if another handler has ended it."""
+    chain = chains.pop(run_id, None)
+    if chain:
+        for tool in chain.tools:
+            tool.end_if_abandoned()
+        if chain.own_node:
+            chain.own_node.tally.is_open = False
+    return chain
+
+
+def _record_unseen(chain: Chain, calls: unseen.Unseen) -> None:
+    for request, outcome in calls:
+        execution = Execution(request.tool, "langchain", enclosing())
+        for recorder in chain.recorders:
+            recorder.observe(execution, request, outcome)
