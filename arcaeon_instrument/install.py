@@ -57,8 +57,8 @@ def uninstrument() -> None:
 def _switch_to(recorder: Recorder | None) -> None:
     with _switching:
         previous = install_default(recorder)
-        everywhere.handler = recorder and LedgerCallbackHandler(recorder)
-        global_processor.use(recorder and LedgerSpanProcessor(recorder))
+        everywhere.handler = LedgerCallbackHandler(recorder) if recorder else None
+        global_processor.use(LedgerSpanProcessor(recorder) if recorder else None)
     if previous:
         with suppress(LedgerWriteError):  # it has said so, and keeps trying
             previous.close()

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -14,6 +14,9 @@ from arcaeon_instrument.ledger.digests import RAW_BYTES, artefact
 from arcaeon_instrument.ledger.subjects import pseudonym
 
 FORMAT = 1
+UNKNOWN_TOOL = "<unknown>"  # in a row, for a name that only a model gave
+
+Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
 
 _encode = msgspec.json.Encoder().encode
 _DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
@@ -45,7 +48,8 @@ def encode_entries(
     entries: Sequence[Entry], *, chain: str, ts: str, offset: int, subject_key: bytes
 ) -> tuple[bytes, bytes, str]:
     """The rows, the envelopes that go at `offset` of the day's content, and the new chain value."""
-    lines, envelopes = [], []
+    lines: list[bytes] = []
+    envelopes: list[bytes] = []
     for fields, data, subject in entries:
         row = {**fields, "ts": ts}
         if subject:

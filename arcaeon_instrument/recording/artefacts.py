@@ -23,7 +23,7 @@ _URL = re.compile(r"https?://\S+", re.IGNORECASE)
 def bind_artefact(
     source: Any, *, canon: Literal["auto", "raw-bytes", "json-c14n"] = "auto", fetch_cap: int = FETCH_CAP
 ) -> Row:
-    """Digest a URL's body, a file, bytes, text or a JSON value. Text that is a URL or a file's path is read."""
+    """Digest a URL's body, a file, bytes, text or a JSON value. A URL or a path in text is read."""
     if canon not in ("auto", "raw-bytes", "json-c14n"):
         raise InvalidInputError(f"canon is {canon!r}; use auto, raw-bytes or json-c14n")
     if isinstance(source, bytes | bytearray | memoryview):
@@ -56,9 +56,14 @@ def verify_artefact(artefact: Any, *, refetch: bool = False, fetch_cap: int = FE
         live, note = _refetch(artefact, recipe, fetch_cap)
         verdict = verdict if live == "skipped" else f"live_{live}"
     notes = [note] if note else []
-    return dict(
-        verdict=verdict, digest_ok=not reason, reason=reason, recipe=recipe, refetch=live, notes=notes
-    )
+    return {
+        "verdict": verdict,
+        "digest_ok": not reason,
+        "reason": reason,
+        "recipe": recipe,
+        "refetch": live,
+        "notes": notes,
+    }
 
 
 def _refetch(bound: Mapping[str, Any], recipe: str | None, cap: int) -> tuple[str, str]:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from arcaeon_instrument.forks import reset_after_fork
 from arcaeon_instrument.ledger import clock
@@ -71,7 +72,9 @@ class Channel:
         """Count a call that was not recorded."""
         with self._backlog_lock:
             now = clock.now()
-            gap = self._gap.row if self._gap else {"op": "gap", "calls": 0, "since": now, "reason": reason}
+            gap: dict[str, Any] = (
+                self._gap.row if self._gap else {"op": "gap", "calls": 0, "since": now, "reason": reason}
+            )
             self._gap = Entry({**gap, "calls": gap["calls"] + 1, "until": now})
         self._keep_trying(error)
 

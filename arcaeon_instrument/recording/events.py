@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from arcaeon_instrument.ledger.entries import Status
 from arcaeon_instrument.recording.scope import EMPTY, Scope
 from arcaeon_instrument.recording.values import error_text
 
 Via = Literal["langchain", "otel", "decorator"]
-Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
 
 ABSENT: Any = object()  # None is a value that a tool can return
 

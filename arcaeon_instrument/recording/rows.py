@@ -7,7 +7,7 @@ from typing import Any
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.authority import authority_block
 from arcaeon_instrument.ledger.canonical import Row
-from arcaeon_instrument.ledger.entries import Entry, Subject
+from arcaeon_instrument.ledger.entries import UNKNOWN_TOOL, Entry, Subject
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument.recording.masking.masker import Masker, texts_in
 from arcaeon_instrument.recording.masking.rules import BUILT_IN, Rules
@@ -16,8 +16,6 @@ from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
 from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.recording.scope import Scope
 from arcaeon_instrument.recording.values import Copier, storable
-
-UNKNOWN_TOOL = "<unknown>"
 
 # Parts of an agent's injected state that the model has seen anyway, or that only name things.
 _NOT_PRIVATE = frozenset({"messages", "tools", "tool_call_id", "metadata", "callbacks", "execution_info"})
@@ -115,7 +113,7 @@ class Rows:
         return Copier(self._masker.binary).copy(value)
 
     def _mask_injected(self, injected: dict[str, Any], error: object) -> None:
-        """Injected text is masked wherever it comes back. Text inside injected objects, where an error quotes it."""
+        """Injected text is masked wherever it comes back; text inside injected objects, in errors."""
         texts = [storable(value) for value in injected.values() if type(value) is str]
         if isinstance(error, str):
             inner = Copier(bytes, most_values=10_000, leave_out=_NOT_PRIVATE).copy(injected)

@@ -9,7 +9,7 @@ import numbers
 import os
 import uuid
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set, ValuesView
 from typing import Any
 
 from arcaeon_instrument.recording.masking.text import marker
@@ -98,7 +98,7 @@ class Copier:
             ancestors.discard(identity)
 
     def _items(self, values: Iterable[Any]) -> list[Any]:
-        items = []
+        items: list[Any] = []
         for value in values:
             if self._room < 0:
                 return [*items, _TOO_LARGE]
@@ -120,7 +120,7 @@ class Copier:
         return name if type(name) is str else str(name)
 
     def _other(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, enum.Enum):
             return self.copy(value.value)
         if hasattr(kind, "get_secret_value"):
@@ -134,7 +134,7 @@ class Copier:
             return self._members(fields)
         if isinstance(value, Mapping):
             return self._members(value.items())
-        if isinstance(value, list | tuple | deque | Set | MappingView):
+        if isinstance(value, list | tuple | deque | Set | ValuesView):
             return self._items(value)
         if isinstance(value, datetime.date | datetime.time):
             return self.copy(value.isoformat())

@@ -84,7 +84,7 @@ class ChainFile:
 
     def _read_tail(self, size: int) -> None:
         fd = self.file.fd
-        if not self._tip[0] and (is_wide_text(read_at(fd, 0, 4)) or not self._starts_as_utf8()):
+        if is_wide_text(read_at(fd, 0, 4)) or not (self._tip[0] or self._starts_as_utf8()):
             raise NotUTF8(self.file.path)
         lines = lines_backward(fd, size)
         fragment = next(lines)

@@ -14,6 +14,7 @@ from arcaeon_instrument.ledger.declaring import declaration_for
 from arcaeon_instrument.ledger.verdict import Head, VerifyResult, unreadable
 from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.store.files import SHARED_FILE, make_folder, sync_folder, write_whole
+from arcaeon_instrument.store.protocol import Snapshot
 from arcaeon_instrument.store.snapshots import snapshot_of
 
 StrPath = str | os.PathLike[str]
@@ -52,9 +53,7 @@ class Ledger:
         """The newest chain value and the row count, with the verdict on those same rows."""
         try:
             with snapshot_of(self.path) as snapshot:
-                walk = ChainWalk(snapshot.chunks)
-                walk.finish()
-                return walk.head()
+                return head_of(snapshot)
         except FileNotFoundError:
             return Head(GENESIS, 0, clock.now_to_the_second())
         except OSError as error:
@@ -93,6 +92,12 @@ class Ledger:
     def _keep_torn(self, digest: str, fragment: bytes) -> None:
         mode = self.path.stat().st_mode & SHARED_FILE
         write_whole(self.path.with_name(f"{self.path.name}.torn-{digest[:16]}"), fragment, mode)
+
+
+def head_of(snapshot: Snapshot) -> Head:
+    walk = ChainWalk(snapshot.chunks)
+    walk.finish()
+    return walk.head()
 
 
 def verify_file(path: StrPath, *, strict: bool = False) -> VerifyResult:

@@ -13,7 +13,7 @@ from arcaeon_instrument.recording.streams import Yielded
 class Body:
     """One decorated invocation. As a context manager it makes the call current, and ends it on an error."""
 
-    __slots__ = ("_execution", "_outer", "_record")
+    __slots__ = ("_execution", "_outer", "_record", "_waiting")
 
     def __init__(self, execution: Execution, record: Record | None) -> None:
         self._execution = execution
@@ -56,9 +56,14 @@ class Body:
         )
 
     def _later(self, work: Any) -> Any:
-        # Its own clean-up never runs if it is dropped before its first step.
-        weakref.finalize(work, self._end, Outcome("not_run", reason="never_iterated")).atexit = False
+        self._waiting = True
+        weakref.finalize(work, self._dropped).atexit = False
         return work
+
+    def _dropped(self) -> None:
+        """Work that is dropped before its first step never runs its own clean-up."""
+        if self._waiting:
+            self._end(Outcome("not_run", reason="never_iterated"))
 
     def _steps(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         self._admit()
@@ -109,12 +114,12 @@ class Body:
                 step, sent = generator.athrow, error
 
     def _admit(self) -> None:
-        record, self._record = self._record, None
+        record, self._record, self._waiting = self._record, None, False
         if record:
             record.admit()
 
     async def _admit_async(self) -> None:
-        record, self._record = self._record, None
+        record, self._record, self._waiting = self._record, None, False
         if record:
             await record.admit_async()
 

@@ -58,7 +58,9 @@ class Parameters:
             arguments[self._rest] = args[len(self._positional) :]
         arguments.update(kwargs)
         hidden = [
-            name for name, value in arguments.items() if name in self._injected or _is_host_type(type(value))
+            name
+            for name, value in arguments.items()
+            if name in self._injected or _is_host_type(value.__class__)
         ]
         injected = {name: arguments.pop(name) for name in hidden}
         injected.pop("tool_call_id", None)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, overload
 
 import wrapt
 
@@ -21,7 +21,8 @@ from arcaeon_instrument.recording.execution import Execution, enclosing
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
 
 T = TypeVar("T")
-Args, Keywords = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 _TOOL_BODIES = ("func", "coroutine", "_run", "_arun")
 
@@ -59,7 +60,7 @@ class _Recorded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         return self
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return cast(str, self.__qualname__)
+        return self.__qualname__
 
 
 class _Observer:
@@ -115,7 +116,7 @@ class _Observer:
         return Body(execution, (self._recorder or default_recorder()).before(execution, request))
 
     def _is_body_of(self, execution: Execution, name: str, tool: Any) -> bool:
-        """Whether this invocation is the running call itself, as a handler, span or other decorator saw it."""
+        """Whether this invocation is the running call itself, as another observer saw it."""
         if self in execution.observers:
             return False  # a retry, or recursion
         target = execution.target

@@ -44,7 +44,7 @@ class Chain:
         self.graph: Any = parent.graph if parent else None
         self.node: Node | None = parent.node if parent else None
         self.own_node: Node | None = None
-        # Shared by everything under one root: the tools that models were told of, and who asked for each call.
+        # Shared by everything under one root: the tools on offer, and which model asked for each call.
         self.offered: set[str] = parent.offered if parent else set()
         self.models: dict[object, object] = parent.models if parent else {}
 

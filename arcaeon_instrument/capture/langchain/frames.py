@@ -3,6 +3,8 @@
 Everything here may come back empty. The call is then recorded from the callback's arguments alone.
 """
 
+import asyncio
+import inspect
 import sys
 from collections.abc import Container
 from types import FrameType
@@ -28,7 +30,7 @@ def _nearest(functions: Container[str], module: str) -> FrameType | None:
 def _starting(frame: FrameType | None) -> tuple[FrameType | None, dict[str, Any]]:
     variables = frame.f_locals if frame else {}
     # With a run manager it is past its own callback: someone called ours by hand from inside it.
-    return (None, {}) if "run_manager" in variables else (frame, variables)
+    return (frame, variables) if variables.get("run_manager") is None else (None, {})
 
 
 def starting_tool() -> tuple[FrameType | None, dict[str, Any]]:
@@ -46,13 +48,33 @@ def starting_graph() -> Any:
     return _starting(frame)[1].get("self")
 
 
-def has_returned(frame: FrameType) -> bool:
-    """For a plain function's frame, in any thread. If it has, its variables are gone afterwards."""
+def has_returned(frame: FrameType, task: "asyncio.Task[Any] | None") -> bool:
+    """False if unsure. If it has, its variables may be gone afterwards."""
+    if frame.f_code.co_flags & inspect.CO_COROUTINE:
+        return task is not None and _has_left(task, frame)
     try:
         frame.clear()
     except RuntimeError:
         return False
     return True
+
+
+def _has_left(task: "asyncio.Task[Any]", frame: FrameType) -> bool:
+    if task is current_task():
+        return not is_on_this_stack(frame)
+    awaited: Any = task.get_coro()
+    while inspect.iscoroutine(awaited):
+        if awaited.cr_frame is frame:
+            return False
+        awaited = awaited.cr_await
+    return task.done() or type(awaited).__name__ == "FutureIter"  # else the trail is lost, not ended
+
+
+def current_task() -> "asyncio.Task[Any] | None":
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
 
 
 def is_on_this_stack(frame: FrameType) -> bool:

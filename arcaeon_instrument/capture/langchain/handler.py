@@ -154,7 +154,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
 
     @_never_raises
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        _end_chain(run_id)
+        _end_chain(run_id, error)
 
     @_never_raises
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **details: Any) -> None:
@@ -168,15 +168,15 @@ class LedgerCallbackHandler(BaseCallbackHandler):
 
     @_never_raises
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        _end_chain(run_id)
+        _end_chain(run_id, error)
 
 
-def _end_chain(run_id: UUID) -> Chain | None:
+def _end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None:
     """None if another handler has ended it."""
     chain = chains.pop(run_id, None)
     if chain:
         for tool in chain.tools:
-            tool.end_if_abandoned()
+            tool.end_if_abandoned(error)
         if chain.own_node:
             chain.own_node.tally.is_open = False
     return chain

@@ -7,7 +7,7 @@ from langchain_core.tracers.context import register_configure_hook
 
 
 class _Everywhere:
-    """Stands in for the context variable that LangChain expects: one would miss threads that exist already."""
+    """Stands in for the context variable that LangChain expects: a real one misses existing threads."""
 
     handler: BaseCallbackHandler | None = None
 

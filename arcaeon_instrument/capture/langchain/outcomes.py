@@ -1,4 +1,4 @@
-"""How a LangChain tool call really ended. Its callbacks say "end" for some failures, and "error" for pauses."""
+"""How a tool call really ended. LangChain says "end" for some failures, and "error" for pauses."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -31,15 +31,15 @@ def raised(error: BaseException, variables: Variables) -> Outcome:
     return _failed(outcome_of(error), variables)
 
 
-def vanished(variables: Variables) -> Outcome:
-    """For a call that got neither callback, as when another handler raised."""
+def vanished(variables: Variables, likely: Outcome) -> Outcome:
+    """For a call that got neither callback, as when another handler raised. `likely` is the fallback."""
     if isinstance(error := variables.get("error_to_raise"), BaseException):
         return raised(error, variables)
     if "response" in variables or "result" in variables:
         return returned(variables.get("content", variables.get("result")), variables)
     if variables and "run_manager" not in variables:
         return Outcome("not_run", reason="stopped")
-    return Outcome("cancelled")
+    return likely
 
 
 def of_message(message: ToolMessage) -> Outcome:

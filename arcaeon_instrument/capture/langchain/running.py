@@ -8,7 +8,7 @@ from uuid import UUID
 
 from arcaeon_instrument.capture.langchain import frames, outcomes
 from arcaeon_instrument.capture.starts import start_execution
-from arcaeon_instrument.recording.events import Outcome, Request
+from arcaeon_instrument.recording.events import Outcome, Request, outcome_of
 from arcaeon_instrument.recording.execution import Execution, current_execution, enclosing
 
 _running: dict[UUID, list["RunningTool"]] = {}  # callers may give several calls one run id
@@ -21,7 +21,7 @@ class RunningTool:
         self.run_id = run_id
         self.frame = frame
         self.execution = execution
-        self.task = _current_task() if awaited else None
+        self.task = frames.current_task() if awaited else None
         if self.task:
             self.task.add_done_callback(self._task_done)
         execution.owner = self
@@ -42,25 +42,20 @@ class RunningTool:
             siblings.remove(self)
             if not siblings:
                 del _running[self.run_id]
-        if self.task:
+        if self.task and self.task is frames.current_task():  # from elsewhere it is not safe to
             self.task.remove_done_callback(self._task_done)
         self.frame = self.task = None
 
-    def end_if_abandoned(self) -> None:
+    def end_if_abandoned(self, cause: BaseException | None = None) -> None:
         """LangChain sends no last callback if it is cancelled between handlers, or another handler raises."""
-        frame, task = self.frame, self.task
-        if frame is None:
-            return
-        variables = dict(frame.f_locals)
-        if frame.f_code.co_name.startswith("a"):
-            over = task is not None and task is _current_task() and not frames.is_on_this_stack(frame)
-        else:
-            over = frames.has_returned(frame)
-        if over:
-            self.end(outcomes.vanished(variables))
+        if frame := self.frame:
+            variables = dict(frame.f_locals)
+            if frames.has_returned(frame, self.task):
+                likely = outcome_of(cause) if cause else Outcome("cancelled" if self.task else "error")
+                self.end(outcomes.vanished(variables, likely))
 
-    def _task_done(self, _: object) -> None:
-        self.end(outcomes.vanished(self.variables))
+    def _task_done(self, task: "asyncio.Task[Any]") -> None:
+        self.end(outcomes.vanished(self.variables, Outcome("cancelled" if task.cancelled() else "error")))
 
 
 def start_tool(run_id: UUID, frame: FrameType | None, request: Request, *, awaited: bool) -> RunningTool:
@@ -91,10 +86,3 @@ def ending_tool(run_id: UUID) -> RunningTool | None:
         if candidate.execution is here or (candidate.frame and frames.is_on_this_stack(candidate.frame)):
             return candidate
     return next((candidate for candidate in candidates if candidate.frame is None), None)
-
-
-def _current_task() -> "asyncio.Task[Any] | None":
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None

@@ -10,7 +10,8 @@ from arcaeon_instrument.recording.masking.shapes import Found
 
 _NAME_END = rb"[\w.-]{0,40}+"
 _SEPARATOR = rb"""(?:
-      (?P<closed>\\{0,15}["'])?\]?[ \t]{0,40}+(?P<sign>=>|:=|=(?!=)|:(?!:)|%3[ad])(?(closed)\s{0,200}+|[ \t]{0,40}+)
+      (?P<closed>\\{0,15}["'])?\]?[ \t]{0,40}+(?P<sign>=>|:=|=(?!=)|:(?!:)|%3[ad])
+      (?(closed)\s{0,200}+|[ \t]{0,40}+)
     | \\{0,15}["'],\s{0,200}+(?P<pair>\\{0,15}["']value\\{0,15}["']:\s{0,8}+)?(?=\\{0,15}["'])(?P<listed>)
     | (?P<tag>>)
     | (?P<spaced>[ ])(?P<verb>(?:is|was|to):?[ ])?
@@ -114,7 +115,7 @@ def _spoken(text: bytes, match: re.Match[bytes]) -> Found | None:
 
 
 def _told(text: bytes, match: re.Match[bytes], rule: NameRule) -> Found | None:
-    """After "is", a word with letters and digits is the secret itself. Any other goes on with the sentence."""
+    """After "is", a word with letters and digits is the secret itself. Any other is just prose."""
     opening = _OPENING_QUOTE.match(text, match.end())
     found = _word(text, opening.end() if opening else match.end(), rule.kind) if match["verb"] else None
     word = text[found.start : found.end] if found else b""

@@ -40,7 +40,7 @@ class Masker:
         return self._value(value, "") if len(self.known) > known else result
 
     def binary(self, text: bytes, *, cards: bool = True) -> bytes:
-        finds = []
+        finds: list[Found] = []
         if self._rules.may_match(text):
             lowered = text.lower()
             finds += find_shapes(text, lowered, cards=cards)
@@ -115,7 +115,7 @@ class Masker:
         if all(type(item) is list and len(item) == 2 for item in items):  # as headers often are
             return [[self._value(name, ""), self._named(_as_name(name), value)] for name, value in items]
         cleaned = []
-        previous = None
+        previous: Any = None
         for item in items:
             follows_flag = (
                 type(previous) is str and _FLAG.fullmatch(previous) and not str(item).startswith("--")

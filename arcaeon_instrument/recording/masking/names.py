@@ -48,10 +48,11 @@ _ORDINARY_KEYS = _words(
 )
 _SECRET_TOKENS = _words("access refresh api auth bearer session id oauth")
 _ORDINARY_TOKENS = _words(
-    "page next prev previous continuation pagination paging cursor sync delta resume max min per stop eos bos "
-    "pad unk sep cls mask first last start end idempotency cancellation input output unexpected"
+    "page next prev previous continuation pagination paging cursor sync delta resume max min per stop eos "
+    "bos pad unk sep cls mask first last start end idempotency cancellation input output unexpected"
 )
 _ORDINARY_PASSES = _words("boarding day season first second single multi render forward backward by")
+_LOGINS = _words("db database user admin root smtp mail email ftp ssh proxy redis mysql pg login auth")
 _IDENTIFIERS = re.compile(
     r"(?i)(?:order|invoice|tracking|shipment|ticket|receipt|imei|isbn|sku|serial|transaction|timestamp)"
     r"(?:[ _-]?(?:id|no|nr|num|number|ref)s?)?\W{0,6}\Z"
@@ -69,7 +70,7 @@ def rule_for(name: str) -> NameRule | None:
     while len(words) > 1 and words[-1] in _FORMS:
         words.pop()
     before, last = ["", "", *words][-2:]
-    if last.endswith(_PASSWORDS):
+    if last.endswith(_PASSWORDS) or (last in ("pwd", "pass") and before in _LOGINS):
         return _PASSWORD
     if last.endswith(_SECRETS) or last in _SECRET_WORDS or (before, last) in _SECRET_PAIRS:
         return _SECRET

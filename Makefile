@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto
+
+.PHONY: demo test test-all lint bench clean
+
+demo: .venv/ready
+	rm -rf build/demo
+	$(BIN)/arcaeon-instrument demo --folder build/demo $(if $(MODEL),--model $(MODEL))
+	@echo
+	$(BIN)/python examples/check_with_arcaeon.py build/demo/agent-audit/ledgers/billing.jsonl
+
+test: .venv/ready
+	$(PYTEST) -m "not extended"
+
+test-all: .venv/ready
+	$(PYTEST)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/run.py $(ONLY)
+
+clean:
+	rm -rf .venv .venv-bench build dist
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-bench/ready: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/peers.txt
+	touch $@

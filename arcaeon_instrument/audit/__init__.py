@@ -1,0 +1,1 @@
+"""Reading a store back: what happened, and whether the record is intact."""

@@ -1,0 +1,67 @@
+"""What a ledger's rows say beyond their chain: unfinished calls, gaps, crashes, and their content."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+
+from arcaeon_instrument.audit.envelopes import checked
+from arcaeon_instrument.ledger.canonical import Row
+from arcaeon_instrument.ledger.entries import place_of_envelope
+from arcaeon_instrument.store.protocol import Content
+
+_MOST_MISSING_REMEMBERED = 200_000  # far more than a power cut takes
+
+
+@dataclass
+class Unfinished:
+    call: str
+    tool: str
+    line: int
+
+
+@dataclass
+class Findings:
+    opening: Row = field(default_factory=dict)  # the `ledger.open` row
+    calls: int = 0
+    unfinished: dict[str, Unfinished] = field(default_factory=dict)
+    gaps: int = 0
+    calls_in_gaps: int = 0
+    torn_tails: int = 0
+    content: Counter[str] = field(default_factory=Counter)  # envelopes by state, "lost" included
+    first_altered: int | None = None
+    ends_of_earlier: set[str] = field(default_factory=set)  # calls that began in an earlier generation
+    _missing: OrderedDict[str, int] = field(default_factory=OrderedDict)
+
+    @property
+    def first_missing(self) -> int | None:
+        return next(iter(self._missing.values()), None)
+
+    def take(self, row: Row, line: int, content: Content | None) -> None:
+        op, call = row.get("op"), row.get("call")
+        if op == "tool.start" and type(call) is str:
+            self.calls += 1
+            self.unfinished[call] = Unfinished(call, str(row.get("tool")), line)
+        elif op == "tool.end" and type(call) is str:
+            if not self.unfinished.pop(call, None) and self.opening.get("generation", 1) != 1:
+                self.ends_of_earlier.add(call)
+        elif op == "gap":
+            self.gaps += 1
+            self.calls_in_gaps += calls if type(calls := row.get("calls")) is int else 0
+        elif op == "recovered":
+            self._recovered(row)
+        elif op == "ledger.open" and line == 1:
+            self.opening = row
+        if "artefact" in row and (place := place_of_envelope(row)):
+            state = checked(content, place)[0]
+            self.content[state] += 1
+            if state == "altered":
+                self.first_altered = self.first_altered or line
+            elif state == "missing":
+                self._missing[place.digest] = line
+                if len(self._missing) > _MOST_MISSING_REMEMBERED:
+                    self._missing.popitem(last=False)
+
+    def _recovered(self, row: Row) -> None:
+        self.torn_tails += row.get("reason") == "torn_tail"
+        for digest in lost if isinstance(lost := row.get("lost"), list) else ():
+            if self._missing.pop(str(digest), None):
+                self.content.update({"missing": -1, "lost": 1})

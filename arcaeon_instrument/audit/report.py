@@ -1,0 +1,66 @@
+"""The verdict on a ledger from all of its evidence, and on several ledgers together."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from arcaeon_instrument.audit.findings import Findings
+from arcaeon_instrument.ledger.verdict import VerifyResult, scope
+
+_MOST_LISTED = 1000
+
+
+@dataclass
+class LedgerReport:
+    name: str
+    chain: VerifyResult
+    findings: Findings = field(default_factory=Findings)
+    faults: list[str] = field(default_factory=list)  # breaks that the chain does not show
+    bounds: list[str] = field(default_factory=list)  # all that was left unchecked
+
+    @property
+    def verdict(self) -> VerifyResult:
+        """The chain's verdict, lowered by the other evidence."""
+        verdict = VerifyResult(**asdict(self.chain))
+        verdict.breaks += len(self.faults)
+        verdict.first_break = verdict.first_break or next(iter(self.faults), None)
+        if self.bounds:
+            verdict.verified_scope = scope(self.bounds)
+        if verdict.breaks or self.bounds:
+            verdict.ok = False if verdict.breaks else None
+        return verdict
+
+    def as_json(self) -> dict[str, Any]:
+        found = self.findings
+        return {
+            "ledger": self.name,
+            **asdict(self.verdict),
+            "faults": self.faults,
+            "calls": found.calls,
+            "unfinished": len(found.unfinished),
+            "unfinished_calls": [asdict(call) for call in list(found.unfinished.values())[:_MOST_LISTED]],
+            "gaps": found.gaps,
+            "calls_in_gaps": found.calls_in_gaps,
+            "torn_tails": found.torn_tails,
+            "content": {state: found.content[state] for state in _CONTENT_STATES},
+            "truncation_ruled_out": False,
+        }
+
+
+_CONTENT_STATES = ("intact", "altered", "missing", "lost", "not_given")
+
+
+def combined(reports: list[LedgerReport]) -> VerifyResult:
+    """As good as the worst of them. With several, a break or a declaration names its ledger."""
+    verdicts = [(f"{report.name}: " if len(reports) > 1 else "", report.verdict) for report in reports]
+    total = VerifyResult(ok=True)
+    for label, verdict in verdicts:
+        for count in ("rows", "chained", "prechain", "breaks", "declared_breaks"):
+            setattr(total, count, getattr(total, count) + getattr(verdict, count))
+        total.declared += [label + declared for declared in verdict.declared]
+        if verdict.first_break and not total.first_break:
+            total.first_break = label + verdict.first_break
+    scopes = {verdict.verified_scope for _, verdict in verdicts} - {"full"}
+    bounds = (bound for each in sorted(scopes) for bound in each.removeprefix("bounded_").split("+"))
+    total.verified_scope = next(iter(scopes)) if len(scopes) == 1 else scope(list(dict.fromkeys(bounds)))
+    total.ok = False if total.breaks else None if scopes else True
+    return total

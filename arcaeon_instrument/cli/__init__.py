@@ -1,0 +1,1 @@
+"""The commands. Each parses, calls the layers below, and prints."""

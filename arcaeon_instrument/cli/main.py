@@ -1,0 +1,64 @@
+"""`arcaeon-instrument`."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from arcaeon_instrument.cli.output import FAILED, complain
+from arcaeon_instrument.errors import ArcaeonError
+
+# A command's module is imported only when it runs, so that none waits for another's libraries.
+_COMMANDS = {
+    "verify": "verify",
+    "log": "log",
+    "head": "ledger",
+    "append": "ledger",
+    "declare-break": "ledger",
+    "demo": "demo",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = import_module(f"arcaeon_instrument.cli.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="arcaeon-instrument")
+def commands() -> None:
+    """Read and verify the ledgers in which an agent's tool calls are recorded.
+
+    Exit codes: 0 verified, 1 broken or failed, 3 verified only within a stated scope.
+    """
+
+
+def main() -> None:
+    sys.exit(_run())
+
+
+def _run() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        code = commands.main(prog_name="arcaeon-instrument", standalone_mode=False)
+        sys.stdout.flush()
+        return int(code or 0)
+    except click.ClickException as error:
+        error.show()
+    except click.Abort:
+        complain("interrupted")
+    except BrokenPipeError:  # the reader has seen enough; Python's own last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ArcaeonError, OSError) as error:
+        complain(str(error))
+    return FAILED

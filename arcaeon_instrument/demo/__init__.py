@@ -1,0 +1,1 @@
+"""A small billing agent, for the `demo` command."""

@@ -1,0 +1,20 @@
+import pytest
+
+from arcaeon_instrument import instrument
+from arcaeon_instrument.capture.langchain import chains, running
+from arcaeon_instrument.recording.execution import by_span
+
+
+@pytest.fixture
+def instrumented(store):
+    return instrument("billing", store=store)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    yield
+    tables = (chains.chains, running._running, by_span)
+    left = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    assert left == [{}, {}, {}]

@@ -1,0 +1,195 @@
+import asyncio
+import signal
+
+import pytest
+from helpers import API_KEY, Disk, calls, only_call, outline, rows, run_python
+from langchain_core.tools import tool
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
+
+from arcaeon_instrument import (
+    LedgerCallbackHandler,
+    LedgerSpanExporter,
+    LedgerSpanProcessor,
+    attach,
+    context,
+    record_tool,
+)
+
+PIPELINES = {
+    "processor": lambda recorder: [LedgerSpanProcessor(recorder)],
+    "simple": lambda recorder: [SimpleSpanProcessor(LedgerSpanExporter(recorder))],
+    "batch": lambda recorder: [BatchSpanProcessor(LedgerSpanExporter(recorder))],
+    "both": lambda recorder: [
+        BatchSpanProcessor(LedgerSpanExporter(recorder)),
+        LedgerSpanProcessor(recorder),
+    ],
+}
+every_pipeline = pytest.mark.parametrize("provider", PIPELINES, indirect=True)
+
+
+@pytest.fixture
+def provider(request, recorder):
+    provider = TracerProvider(shutdown_on_exit=False)
+    for processor in PIPELINES[getattr(request, "param", "processor")](recorder):
+        provider.add_span_processor(processor)
+    yield provider
+    provider.shutdown()
+
+
+def tool_span(provider, name, **more):
+    attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name, **more}
+    return provider.get_tracer("test").start_as_current_span(f"execute_tool {name}", attributes=attributes)
+
+
+@every_pipeline
+def test_a_tool_span_is_a_call_and_other_spans_are_not(store, provider):
+    given = {
+        "gen_ai.tool.call.id": "c1",
+        "gen_ai.tool.call.arguments": '{"q": "vat", "api_key": "k"}',
+        "arcaeon.subject": "c-1",
+    }
+    with (
+        provider.get_tracer("test").start_as_current_span("chat"),
+        tool_span(provider, "search", **given) as span,
+    ):
+        span.set_attribute("gen_ai.tool.call.result", f"found {API_KEY}")
+    provider.force_flush()
+    call = only_call(store)
+    assert (call["tool"], call["via"], call["tool_call_id"], call["subject"]) == (
+        "search",
+        "otel",
+        "c1",
+        "c-1",
+    )
+    assert (call["arguments"], call["result"]) == (
+        {"q": "vat", "api_key": "[masked:secret]"},
+        "found [masked:api_key]",
+    )
+    assert rows(store)[1]["span_id"] == f"{span.get_span_context().span_id:016x}"
+
+
+@every_pipeline
+def test_an_error_and_attributes_set_late(store, provider):
+    with pytest.raises(KeyError), provider.get_tracer("test").start_as_current_span("work") as span:
+        span.set_attributes({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "late"})
+        raise KeyError("k")
+    provider.force_flush()
+    call = only_call(store)
+    assert (call["tool"], call["status"], call["error"], call["observed"]) == (
+        "late",
+        "error",
+        "KeyError: 'k'",
+        "after",
+    )
+
+
+def test_the_processor_writes_the_start_first_and_keeps_what_comes_later(store, provider):
+    tracer = provider.get_tracer("test")
+    with (
+        context(principal="agent://7"),
+        tracer.start_as_current_span("request", attributes={"arcaeon.subject": "c-1"}),
+        tool_span(provider, "outer") as span,
+    ):
+        assert outline(store) == [("outer", "unfinished")]
+        span.set_attribute("gen_ai.tool.call.arguments", '{"late": true}')
+        with tracer.start_as_current_span("http"):
+            attach(b"page")
+            with tool_span(provider, "inner"):
+                pass
+    outer, inner = calls(store)
+    assert (outer["arguments"], len(outer["attachments"]), inner["parent"]) == (
+        {"late": True},
+        1,
+        outer["call"],
+    )
+    assert (inner["subject"], inner["authority"]["principal"]) == ("c-1", "agent://7")
+
+
+def test_a_cancelled_span_is_not_ok(store, provider):
+    with pytest.raises(asyncio.CancelledError), tool_span(provider, "slow"):
+        raise asyncio.CancelledError
+    assert outline(store) == [("slow", "cancelled")]
+
+
+@pytest.mark.parametrize(("provider", "subject"), [("simple", "own"), ("batch", None)], indirect=["provider"])
+def test_a_flush_never_lends_its_context_to_a_span(store, provider, subject):
+    with context(subject="own"), tool_span(provider, "search"):
+        pass
+    with context(subject="someone else"):
+        provider.force_flush()
+    assert only_call(store)["subject"] == subject
+
+
+@every_pipeline
+def test_rows_of_spans_wait_for_a_full_disk(store, recorder, provider, monkeypatch):
+    disk = Disk(monkeypatch)
+    disk.full = True
+    with tool_span(provider, "search"):
+        pass
+    provider.force_flush()
+    disk.full = False
+    recorder.flush()
+    assert outline(store) == [("search", "ok")]
+
+
+@every_pipeline
+@pytest.mark.parametrize("order", ["sh", "hs", "sd", "ds", "hd", "shd", "hsd", "hds"], ids="".join)
+def test_one_call_is_one_record_whoever_sees_it(store, recorder, provider, order):
+    def spanned(inner):
+        def search(q: str) -> str:
+            with tool_span(provider, "search"):
+                return inner(q)
+
+        return search
+
+    def handled(inner):
+        wrapped = tool("search", description="Searches.")(inner)
+        return lambda q: wrapped.invoke({"q": q}, {"callbacks": [LedgerCallbackHandler(recorder)]})
+
+    def search(q: str) -> str:
+        return q.upper()
+
+    layers = {"s": spanned, "h": handled, "d": record_tool(recorder=recorder, name="search")}
+    for layer in reversed(order):
+        search = layers[layer](search)
+    with provider.get_tracer("test").start_as_current_span("agent"):
+        assert [search("a"), search("b")] == ["A", "B"]
+    provider.force_flush()
+    assert [(call["arguments"], call["result"]) for call in calls(store)] == [
+        ({"q": "a"}, "A"),
+        ({"q": "b"}, "B"),
+    ]
+
+
+@every_pipeline
+def test_a_span_beside_a_decorated_call_of_the_same_name_is_its_own_call(store, recorder, provider):
+    record_tool(lambda: 1, recorder=recorder, name="twin")()
+    with tool_span(provider, "twin"):
+        pass
+    provider.force_flush()
+    assert [call["via"] for call in calls(store)] == ["decorator", "otel"]
+
+
+@pytest.mark.parametrize("provider_first", [False, True])
+def test_instrument_joins_the_global_provider_whenever_it_is_set(store, provider_first):
+    code = """
+        import os, signal, sys
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.trace import set_tracer_provider
+        from arcaeon_instrument import instrument, uninstrument
+
+        tracer = trace.get_tracer("early")
+        steps = [lambda: instrument("billing"), lambda: set_tracer_provider(TracerProvider())]
+        for step in steps[::-1] if sys.argv[1] == "True" else steps:
+            step()
+        with tracer.start_as_current_span("execute_tool first"):
+            uninstrument()
+        tracer.start_span("execute_tool unrecorded").end()
+        instrument("billing")
+        with tracer.start_as_current_span("execute_tool killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    run_python(code, provider_first, status=-signal.SIGKILL)
+    assert outline(store) == [("first", "ok"), ("killed", "unfinished")]

@@ -1,0 +1,26 @@
+import sqlite3
+from contextlib import closing
+
+from arcaeon.record.ledger import verify_file as their_verify
+from helpers import cli, ledger_of, outline, stored_bytes
+
+from arcaeon_instrument.demo.billing import API_KEY
+
+
+def test_the_demo(tmp_path):
+    done = cli("demo", "--folder", "shop")
+    store = tmp_path / "shop" / "agent-audit"
+    assert done.returncode == 0 and "create_agent" in done.stdout and "BROKEN at line 9" in done.stdout
+    assert outline(store) == [
+        ("charge_card", "error"),
+        ("list_invoices", "ok"),
+        ("read_gateway_settings", "ok"),
+        ("refund", "ok"),
+        ("refund", "unfinished"),
+    ]
+    with closing(sqlite3.connect("shop/shop.db")) as shop:
+        assert shop.execute("SELECT count(*) FROM invoices WHERE state = 'refunded'").fetchone() == (2,)
+    assert (
+        API_KEY.encode() not in stored_bytes(store) and their_verify(ledger_of(store), strict=True).ok is True
+    )
+    assert "not empty" in cli("demo", "--folder", "shop").stderr

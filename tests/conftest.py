@@ -1,0 +1,50 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+from arcaeon_instrument import Recorder, uninstrument
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_process(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("ARCAEON_", "OTEL_", "LANGSMITH_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    yield
+    uninstrument()
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_bugs(caplog):
+    """Observers log their own exceptions so as not to stop the agent. In a test, one is a failure."""
+    yield
+    records = caplog.get_records("call")
+    bugs = [
+        r for r in records if r.name == "arcaeon_instrument" and r.exc_info and r.levelno >= logging.ERROR
+    ]
+    assert not bugs, logging.Formatter().format(bugs[0])
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "agent-audit"
+
+
+@pytest.fixture
+def recorder(store):
+    with Recorder("billing", store=store) as recorder:
+        yield recorder
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("FAIL_ON_SKIP"):
+        report.outcome, report.longrepr = "failed", f"nothing may be skipped here: {report.longrepr}"
+    return report

@@ -1,0 +1,149 @@
+"""What many tests need: reading a store back, real processes, and faults to inject."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from arcaeon_instrument.audit.calls import CallLog, Filter
+from arcaeon_instrument.audit.report import combined
+from arcaeon_instrument.audit.verifier import Verifier
+from arcaeon_instrument.store.folder import open_store
+
+PROJECT = Path(__file__).parent.parent
+DATA = PROJECT / "tests" / "data"
+API_KEY = "sk-proj-" + "Zx81kQ7mPw3Lr9Tb5Vn2Yc6Hd4Jf0GsA"
+
+
+def calls(store, **wanted):
+    log = CallLog(open_store(store), Filter(**wanted))
+    found = list(log)
+    assert not log.breaks
+    return found
+
+
+def only_call(store):
+    (call,) = calls(store)
+    return call
+
+
+def outline(store):
+    return sorted((call["tool"], call["status"]) for call in calls(store))
+
+
+def ledger_of(store, name="billing"):
+    return Path(store) / "ledgers" / f"{name}.jsonl"
+
+
+def content_of(store, namespace="billing"):
+    return max((Path(store) / "private" / "content" / namespace).iterdir())
+
+
+def rows(store, name="billing"):
+    return [json.loads(line) for line in ledger_of(store, name).read_bytes().splitlines()]
+
+
+def reports(store, **options):
+    return Verifier(**options).store(open_store(store))
+
+
+def verdict(store, **options):
+    return combined(reports(store, **options))
+
+
+def stored_bytes(store):
+    return b"".join(path.read_bytes() for path in Path(store).rglob("*") if path.is_file())
+
+
+def cli(*arguments, stdin=None, **options):
+    command = [sys.executable, "-m", "arcaeon_instrument", *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, **options)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def start_python(code, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def run_python(code, *arguments, status=0):
+    process = start_python(code, *arguments)
+    out, err = process.communicate(timeout=120)
+    assert process.returncode == status, err
+    return out
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+class Disk:
+    """Watches the writes and syncs of files whose path contains `part`, and fails them on demand."""
+
+    def __init__(self, monkeypatch, part=".jsonl"):
+        self.full = self.syncs_fail = False
+        self.on_sync = lambda: None
+        self.events = []
+        real_write, real_sync = os.write, os.fdatasync
+
+        def kind(fd):
+            path = os.readlink(f"/proc/self/fd/{fd}")
+            watched = part in path and path.startswith(os.getcwd())
+            return watched and ("content" if "/content/" in path else "ledger")
+
+        def write(fd, data):
+            if kind(fd) and self.full:
+                real_write(fd, data[: len(data) // 2])
+                raise OSError(errno.ENOSPC, "No space left on device")
+            if kind(fd):
+                self.events.append(("write", kind(fd)))
+            return real_write(fd, data)
+
+        def sync(fd):
+            if kind(fd):
+                if self.syncs_fail:
+                    raise OSError(errno.EIO, "Input/output error")
+                self.on_sync()
+                self.events.append(("sync", kind(fd)))
+            real_sync(fd)
+
+        monkeypatch.setattr(os, "write", write)
+        monkeypatch.setattr(os, "fdatasync", sync)
+
+
+@contextmanager
+def web_server(answer):
+    """`answer(request)` writes each response. Gives the base URL, on loopback."""
+
+    class Handler(BaseHTTPRequestHandler):
+        do_GET = do_POST = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def respond(request, body, status=200, headers=None):
+    request.send_response(status)
+    for name, value in {"Content-Length": len(body), "Content-Type": "text/plain", **(headers or {})}.items():
+        request.send_header(name, str(value))
+    request.end_headers()
+    request.wfile.write(body)

@@ -1,0 +1,133 @@
+import copy
+import datetime
+import decimal
+import enum
+import io
+import uuid
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+import pydantic
+import pytest
+from helpers import API_KEY, content_of, only_call, stored_bytes, verdict
+
+from arcaeon_instrument import Recorder, digest_bytes, digest_json, record_tool
+from arcaeon_instrument.recording.values import Copier
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Account(pydantic.BaseModel):
+    name: str
+    login: pydantic.SecretStr
+    notes: str = pydantic.Field("internal", repr=False)
+
+
+@dataclass
+class Point:
+    x: int
+    hidden: str = field(default="internal", repr=False)
+
+
+class Unprintable:
+    def __repr__(self):
+        raise RuntimeError
+
+
+class Plain:
+    def __init__(self, inner=None):
+        self.inner, self._private = inner, 1
+
+
+def cycle():
+    value = {"items": []}
+    value["items"].append(value)
+    return value
+
+
+def echo(recorder, value):
+    assert record_tool(lambda value: value, recorder=recorder)(value) is value
+
+
+@pytest.mark.parametrize(
+    ("value", "kept"),
+    [
+        (Account(name="a", login="b"), {"name": "a", "login": "[masked:secret]", "notes": "[masked:hidden]"}),
+        (Point(1), {"x": 1, "hidden": "[masked:hidden]"}),
+        (b"hi", {"bytes": 2, "text": "hi"}),
+        (bytearray(b"\xff"), {"bytes": 1, "base64": "/w=="}),
+        ((datetime.date(2026, 8, 25), datetime.timedelta(hours=1)), ["2026-08-25", "1:00:00"]),
+        ([float("nan"), float("-inf"), 1e-7, 10**30], ["NaN", "-Infinity", 1e-7, 10**30]),
+        (
+            [decimal.Decimal("1.10"), uuid.UUID(int=1), PurePosixPath("/a")],
+            ["1.10", str(uuid.UUID(int=1)), "/a"],
+        ),
+        ({Colour.RED: {Colour.RED}}, {"red": ["red"]}),
+        (
+            {1: "a", "1": "b", None: "c", "\udc80": "\ud800"},
+            {"1": "a", "1 (2)": "b", "None": "c", "\\udc80": "\\ud800"},
+        ),
+        (cycle(), {"items": ["<cycle>"]}),
+        (Unprintable(), "<Unprintable that cannot be printed>"),
+        (Plain(Plain()), {"inner": "<Plain>"}),
+        pytest.param(1 << 20_000, hex(1 << 20_000), id="huge"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_value_is_recorded(store, recorder, value, kept):
+    echo(recorder, value)
+    call = only_call(store)
+    assert call["arguments"] == {"value": kept} and call["result"] == kept
+    assert verdict(store)
+
+
+def test_nothing_is_consumed_or_changed(recorder):
+    numbers, file, secrets = iter([1, 2]), io.StringIO("text"), {"password": "p", "list": [API_KEY]}
+    before = copy.deepcopy(secrets)
+    echo(recorder, [numbers, file, secrets])
+    assert (list(numbers), file.read(), secrets) == ([1, 2], "text", before)
+
+
+def test_arguments_are_recorded_as_they_were_before_the_tool_changed_them(store, recorder):
+    record_tool(lambda items: items.append(2), recorder=recorder)([1])
+    assert only_call(store)["arguments"] == {"items": [1]}
+
+
+def test_a_very_deep_value_is_cut(store, recorder):
+    value = []
+    for _ in range(5000):
+        value = [value]
+    echo(recorder, value)
+    assert "nested too deeply" in str(only_call(store)["result"])
+
+
+def test_a_value_that_unfolds_without_end_is_cut():
+    value = ["x"]
+    for _ in range(60):
+        value = [value, value]
+    assert "too large" in str(Copier(bytes, most_values=1000).copy(value))
+
+
+def test_a_long_value_keeps_its_start_its_size_and_the_digest_of_its_masked_form(store, recorder):
+    text = "fifty megabytes, " * 3_000_000
+    record_tool(lambda amount, scan: scan, recorder=recorder)(12, text + API_KEY)
+    call, masked = only_call(store), (text + "[masked:api_key]").encode()
+    assert call["result"] == {
+        "truncated": True,
+        "start": text[:65536],
+        "size": len(masked),
+        "digest": digest_bytes(masked),
+    }
+    assert call["arguments"] == {"amount": 12, "scan": call["result"]}
+    assert content_of(store).stat().st_size < 200_000
+
+
+def test_without_content_only_digests_are_kept(store):
+    with Recorder("billing", store=store, content=False) as recorder:
+        echo(recorder, {"name": "Annabel", "password": "hunter2"})
+    assert only_call(store)["result"]["digest"] == digest_json(
+        {"name": "Annabel", "password": "[masked:password]"}
+    )
+    assert b"Annabel" not in stored_bytes(store)
