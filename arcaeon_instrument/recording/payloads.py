@@ -17,14 +17,11 @@ _encode = msgspec.json.Encoder().encode
 
 def envelope_data(values: dict[str, Any], masker: Masker, *, content: bool) -> bytes:
     """The JSON of an envelope's `data`. Without `content`, each value is replaced by its digest."""
-    data = {name: Copier(masker.binary).copy(value) for name, value in values.items()}
-    encoded = _encode(data)
-    if masker.needed_for(encoded):
-        data = dict(zip(data, masker.mask([*data.values(), None]), strict=False))
-        encoded = _encode(data)
+    copier = Copier(masker.binary)
+    data = masker.mask({name: copier.copy_anew(value) for name, value in values.items()}, copier.texts)
     if not content:
         return _encode({name: _fingerprint(value)[1] for name, value in data.items()})
-    if len(encoded) > MAX_VALUE_BYTES:
+    if len(encoded := _encode(data)) > MAX_VALUE_BYTES:
         return _encode({name: _within_limit(value) for name, value in data.items()})
     return encoded
 

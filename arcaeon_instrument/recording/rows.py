@@ -129,11 +129,11 @@ def _label(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _is_no_secret(text: str, rules: Rules) -> bool:
-    return Masker(rules).text(text) == text
+    return Masker(rules).is_clean(text)
 
 
 def _is_plain_id(value: object) -> bool:
-    return type(value) is str and bool(_ID.fullmatch(value)) and Masker(BUILT_IN).text(value) == value
+    return type(value) is str and bool(_ID.fullmatch(value)) and Masker(BUILT_IN).is_clean(value)
 
 
 def _without_quoted_input(error: Any) -> Any:

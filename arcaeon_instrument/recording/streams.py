@@ -27,6 +27,6 @@ class Yielded:
         pieces = [item.get("text") if type(item) is dict and "bytes" in item else item for item in items]
         if len(pieces) > 1 and all(type(piece) is str for piece in pieces):
             text = "".join(map(str, pieces))
-            if Masker(BUILT_IN).text(text) != text:
+            if not Masker(BUILT_IN).is_clean(text):
                 return text  # a secret may be spread over several pieces, and is found only in the whole
         return items

@@ -18,6 +18,8 @@ MAX_NESTING = 100
 MAX_VALUES = 5_000_000
 MAX_CHARACTERS = 256 << 20
 
+CARD_SIZED = range(2 * 10**12, 7 * 10**18)
+
 _TOO_LARGE = "<not recorded: too large>"
 _CHARACTERS_PER_VALUE = MAX_CHARACTERS // MAX_VALUES
 _LARGEST_INTEGER = 10**400  # JSON readers refuse much longer ones
@@ -44,7 +46,7 @@ def error_text(error: BaseException) -> str:
 class Copier:
     """Makes one copy. `mask_binary` cleans bytes, which could not be searched once in base64."""
 
-    __slots__ = ("_ancestors", "_inside_object", "_leave_out", "_mask_binary", "_room")
+    __slots__ = ("_ancestors", "_inside_object", "_leave_out", "_mask_binary", "_room", "texts")
 
     def __init__(
         self,
@@ -57,12 +59,18 @@ class Copier:
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
         self._inside_object = False
+        self.texts: set[str] = set()  # all that could hold a secret: keys, strings and long numbers
         # Shared references let a small value unfold into a vast one.
         self._room = most_values
 
     @property
     def is_full(self) -> bool:
         return self._room < 0
+
+    def copy_anew(self, value: Any) -> Any:
+        """With all the room again, so that one vast value does not crowd out the next."""
+        self._room = MAX_VALUES
+        return self.copy(value)
 
     def copy(self, value: Any) -> Any:
         self._room -= 1
@@ -71,8 +79,11 @@ class Copier:
             self._room -= len(value) // _CHARACTERS_PER_VALUE
             if self._room < 0:
                 return _TOO_LARGE
-            return value if value.isascii() else storable(value)
+            self.texts.add(text := value if value.isascii() else storable(value))
+            return text
         if kind is int:
+            if value in CARD_SIZED:
+                self.texts.add(str(value))
             return value if -_LARGEST_INTEGER < value < _LARGEST_INTEGER else self.copy(hex(value))
         if kind is float:
             return (
@@ -107,17 +118,22 @@ class Copier:
 
     def _members(self, pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
         members: dict[str, Any] = {}
+        texts = self.texts
         for key, value in pairs:
             if self._room < 0:
                 return {**members, "...": _TOO_LARGE}
-            name = self._name(key)
+            name = key if type(key) is str and key in texts and len(key) < 100 else self._name(key)
+            if name in members:
+                name = distinct(name, members)
+                texts.add(name)
             if name not in self._leave_out:
-                members[distinct(name, members) if name in members else name] = self.copy(value)
+                members[name] = self.copy(value)
         return members
 
     def _name(self, key: Any) -> str:
         name = self.copy(key.decode("utf-8", "backslashreplace") if type(key) is bytes else key)
-        return name if type(name) is str else str(name)
+        self.texts.add(name := str(name))
+        return name
 
     def _other(self, value: Any) -> Any:
         kind: Any = type(value)

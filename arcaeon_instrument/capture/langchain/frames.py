@@ -3,10 +3,9 @@
 Everything here may come back empty. The call is then recorded from the callback's arguments alone.
 """
 
-import asyncio
-import inspect
+import gc
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from types import FrameType
 from typing import Any
 
@@ -48,33 +47,25 @@ def starting_graph() -> Any:
     return _starting(frame)[1].get("self")
 
 
-def has_returned(frame: FrameType, task: "asyncio.Task[Any] | None") -> bool:
-    """False if unsure. If it has, its variables may be gone afterwards."""
-    if frame.f_code.co_flags & inspect.CO_COROUTINE:
-        return task is not None and _has_left(task, frame)
-    try:
-        frame.clear()
-    except RuntimeError:
-        return False
-    return True
+def has_returned(frame: FrameType) -> bool:
+    """For a function or a coroutine, in any thread. False if this interpreter gives no way to tell."""
+    return _TRACKED_ONCE_OVER and gc.is_tracked(frame)
 
 
-def _has_left(task: "asyncio.Task[Any]", frame: FrameType) -> bool:
-    if task is current_task():
-        return not is_on_this_stack(frame)
-    awaited: Any = task.get_coro()
-    while inspect.iscoroutine(awaited):
-        if awaited.cr_frame is frame:
-            return False
-        awaited = awaited.cr_await
-    return task.done() or type(awaited).__name__ == "FutureIter"  # else the trail is lost, not ended
+def _is_tracked_once_over() -> bool:
+    """CPython hands a frame to its garbage collector only when the code in it is over."""
+
+    def suspended() -> Iterator[FrameType]:
+        yield sys._getframe()
+
+    steps = suspended()
+    frame = next(steps)
+    while_suspended = gc.is_tracked(frame)
+    next(steps, None)
+    return gc.is_tracked(frame) and not while_suspended
 
 
-def current_task() -> "asyncio.Task[Any] | None":
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None
+_TRACKED_ONCE_OVER = _is_tracked_once_over()
 
 
 def is_on_this_stack(frame: FrameType) -> bool:

@@ -21,7 +21,7 @@ class RunningTool:
         self.run_id = run_id
         self.frame = frame
         self.execution = execution
-        self.task = frames.current_task() if awaited else None
+        self.task = _current_task() if awaited else None
         if self.task:
             self.task.add_done_callback(self._task_done)
         execution.owner = self
@@ -42,20 +42,18 @@ class RunningTool:
             siblings.remove(self)
             if not siblings:
                 del _running[self.run_id]
-        if self.task and self.task is frames.current_task():  # from elsewhere it is not safe to
+        if self.task and self.task is _current_task():  # from elsewhere it is not safe to
             self.task.remove_done_callback(self._task_done)
         self.frame = self.task = None
 
     def end_if_abandoned(self, cause: BaseException | None = None) -> None:
         """LangChain sends no last callback if it is cancelled between handlers, or another handler raises."""
-        if frame := self.frame:
-            variables = dict(frame.f_locals)
-            if frames.has_returned(frame, self.task):
-                likely = outcome_of(cause) if cause else Outcome("cancelled" if self.task else "error")
-                self.end(outcomes.vanished(variables, likely))
+        if (frame := self.frame) and frames.has_returned(frame):
+            likely = outcome_of(cause) if cause else Outcome("cancelled" if self.task else "error")
+            self.end(outcomes.vanished(frame.f_locals, likely))
 
-    def _task_done(self, task: "asyncio.Task[Any]") -> None:
-        self.end(outcomes.vanished(self.variables, Outcome("cancelled" if task.cancelled() else "error")))
+    def _task_done(self, _: object) -> None:
+        self.end_if_abandoned()
 
 
 def start_tool(run_id: UUID, frame: FrameType | None, request: Request, *, awaited: bool) -> RunningTool:
@@ -86,3 +84,10 @@ def ending_tool(run_id: UUID) -> RunningTool | None:
         if candidate.execution is here or (candidate.frame and frames.is_on_this_stack(candidate.frame)):
             return candidate
     return next((candidate for candidate in candidates if candidate.frame is None), None)
+
+
+def _current_task() -> "asyncio.Task[Any] | None":
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None

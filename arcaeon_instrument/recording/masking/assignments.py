@@ -41,7 +41,7 @@ def _after(stem: bytes) -> re.Pattern[bytes]:
 def find_assignments(
     text: bytes, lowered: bytes, stems: Iterable[bytes], rule_for: Callable[[str], NameRule | None]
 ) -> Iterator[Found]:
-    searches = [_after(stem).finditer(lowered) for stem in stems if stem in lowered]
+    searches = [_after(stem).finditer(lowered) for stem in stems if lowered.find(stem) >= 0]
     searched_to = 0
     for match in merge(*searches, key=re.Match.start):
         if match.start() < searched_to:

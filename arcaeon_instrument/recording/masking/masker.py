@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -12,7 +12,7 @@ from arcaeon_instrument.recording.masking.names import labels_an_identifier
 from arcaeon_instrument.recording.masking.rules import Rules
 from arcaeon_instrument.recording.masking.shapes import Found, find_shapes
 from arcaeon_instrument.recording.masking.text import marker, masked
-from arcaeon_instrument.recording.values import distinct, storable
+from arcaeon_instrument.recording.values import CARD_SIZED, distinct, storable
 
 _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
 _MOST_REMEMBERED = 64
@@ -23,40 +23,49 @@ logger = logging.getLogger("arcaeon_instrument")
 
 
 class Masker:
-    __slots__ = ("_rules", "known")
+    __slots__ = ("_cleaned", "_known", "_rules")
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self.known: dict[bytes, str] = {}  # each spelling of a secret, and its kind
+        self._known: dict[str, str] = {}  # each spelling of a secret, and its kind
+        self._cleaned: dict[str, str] = {}  # for the value in hand: each text that changes
 
-    def needed_for(self, encoded: bytes) -> bool:
-        return bool(self.known) or self._rules.may_match(encoded)
-
-    def mask(self, value: Any) -> Any:
-        """`value` is plain JSON, and stays as it is."""
-        known = len(self.known)
-        result = self._value(value, "")
-        # A secret may have come up before the place that gave it away.
-        return self._value(value, "") if len(self.known) > known else result
+    def mask(self, values: dict[str, Any], texts: Collection[str]) -> dict[str, Any]:
+        """`values` are plain JSON, and stay as they are. `texts` is all the text in them."""
+        for _ in range(2):  # a secret may come up before the place that gives it away
+            known = len(self._known)
+            suspects = self._rules.suspects(texts, self._known)
+            if not suspects:
+                return values
+            self._cleaned = {text: cleaned for text in suspects if (cleaned := self.text(text)) != text}
+            if not self._cleaned and not any(map(self._rules.for_name, suspects)):
+                return values
+            result = {name: self._value(value, "") for name, value in values.items()}
+            if len(self._known) == known:
+                break
+        self._cleaned = {}
+        return result
 
     def binary(self, text: bytes, *, cards: bool = True) -> bytes:
-        finds: list[Found] = []
-        if self._rules.may_match(text):
-            lowered = text.lower()
-            finds += find_shapes(text, lowered, cards=cards)
-            named = list(find_assignments(text, lowered, self._rules.stems, self._rules.for_name))
-            finds += named
-            for found in finds[:_MOST_REMEMBERED]:
-                if found.kind in ("password", "secret", "token", "custom"):
-                    self.remember(text[found.start : found.end].decode("utf-8", "replace"), found.kind)
-        for secret, kind in self.known.items():
-            end = 0
+        lowered = text.lower()
+        finds = [
+            *find_shapes(text, lowered, cards=cards),
+            *find_assignments(text, lowered, self._rules.stems, self._rules.for_name),
+        ]
+        for found in finds[:_MOST_REMEMBERED]:
+            if found.kind in ("password", "secret", "token", "custom"):
+                self.remember(text[found.start : found.end].decode("utf-8", "replace"), found.kind)
+        for known, kind in self._known.items():
+            secret, end = known.encode(), 0
             while (start := text.find(secret, end)) >= 0:
                 end = start + len(secret)
                 finds.append(Found(start, end, kind))
         return masked(text, finds) if finds else text
 
-    def text(self, text: str, label: str = "") -> str:
+    def is_clean(self, text: str) -> bool:
+        return not self._rules.suspects([text], self._known) or self.text(text) == text
+
+    def text(self, text: str, *, cards: bool = True) -> str:
         for rewrite in self._rules.rewriters:
             try:
                 text = storable(rewrite(text))
@@ -64,13 +73,13 @@ class Masker:
                 logger.warning("A redact rule raised %s, so the text is masked whole", type(error).__name__)
                 return marker("custom")
         encoded = text.encode()
-        cleaned = self.binary(encoded, cards=not (label and len(text) < 24 and labels_an_identifier(label)))
+        cleaned = self.binary(encoded, cards=cards)
         return text if cleaned is encoded else cleaned.decode("utf-8", "replace")
 
     def remember(self, value: Any, kind: str) -> None:
         """Mask the text in `value` wherever it turns up later, as in an error that quotes an argument."""
         for secret in texts_in(value):
-            if len(self.known) >= _MOST_REMEMBERED:
+            if len(self._known) >= _MOST_REMEMBERED:
                 return
             # A plain short word, such as "postgres", would mask much that is no secret.
             is_word = len(secret) < 10 and secret.isalpha() and secret.islower()
@@ -78,20 +87,24 @@ class Masker:
                 token = secret.removeprefix("Bearer ")
                 for spelling in (token, repr(token)[1:-1], json.dumps(token)[1:-1], quote(token, safe="")):
                     if len(spelling) >= _SHORTEST_REMEMBERED:
-                        self.known.setdefault(spelling.encode(), kind)
+                        self._known.setdefault(spelling, kind)
 
     def _value(self, value: Any, label: str) -> Any:
         kind = type(value)
         if kind is str:
-            return self.text(value, label)
+            return self._text(value, label) if value in self._cleaned else value
         if kind is dict:
             return self._members(value)
         if kind is list:
             return self._items(value, label)
-        if kind is int and 10**12 < value < 10**19:
-            cleaned = self.text(str(value), label)
-            return cleaned if "[" in cleaned else value
+        if kind is int and value in CARD_SIZED and str(value) in self._cleaned:
+            cleaned = self._text(str(value), label)
+            return value if cleaned == str(value) else cleaned
         return value
+
+    def _text(self, text: str, label: str) -> str:
+        is_identifier = len(text) < 24 and labels_an_identifier(label)
+        return self.text(text, cards=False) if is_identifier else self._cleaned[text]
 
     def _named(self, name: str, value: Any) -> Any:
         rule = self._rules.for_name(name)
@@ -108,7 +121,7 @@ class Masker:
             name = key
             if key in ("value", "Value"):  # as in {"name": "DB_PASSWORD", "value": ...}
                 name = next((members[label] for label in _LABELS if type(members.get(label)) is str), key)
-            cleaned[distinct(self.text(key), cleaned)] = self._named(name, value)
+            cleaned[distinct(self._cleaned.get(key, key), cleaned)] = self._named(name, value)
         return cleaned
 
     def _items(self, items: list[Any], label: str) -> list[Any]:

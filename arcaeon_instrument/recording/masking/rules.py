@@ -1,7 +1,7 @@
 """The built-in rules, together with those that a user adds."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
 from arcaeon_instrument.recording.masking import names, shapes
@@ -25,8 +25,7 @@ class Rules:
             self._add(rule)
         stems = {*names.STEMS, *(words[-1] for words in self._names)}
         self.stems = tuple(sorted(stem.encode() for stem in stems))
-        self._hints = re.compile(b"|".join(map(re.escape, (*self.stems, *shapes.HINTS)))).search
-        self._everything_is_suspect = bool(self.rewriters) or not all(map(str.isascii, stems))
+        self._hints = (*stems, *(hint.decode() for hint in shapes.HINTS))
 
     def for_name(self, name: str) -> NameRule | None:
         if self._names:
@@ -37,15 +36,21 @@ class Rules:
                 return _CUSTOM
         return names.rule_for(name[-100:])
 
-    def may_match(self, text: bytes) -> bool:
-        """Quick, and never wrong when it says no. `text` may also be the JSON of a whole value."""
-        return (
-            self._everything_is_suspect
-            or len(text) > 4096
-            or self._hints(text.lower()) is not None
-            or shapes.has_long_run(text)
-            or shapes.has_many_digits(text)
-        )
+    def suspects(self, texts: Collection[str], known: Iterable[str]) -> Collection[str]:
+        """Those that need a close look. Most values have none, and one search of them all shows it."""
+        if self.rewriters:
+            return texts
+        joined = "\n".join(texts)
+        lowered = joined.lower()
+        hints = [hint for hint in self._hints if hint in lowered]
+        if known:
+            hints += [secret.lower() for secret in known if secret in joined]
+        if len(texts) == 1 and hints:
+            return texts
+        found = {text for text in texts if _has_any(text.lower(), hints)} if hints else set()
+        if len(joined) >= shapes.SHORTEST_BARE and shapes.has_bare_shape(joined.encode()):
+            found.update(text for text in texts if len(text) >= shapes.SHORTEST_BARE)
+        return found
 
     def _add(self, rule: object) -> None:
         if isinstance(rule, str):
@@ -62,6 +67,13 @@ class Rules:
             raise InvalidTypeError(
                 f"redact takes key names, compiled text patterns and functions, not {rule!r}"
             )
+
+
+def _has_any(text: str, parts: list[str]) -> bool:
+    for part in parts:  # noqa: SIM110 (twice as fast as any())
+        if part in text:
+            return True
+    return False
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -24,7 +24,8 @@ def _classes(members: str) -> bytes:
 _KEY_CHARACTERS = _classes(string.ascii_letters + string.digits + "_-.")
 _DIGITS = _classes(string.digits)
 _LONG_RUN = b"x" * 20
-_CARD_RUN = b"x" * 13
+SHORTEST_BARE = 13
+_CARD_RUN = b"x" * SHORTEST_BARE
 
 # A key starts a word, or follows an escape such as \n or %3D.
 _START = rb"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -87,24 +88,21 @@ _IN_CONTEXT = (
 HINTS = (*dict.fromkeys(hint for hint, _, _ in _IN_CONTEXT), b"bearer", b"basic ", b"private key")
 
 
-def has_long_run(text: bytes) -> bool:
-    return _LONG_RUN in text.translate(_KEY_CHARACTERS)
-
-
-def has_many_digits(text: bytes) -> bool:
-    return _CARD_RUN in text.translate(_DIGITS, b" -")
+def has_bare_shape(text: bytes) -> bool:
+    """Whether there is a key or a card: the shapes that no hint gives away."""
+    return any(_keys(text)) or any(_cards(text))
 
 
 def find_shapes(text: bytes, lowered: bytes, *, cards: bool) -> Iterator[Found]:
     yield from _keys(text)
     for hint, pattern, kind in _IN_CONTEXT:
-        if hint in lowered:
+        if lowered.find(hint) >= 0:
             yield from (Found(*match.span(1), kind) for match in pattern.finditer(text))
     if b"bearer" in lowered or b"basic " in lowered:
         yield from _schemes(text, lowered)
     if b"private key" in lowered:
         yield from _private_keys(text)
-    if cards and has_many_digits(text):
+    if cards:
         yield from _cards(text)
 
 
@@ -113,6 +111,8 @@ def _keys(text: bytes) -> Iterator[Found]:
     end = 0
     while (start := classes.find(_LONG_RUN, end)) >= 0:
         end = classes.find(b".", start)
+        if not text[start:end].strip(b"0123456789abcdef-"):
+            continue  # a hash or a UUID
         # Base64 padding and slashes end a run, but not always the key that it starts.
         for match in _KEY.finditer(text, start, end):
             if match.lastgroup != "other" and (whole := _KEY.match(text, match.start())):
@@ -141,6 +141,8 @@ def _private_keys(text: bytes) -> Iterator[Found]:
 
 
 def _cards(text: bytes) -> Iterator[Found]:
+    if text.translate(_DIGITS, b" -").find(_CARD_RUN) < 0:
+        return
     position = 0
     while match := _CARD.search(text, position):
         start, position = match.start(), match.start() + 4

@@ -1,0 +1,154 @@
+"""The time that recording adds to a tool call, beside the peers."""
+
+import asyncio
+import json
+import random
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peers
+from langchain_core.tools import tool
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from timing import interleaved, report
+
+from arcaeon_instrument import (
+    LedgerCallbackHandler,
+    LedgerSpanExporter,
+    LedgerSpanProcessor,
+    Recorder,
+    record_tool,
+)
+
+
+def _results() -> dict[str, tuple[Any, int]]:
+    """Each with the number of calls in a block."""
+    rng = random.Random(1)
+    words = Path(json.__file__).read_text(encoding="utf-8").split()
+    orders = [
+        {
+            "id": f"{rng.getrandbits(128):032x}",
+            "cents": rng.randrange(10**6),
+            "at": 1767225600000 + n,
+            "state": "paid",
+        }
+        for n in range(11_000)
+    ]
+    return {
+        "a sentence": ("Order 1042 shipped on 25 August.", 200),
+        "20 records": (orders[:20], 100),
+        "100 KB of prose": (" ".join(rng.choices(words, k=15_000))[:100_000], 10),
+        "1 MB of records": (orders, 1),
+    }
+
+
+def run(folder: Path) -> None:
+    recorders = {name: Recorder(name, store=folder / "ours", durability=name) for name in ("disk", "os")}
+
+    def settle() -> None:
+        for recorder in recorders.values():
+            recorder.flush()
+
+    def theirs(make: Callable[[Path], Any]) -> Any:
+        (folder / make.__name__).mkdir()
+        return make(folder / make.__name__)
+
+    handlers = {f"ours, {name}": LedgerCallbackHandler(recorder) for name, recorder in recorders.items()}
+    handlers |= {
+        peer.__name__: theirs(peer) for peer in (peers.arcaeon, peers.cendor, peers.forgesight, peers.halo)
+    }
+    halo_spans = theirs(peers.halo_span_processor)
+    for label, (result, repeats) in _results().items():
+        print(f"\nAdded microseconds for each call, when the tool returns {label}")
+        added = _show("LangChain invoke", _invoking(result, handlers), repeats, settle)
+        if label == "a sentence":
+            ratio = added["ours, disk"] / added["arcaeon"]
+            report("default / arcaeon", ratio, "at most 0.75", ratio <= 0.75)
+            ratio = added["ours, os"] / added["forgesight"]
+            report("os / forgesight", ratio, "below 1", ratio < 1)
+        with asyncio.Runner() as runner:
+            _show("LangChain ainvoke", _awaiting(runner, result, handlers), repeats, settle)
+        _show("spans", _spanning(result, recorders, halo_spans), repeats, settle)
+        _show("decorator", _decorated(result, recorders), repeats, settle)
+
+
+def _show(
+    title: str, contenders: dict[str, Any], repeats: int, settle: Callable[[], None]
+) -> dict[str, float]:
+    times = interleaved(contenders, repeats, settle)
+    base = times.pop("nothing")
+    added = {name: time - base for name, time in times.items()}
+    print(f"  {title}: " + " | ".join(f"{name} {time:,.0f}" for name, time in added.items()), flush=True)
+    return added
+
+
+_ARGUMENTS = {"customer": "customer-812", "limit": 20}
+
+
+def _configs(handlers: dict[str, Any]) -> dict[str, Any]:
+    return {"nothing": {}} | {name: {"callbacks": [handler]} for name, handler in handlers.items()}
+
+
+def _invoking(result: Any, handlers: dict[str, Any]) -> dict[str, Any]:
+    @tool
+    def orders(customer: str, limit: int) -> Any:
+        """Lists a customer's orders."""
+        return result
+
+    return {name: partial(orders.invoke, _ARGUMENTS, config) for name, config in _configs(handlers).items()}
+
+
+def _awaiting(runner: asyncio.Runner, result: Any, handlers: dict[str, Any]) -> dict[str, Any]:
+    @tool
+    async def orders(customer: str, limit: int) -> Any:
+        """Lists a customer's orders."""
+        return result
+
+    def call(config: Any) -> None:
+        runner.get_loop().run_until_complete(orders.ainvoke(_ARGUMENTS, config))
+
+    # forgesight's handler raises in every awaited call.
+    return {
+        name: partial(call, config) for name, config in _configs(handlers).items() if name != "forgesight"
+    }
+
+
+def _spanning(result: Any, recorders: dict[str, Recorder], halo: Any) -> dict[str, Any]:
+    attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": "orders_by_span",
+        "gen_ai.tool.call.arguments": json.dumps(_ARGUMENTS),
+    }
+    text = result if isinstance(result, str) else json.dumps(result)
+
+    def through(processor: Any) -> Callable[[], None]:
+        provider = TracerProvider(shutdown_on_exit=False)
+        if processor:
+            provider.add_span_processor(processor)
+        tracer = provider.get_tracer("benchmark")
+
+        def call() -> None:
+            with tracer.start_as_current_span("execute_tool orders_by_span", attributes=attributes) as span:
+                span.set_attribute("gen_ai.tool.call.result", text)
+
+        return call
+
+    processors = {
+        "nothing": None,
+        "our processor": LedgerSpanProcessor(recorders["disk"]),
+        "our exporter": SimpleSpanProcessor(LedgerSpanExporter(recorders["disk"])),
+        "halo": halo,
+    }
+    return {name: through(processor) for name, processor in processors.items()}
+
+
+def _decorated(result: Any, recorders: dict[str, Recorder]) -> dict[str, Any]:
+    def orders(customer: str, limit: int) -> Any:
+        return result
+
+    functions = {"nothing": orders} | {
+        f"ours, {name}": record_tool(orders, recorder=each) for name, each in recorders.items()
+    }
+    return {name: partial(function, **_ARGUMENTS) for name, function in functions.items()}

@@ -1,0 +1,53 @@
+"""Measuring: contenders take turns in short blocks, so that a noisy machine slows them all alike."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+BLOCKS = 15
+
+
+def interleaved(
+    contenders: dict[str, Callable[[], object]], repeats: int, settle: Callable[[], object] = lambda: None
+) -> dict[str, float]:
+    """Each one's median time for a call, in microseconds. `settle` runs between blocks, untimed."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for block in range(BLOCKS + 1):
+        for name, call in contenders.items():
+            started = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            if block:  # the first one warms up
+                times[name].append((time.perf_counter() - started) / repeats * 1e6)
+            settle()
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def sync_time(folder: Path) -> float:
+    """For appending 1 KB and syncing it, in microseconds."""
+    with open(folder / "sync-probe", "ab", buffering=0) as file:
+        return interleaved({"sync": lambda: (file.write(b"x" * 1000), os.fsync(file.fileno()))}, 50)["sync"]
+
+
+def whole_process(*arguments: str) -> tuple[float, float]:
+    """The seconds and peak megabytes of a Python process, which has to succeed, on one core."""
+    one_core = getattr(os, "sched_setaffinity", None)
+    started = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=(lambda: one_core(0, [min(os.sched_getaffinity(0))])) if one_core else None,
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{arguments} failed with status {status}")
+    return time.perf_counter() - started, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def report(what: str, measured: float, target: str, met: bool) -> None:
+    print(f"  {what}: {measured:.2f} (target: {target}) {'met' if met else 'MISSED'}")

@@ -1,0 +1,39 @@
+"""Verifying a million rows, as whole processes on one core, beside `arcaeon`."""
+
+from pathlib import Path
+
+from timing import report, whole_process
+
+from arcaeon_instrument import Recorder, context, record_tool
+
+ROWS = 1_000_000
+_CHAIN = "import sys; from {} import verify_file; sys.exit(not verify_file(sys.argv[1]))"
+
+
+def record_calls(store: Path, rows: int) -> Path:
+    with Recorder("billing", store=store, durability="os") as recorder, context(subject="customer-812"):
+        refund = record_tool(lambda invoice, cents: "refunded", recorder=recorder, name="refund")
+        for number in range(rows // 2):
+            refund(f"INV-{number}", number)
+    return store / "ledgers" / "billing.jsonl"
+
+
+def run(folder: Path) -> None:
+    for rows in (100, ROWS):
+        store = folder / f"rows-{rows}"
+        ledger = record_calls(store, rows)
+        print(f"\nVerifying {rows:,} rows ({ledger.stat().st_size / 1e6:,.1f} MB), the best of two")
+        commands = {
+            "arcaeon, chain": ("-c", _CHAIN.format("arcaeon.record.ledger"), str(ledger)),
+            "ours, chain": ("-c", _CHAIN.format("arcaeon_instrument"), str(ledger)),
+            "ours, `verify` of the store": ("-m", "arcaeon_instrument", "verify", str(store)),
+            "ours, `log --json`": ("-m", "arcaeon_instrument", "log", "--json", "--store", str(store)),
+        }
+        runs = [{name: whole_process(*command) for name, command in commands.items()} for _ in range(2)]
+        best = {name: min(each[name] for each in runs) for name in commands}
+        for name, (seconds, megabytes) in best.items():
+            print(f"  {name}: {seconds:.2f} s, {megabytes:,.0f} MB", flush=True)
+    ratio = best["arcaeon, chain"][0] / best["ours, chain"][0]
+    report("chain, times as fast as arcaeon", ratio, "at least 3", ratio >= 3)
+    peak = max(megabytes for name, (_, megabytes) in best.items() if name.startswith("ours"))
+    report("peak megabytes", peak, "under 100", peak < 100)
