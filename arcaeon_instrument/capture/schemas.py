@@ -1,6 +1,5 @@
 """The hash of a LangChain tool's argument schema: the one that the model is shown."""
 
-from contextlib import suppress
 from typing import Any
 
 from arcaeon_instrument.ledger.authority import schema_hash
@@ -14,8 +13,8 @@ def hash_of_tool_schema(tool: Any) -> str | None:
     if isinstance(tool.args_schema, dict):  # it may be changed in place
         return _compute(tool)
     key = (tool.args_schema, type(tool), tool.name, tool.description)
-    with suppress(KeyError):
-        return _hashes[key]
+    if (hashed := _hashes.get(key, "")) != "":
+        return hashed
     if len(_hashes) >= _MOST_CACHED:
         _hashes.clear()
     hashed = _hashes[key] = _compute(tool)

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec import Raw
 
 from arcaeon_instrument.ledger.canonical import Row, plain_body
 from arcaeon_instrument.ledger.chain import seal
@@ -20,6 +21,24 @@ Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
 
 _encode = msgspec.json.Encoder().encode
 _DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+
+
+def _binding() -> str:
+    """The start of a row's body, as a template: `artefact` sorts before every other key of a row."""
+    where = {"kind": "envelope", "day": "%s", "offset": "%d", "content_length": "%d"}
+    body = plain_body({"artefact": artefact(RAW_BYTES, "%s", None, "%s", where)}).decode()
+    return body.replace('"%d"', "%d")[:-1] + ", "
+
+
+_BINDING = _binding()
+
+
+class _Envelope(msgspec.Struct):
+    salt: str
+    call: str | None
+    subject: str | None
+    kind: str
+    data: Raw
 
 
 class Subject(NamedTuple):
@@ -54,21 +73,17 @@ def encode_entries(
         row = {**fields, "ts": ts}
         if subject:
             row["subject"] = pseudonym(subject_key, subject.id)
-        if data is not None:
-            envelope = _encode(
-                {
-                    "salt": os.urandom(16).hex(),
-                    "call": row.get("call"),
-                    "subject": subject.id if subject and subject.keep_id else row.get("subject"),
-                    "kind": row["op"],
-                    "data": msgspec.Raw(data),
-                }
-            )
-            where = {"kind": "envelope", "day": ts[:10], "offset": offset, "content_length": len(envelope)}
-            row["artefact"] = artefact(RAW_BYTES, sha256(envelope).hexdigest(), None, ts, where)
+        if data is None:
+            body = plain_body(row)
+        else:
+            named = subject.id if subject and subject.keep_id else row.get("subject")
+            envelope = _encode(_Envelope(os.urandom(16).hex(), row.get("call"), named, row["op"], Raw(data)))
+            digest = sha256(envelope).hexdigest()
+            binding = _BINDING % (ts, digest, len(envelope), ts[:10], offset, digest)
+            body = binding.encode() + plain_body(row)[1:]
             envelopes += (envelope, b"\n")
             offset += len(envelope) + 1
-        line, chain = seal(chain, plain_body(row))
+        line, chain = seal(chain, body)
         lines.append(line)
     return b"".join(lines), b"".join(envelopes), chain
 

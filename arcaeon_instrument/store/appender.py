@@ -38,7 +38,7 @@ class Appender:
     def __init__(self, layout: Layout, namespace: str, damage: Damage | None) -> None:
         self._layout = layout
         self._name, self._identity, self._ledger = open_newest(layout, namespace, damage)
-        self._successor = os.fspath(layout.ledger(self._name.next()))
+        self._successor = layout.ledger(self._name.next())
         self._content: AppendFile | None = None
         self._day = ""
 
@@ -46,16 +46,17 @@ class Appender:
         ledger = self._ledger
         try:
             ledger.lock(wait=wait)
-            size = ledger.file.size_now()
-            if size is None or size < ledger.known_size or os.access(self._successor, os.F_OK):
-                raise Outdated(Damage(self._name, self._identity.store, ledger.known_size))
-            chain = ledger.chain_at(size)
-            ts = clock.now()
-            if self._content is None:
-                chain = self._open_content(chain, ts)
-            elif not ts.startswith(self._day):
+            # Looking a path up is dear. If the ledger was moved, an end belongs with its start anyway.
+            is_end = entries[0].row["op"] == "tool.end"
+            size = ledger.file.size_if_kept() if is_end else ledger.file.size_now()
+            ts, content = clock.now(), self._content
+            if size == ledger.known_size and content and content.size_if_kept() == content.size:
+                chain = ledger.chain_at(ledger.known_size)
+            else:
+                chain, content = self._catch_up(size, ts)
+            if not ts.startswith(self._day):
                 raise Outdated
-            self._write(entries, chain, ts)
+            self._write(entries, content, chain, ts)
         except NotUTF8:
             raise Outdated(Damage(self._name, self._identity.store, None)) from None
         finally:
@@ -72,15 +73,22 @@ class Appender:
         if self._content:
             self._content.close()
 
-    def _write(self, entries: Sequence[Entry], chain: str, ts: str) -> None:
-        content = self._content
-        assert content is not None
-        size = content.size_now()
-        if size is None or size < content.size:
+    def _catch_up(self, size: int | None, ts: str) -> tuple[str, AppendFile]:
+        """Someone else has been at the files, or this is the first append. Check everything."""
+        ledger, content = self._ledger, self._content
+        if size is None or size < ledger.known_size or not ledger.is_in_place() or self._successor.exists():
+            raise Outdated(Damage(self._name, self._identity.store, ledger.known_size))
+        chain = ledger.chain_at(size)
+        if content is None:
+            return self._open_content(chain, ts)
+        content_size = content.size_now()
+        if content_size is None or content_size < content.size:
             raise Outdated
-        if size != content.size:
-            content.size = size
-            _end_line(content)
+        content.size = content_size
+        _end_line(content)
+        return chain, content
+
+    def _write(self, entries: Sequence[Entry], content: AppendFile, chain: str, ts: str) -> None:
         offset = content.size
         rows, envelopes, chain = encode_entries(
             entries, chain=chain, ts=ts, offset=offset, subject_key=self._identity.subject_key
@@ -94,8 +102,8 @@ class Appender:
                 content.roll_back(offset)
             raise
 
-    def _open_content(self, chain: str, ts: str) -> str:
-        """Open the day's file, and first name any content that a crash took. Gives the new chain value."""
+    def _open_content(self, chain: str, ts: str) -> tuple[str, AppendFile]:
+        """Open the day's file, and first name any content that a crash took."""
         namespace, day = self._name.namespace, ts[:10]
         with closing(DayFiles(self._layout, namespace)) as files:
             lost = files.lost_in_a_crash(rows_backward(self._ledger.file.fd, self._ledger.file.size))
@@ -120,7 +128,7 @@ class Appender:
             content.close()
             raise
         self._content, self._day = content, day
-        return chain
+        return chain, content
 
     def _end_of_bound_content(self, day: str) -> int:
         """Where the day's last envelope ends, according to the rows of this generation or an earlier one."""

@@ -29,7 +29,8 @@ class ChainFile:
     ) -> None:
         self.file = AppendFile(path, create_mode=create_mode)
         try:
-            self._lock_fd = locks.open_lock(locks.lock_path(path))
+            self._lock_path = locks.lock_path(path)
+            self._lock_fd = locks.open_lock(self._lock_path)
         except BaseException:
             self.file.close()
             raise
@@ -40,15 +41,17 @@ class ChainFile:
     def lock(self, *, wait: bool = True) -> None:
         """Call `unlock` afterwards, also if this raises."""
         locks.acquire(self._lock_fd, self.file.path, wait=wait)
-        if locks.LOCK_LEDGER_ITSELF:
-            locks.acquire(self.file.fd, self.file.path, wait=wait)
 
     def unlock(self) -> None:
+        locks.release(self._lock_fd)
+
+    def is_in_place(self) -> bool:
+        """Whether the paths still lead to the open ledger and its lock."""
         try:
-            if locks.LOCK_LEDGER_ITSELF:
-                locks.release(self.file.fd)
-        finally:
-            locks.release(self._lock_fd)
+            has_lock = os.path.samestat(os.fstat(self._lock_fd), os.stat(self._lock_path))
+        except OSError:
+            return False
+        return has_lock and self.file.size_now() is not None
 
     @property
     def known_size(self) -> int:

@@ -117,6 +117,11 @@ class AppendFile:
         same = found.st_ino == self._opened.st_ino and found.st_dev == self._opened.st_dev
         return found.st_size if same else None
 
+    def size_if_kept(self) -> int | None:
+        """None if the file was deleted or replaced. Cheaper than `size_now`, but blind to a move."""
+        found = os.fstat(self.fd)
+        return found.st_size if found.st_nlink else None
+
     def append(self, data: bytes) -> None:
         size = self.size
         try:

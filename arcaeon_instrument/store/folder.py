@@ -12,6 +12,7 @@ from arcaeon_instrument.store.content import DayFiles
 from arcaeon_instrument.store.layout import Layout
 from arcaeon_instrument.store.protocol import Content, Snapshot, Store, Writer
 from arcaeon_instrument.store.snapshots import snapshot_of
+from arcaeon_instrument.store.writer import FolderWriter
 
 DEFAULT_STORE = "agent-audit"
 
@@ -44,8 +45,6 @@ class FolderStore:
             self._layout.newest(namespace)
 
     def writer(self, namespace: str) -> Writer:
-        from arcaeon_instrument.store.writer import FolderWriter  # its locks are slow to import
-
         return FolderWriter(self._layout, namespace)
 
     def ledgers(self) -> list[LedgerName]:

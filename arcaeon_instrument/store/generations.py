@@ -38,10 +38,8 @@ def open_newest(layout: Layout, namespace: str, damage: Damage | None) -> OpenLe
             name = LedgerName(namespace)
             _create(layout, name, identity, {})
         elif reason := _why_unfit(layout, name, identity, damage):
-            # Generations share their content files, so the old one's writers must be out of them.
-            with locks.locked(locks.lock_path(layout.ledger(name))):
-                name = name.next()
-                _create(layout, name, identity, {"previous": None, "reason": reason})
+            name = name.next()
+            _create(layout, name, identity, {"previous": None, "reason": reason})
         layout.mark(name)
         return OpenLedger(name, identity, ChainFile(layout.ledger(name), layout.keep_torn))
 

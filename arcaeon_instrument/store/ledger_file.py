@@ -13,7 +13,9 @@ from arcaeon_instrument.ledger.chain import GENESIS, body_of_record, seal
 from arcaeon_instrument.ledger.declaring import declaration_for
 from arcaeon_instrument.ledger.verdict import Head, VerifyResult, unreadable
 from arcaeon_instrument.ledger.walk import ChainWalk
+from arcaeon_instrument.store.chainfile import ChainFile
 from arcaeon_instrument.store.files import SHARED_FILE, make_folder, sync_folder, write_whole
+from arcaeon_instrument.store.locks import holding_ledger
 from arcaeon_instrument.store.protocol import Snapshot
 from arcaeon_instrument.store.snapshots import snapshot_of
 
@@ -67,27 +69,29 @@ class Ledger:
 
     def _try_append(self, body: bytes) -> str | None:
         """None if the file was replaced while this waited for its lock."""
-        from arcaeon_instrument.store.chainfile import ChainFile  # its locks are slow to import
-
         make_folder(self.path.absolute().parent)
         with closing(ChainFile(self.path, self._keep_torn, create_mode=SHARED_FILE)) as ledger:
             try:
                 ledger.lock()
-                if (size := ledger.file.size_now()) is None:
-                    return None
-                if not size:
-                    sync_folder(self.path.resolve().parent)
-                line, chain = seal(ledger.chain_at(size), body)
-                before = ledger.file.size
-                ledger.append(line, chain)
-                try:
-                    ledger.file.sync()
-                except OSError:
-                    ledger.file.roll_back(before)
-                    raise
-                return chain
+                with holding_ledger(ledger.file.fd, self.path):
+                    return self._append_locked(ledger, body)
             finally:
                 ledger.unlock()
+
+    def _append_locked(self, ledger: ChainFile, body: bytes) -> str | None:
+        if (size := ledger.file.size_now()) is None or not ledger.is_in_place():
+            return None
+        if not size:
+            sync_folder(self.path.resolve().parent)
+        line, chain = seal(ledger.chain_at(size), body)
+        before = ledger.file.size
+        ledger.append(line, chain)
+        try:
+            ledger.file.sync()
+        except OSError:
+            ledger.file.roll_back(before)
+            raise
+        return chain
 
     def _keep_torn(self, digest: str, fragment: bytes) -> None:
         mode = self.path.stat().st_mode & SHARED_FILE

@@ -4,26 +4,42 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from filelock import lock_descriptor, unlock_descriptor
-
+from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.files import SHARED_FILE
 from arcaeon_instrument.store.protocol import WouldBlock
 
 TIMEOUT_SECONDS = 30.0
 
-# A lock on the ledger itself also holds across hard links and a deleted lock file.
-# On Windows it would shut out readers.
-LOCK_LEDGER_ITSELF = sys.platform != "win32"
+if sys.platform == "win32":
+    from filelock import lock_descriptor, unlock_descriptor
 
-release = unlock_descriptor
+    release = unlock_descriptor
+
+    def _try_lock(fd: int) -> bool:
+        return lock_descriptor(fd, blocking=False)
+
+else:
+    import fcntl
+
+    def release(fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def _try_lock(fd: int) -> bool:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
 
 def lock_path(ledger: Path) -> Path:
-    """The file that Arcaeon's writers lock too."""
-    return Path(os.path.realpath(ledger) + ".lock")
+    """The file that Arcaeon's writers lock too. Generations share their content, and so their lock."""
+    real = Path(os.path.realpath(ledger))
+    name = LedgerName.parse(real.stem) if real.parent.name == "ledgers" else None
+    return real.with_name(f"{name.namespace if name else real.stem}{real.suffix}.lock")
 
 
 def open_lock(path: Path) -> int:
@@ -32,13 +48,13 @@ def open_lock(path: Path) -> int:
 
 
 def acquire(fd: int, what: Path, *, wait: bool = True) -> None:
-    if lock_descriptor(fd, blocking=False):
+    if _try_lock(fd):
         return
     if not wait:
         raise WouldBlock
     deadline = time.monotonic() + TIMEOUT_SECONDS
     pause = 0.00005
-    while not lock_descriptor(fd, blocking=False):
+    while not _try_lock(fd):
         if time.monotonic() > deadline:
             raise TimeoutError(f"another writer has kept {what} locked for {TIMEOUT_SECONDS:g} s")
         time.sleep(pause)
@@ -52,6 +68,13 @@ def holding(fd: int, what: Path) -> Iterator[None]:
         yield
     finally:
         release(fd)  # closing is not enough: a forked child may share the descriptor
+
+
+@contextmanager
+def holding_ledger(fd: int, what: Path) -> Iterator[None]:
+    """A lock on the ledger itself also holds across hard links. On Windows it would shut out readers."""
+    with nullcontext() if sys.platform == "win32" else holding(fd, what):
+        yield
 
 
 @contextmanager

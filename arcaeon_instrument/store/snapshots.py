@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
+from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import lines_backward, read_at, read_range
 
 
@@ -49,14 +50,11 @@ def snapshot_of(path: Path) -> Iterator[FileSnapshot]:
 
 @contextmanager
 def _between_appends(fd: int, path: Path) -> Iterator[None]:
-    from arcaeon_instrument.store import locks  # slow to import, and most readers never need it
-
     with ExitStack() as stack:
         # Without the lock, a half-written row reads as a torn tail, which is no false verdict.
         with suppress(OSError):
             lock_file = stack.enter_context(open(locks.lock_path(path), "rb"))
             stack.enter_context(locks.holding(lock_file.fileno(), path))
         with suppress(OSError):
-            if locks.LOCK_LEDGER_ITSELF:
-                stack.enter_context(locks.holding(fd, path))
+            stack.enter_context(locks.holding_ledger(fd, path))
         yield

@@ -131,7 +131,12 @@ def test_deleted_content_is_missing_and_never_taken_for_altered_or_lost(store):
 @pytest.mark.parametrize("live", [False, True])
 @pytest.mark.parametrize(
     "damage",
-    [os.unlink, lambda path: path.write_bytes(b""), lambda path: path.write_text(path.read_text(), "utf-16")],
+    [
+        os.unlink,
+        lambda path: path.rename("moved"),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_text(path.read_text(), "utf-16"),
+    ],
 )
 def test_a_lost_ledger_stays_reported_while_the_agent_goes_on(store, damage, live):
     with Recorder("billing", store=store) as recorder:

@@ -1,7 +1,6 @@
 """The LangChain tool calls that are under way. Every handler shares them, so that each is one call."""
 
 import asyncio
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 from uuid import UUID
@@ -37,11 +36,11 @@ class RunningTool:
             self.execution.end(outcome)
 
     def forget(self) -> None:
-        with suppress(KeyError, ValueError):
-            siblings = _running[self.run_id]
+        siblings = _running.get(self.run_id, [])
+        if self in siblings:
             siblings.remove(self)
             if not siblings:
-                del _running[self.run_id]
+                _running.pop(self.run_id, None)
         if self.task and self.task is _current_task():  # from elsewhere it is not safe to
             self.task.remove_done_callback(self._task_done)
         self.frame = self.task = None

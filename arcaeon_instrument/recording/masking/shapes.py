@@ -90,7 +90,15 @@ HINTS = (*dict.fromkeys(hint for hint, _, _ in _IN_CONTEXT), b"bearer", b"basic 
 
 def has_bare_shape(text: bytes) -> bool:
     """Whether there is a key or a card: the shapes that no hint gives away."""
-    return any(_keys(text)) or any(_cards(text))
+    return (_has_long_run(text) and any(_keys(text))) or (_has_many_digits(text) and any(_cards(text)))
+
+
+def _has_long_run(text: bytes) -> bool:
+    return text.translate(_KEY_CHARACTERS).find(_LONG_RUN) >= 0
+
+
+def _has_many_digits(text: bytes) -> bool:
+    return text.translate(_DIGITS, b" -").find(_CARD_RUN) >= 0
 
 
 def find_shapes(text: bytes, lowered: bytes, *, cards: bool) -> Iterator[Found]:
@@ -102,7 +110,7 @@ def find_shapes(text: bytes, lowered: bytes, *, cards: bool) -> Iterator[Found]:
         yield from _schemes(text, lowered)
     if b"private key" in lowered:
         yield from _private_keys(text)
-    if cards:
+    if cards and _has_many_digits(text):
         yield from _cards(text)
 
 
@@ -141,8 +149,6 @@ def _private_keys(text: bytes) -> Iterator[Found]:
 
 
 def _cards(text: bytes) -> Iterator[Found]:
-    if text.translate(_DIGITS, b" -").find(_CARD_RUN) < 0:
-        return
     position = 0
     while match := _CARD.search(text, position):
         start, position = match.start(), match.start() + 4
