@@ -10,6 +10,7 @@ class ForkAware(Protocol):
 
 
 _owners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+depth = 0  # how many forks lie between the first process and this one
 
 
 def reset_after_fork(owner: ForkAware) -> None:
@@ -18,6 +19,8 @@ def reset_after_fork(owner: ForkAware) -> None:
 
 
 def _reset_all() -> None:
+    global depth
+    depth += 1
     for owner in list(_owners):
         owner.after_fork()
 

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from opentelemetry.trace import get_current_span
+from opentelemetry.trace import INVALID_SPAN, get_current_span
 
 from arcaeon_instrument.capture.claims import claims
 from arcaeon_instrument.recording.events import Request
@@ -32,8 +32,9 @@ def start_execution(request: Request, parent: Execution | None) -> Execution:
     if (tally := current_tally.get()) and tally.inside is parent:
         tally.count(execution, request)
     if request.via != "otel":
-        span = get_current_span().get_span_context()
-        request.trace_id, request.span_id = span.trace_id, span.span_id
+        if (span := get_current_span()) is not INVALID_SPAN:
+            ids = span.get_span_context()
+            request.trace_id, request.span_id = ids.trace_id, ids.span_id
         if claims.wanted:
-            claims.started_under(span.span_id, execution)
+            claims.started_under(request.span_id, execution)
     return execution

@@ -10,8 +10,7 @@ def _second(seconds: int) -> str:
 
 
 def timestamp(unix_ns: int) -> str:
-    seconds, microseconds = divmod(unix_ns // 1000, 1_000_000)
-    return f"{_second(seconds)}.{microseconds:06d}Z"
+    return f"{_second(unix_ns // 1_000_000_000)}.{str(unix_ns + 10**9)[-9:-3]}Z"
 
 
 def now() -> str:

@@ -1,6 +1,5 @@
 """Rows with content. The content goes into a salted envelope, and the row binds that by its digest."""
 
-import os
 import re
 from collections.abc import Sequence
 from hashlib import sha256
@@ -52,6 +51,7 @@ class Entry(NamedTuple):
     row: Row
     data: bytes | None = None
     subject: Subject | None = None
+    salt: str = ""  # 128 random bits in hex, if there is `data`
 
 
 class Place(NamedTuple):
@@ -69,7 +69,7 @@ def encode_entries(
     """The rows, the envelopes that go at `offset` of the day's content, and the new chain value."""
     lines: list[bytes] = []
     envelopes: list[bytes] = []
-    for fields, data, subject in entries:
+    for fields, data, subject, salt in entries:
         row = {**fields, "ts": ts}
         if subject:
             row["subject"] = pseudonym(subject_key, subject.id)
@@ -77,7 +77,7 @@ def encode_entries(
             body = plain_body(row)
         else:
             named = subject.id if subject and subject.keep_id else row.get("subject")
-            envelope = _encode(_Envelope(os.urandom(16).hex(), row.get("call"), named, row["op"], Raw(data)))
+            envelope = _encode(_Envelope(salt, row.get("call"), named, row["op"], Raw(data)))
             digest = sha256(envelope).hexdigest()
             binding = _BINDING % (ts, digest, len(envelope), ts[:10], offset, digest)
             body = binding.encode() + plain_body(row)[1:]

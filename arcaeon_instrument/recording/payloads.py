@@ -17,13 +17,36 @@ _encode = msgspec.json.Encoder().encode
 
 def envelope_data(values: dict[str, Any], masker: Masker, *, content: bool) -> bytes:
     """The JSON of an envelope's `data`. Without `content`, each value is replaced by its digest."""
+    if content and _is_small_and_plain(values) and masker.can_pass(encoded := _encode(values)):
+        return encoded
     copier = Copier(masker.binary)
-    data = masker.mask({name: copier.copy_anew(value) for name, value in values.items()}, copier.texts)
+    data = masker.mask(copier.copy_each(values), copier.texts)
     if not content:
         return _encode({name: _fingerprint(value)[1] for name, value in data.items()})
     if len(encoded := _encode(data)) > MAX_VALUE_BYTES:
         return _encode({name: _within_limit(value) for name, value in data.items()})
     return encoded
+
+
+def _is_small_and_plain(members: dict[Any, Any], depth: int = 2) -> bool:
+    """Most arguments and many results are JSON as they stand, and need no copy."""
+    if len(members) > 16:
+        return False
+    for key, value in members.items():
+        kind = type(value)
+        if kind is str:
+            plain = len(value) < 2048 and value.isascii()
+        elif kind is int:
+            plain = -(10**12) < value < 10**12
+        else:
+            plain = (
+                depth > 1 and _is_small_and_plain(value, depth - 1)
+                if kind is dict
+                else value is None or kind is bool
+            )
+        if not (plain and type(key) is str and len(key) < 100 and key.isascii()):
+            return False
+    return True
 
 
 def _within_limit(value: Any) -> Any:

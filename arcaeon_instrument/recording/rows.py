@@ -1,5 +1,6 @@
 """The two rows of a call, and the envelopes that go with them."""
 
+import os
 import re
 from functools import lru_cache
 from typing import Any
@@ -27,7 +28,17 @@ _QUOTED_INPUT = re.compile(r"input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
 class Rows:
     """Makes the rows of one call."""
 
-    __slots__ = ("_call", "_injected", "_masker", "_options", "_rules", "_start_data", "_subject", "_tool")
+    __slots__ = (
+        "_call",
+        "_injected",
+        "_masker",
+        "_options",
+        "_rules",
+        "_salts",
+        "_start_data",
+        "_subject",
+        "_tool",
+    )
 
     def __init__(self, call: str, options: Options, rules: Rules) -> None:
         self._call = call
@@ -38,6 +49,7 @@ class Rows:
         self._tool = UNKNOWN_TOOL
         self._injected: dict[str, Any] | None = None
         self._start_data = b""
+        self._salts = os.urandom(32).hex()  # one system call for both envelopes
 
     def start(self, request: Request, scope: Scope, namespace: str, parent: str | None, at_ns: int) -> Entry:
         options = self._options
@@ -74,7 +86,7 @@ class Rows:
         self.concerns(scope.subject)
         data = envelope_data(values, self._masker, content=options.content)
         self._start_data = data if self._injected else b""
-        return Entry(row, data, self._subject)
+        return Entry(row, data, self._subject, self._salts[:32])
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
         """`values` holds whatever else came to light during the call."""
@@ -99,7 +111,7 @@ class Rows:
             data = envelope_data(values, self._masker, content=self._options.content)
         except (MemoryError, RecursionError):
             data = b'{"result":"<not recorded: too large>"}'
-        return Entry(row, data, self._subject)
+        return Entry(row, data, self._subject, self._salts[32:])
 
     def hide(self, injected: dict[str, Any] | None) -> None:
         self._injected = self._injected or injected

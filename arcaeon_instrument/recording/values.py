@@ -67,10 +67,12 @@ class Copier:
     def is_full(self) -> bool:
         return self._room < 0
 
-    def copy_anew(self, value: Any) -> Any:
-        """With all the room again, so that one vast value does not crowd out the next."""
-        self._room = MAX_VALUES
-        return self.copy(value)
+    def copy_each(self, values: dict[str, Any]) -> dict[str, Any]:
+        copies = {}
+        for name, value in values.items():
+            self._room = MAX_VALUES  # so that one vast value does not crowd out the next
+            copies[name] = self.copy(value)
+        return copies
 
     def copy(self, value: Any) -> Any:
         self._room -= 1
@@ -122,18 +124,26 @@ class Copier:
         for key, value in pairs:
             if self._room < 0:
                 return {**members, "...": _TOO_LARGE}
-            name = key if type(key) is str and key in texts and len(key) < 100 else self._name(key)
+            name = key if type(key) is str and len(key) < 100 and key.isascii() else self._name(key)
             if name in members:
                 name = distinct(name, members)
-                texts.add(name)
-            if name not in self._leave_out:
+            texts.add(name)
+            if name in self._leave_out:
+                continue
+            # The commonest members need no call of their own.
+            kind = type(value)
+            if kind is str and len(value) < _CHARACTERS_PER_VALUE and value.isascii():
+                texts.add(value)
+            elif kind is not int or not -(10**9) < value < 10**9:
                 members[name] = self.copy(value)
+                continue
+            members[name] = value
+            self._room -= 1
         return members
 
     def _name(self, key: Any) -> str:
         name = self.copy(key.decode("utf-8", "backslashreplace") if type(key) is bytes else key)
-        self.texts.add(name := str(name))
-        return name
+        return str(name)
 
     def _other(self, value: Any) -> Any:
         kind: Any = type(value)

@@ -8,6 +8,7 @@ from itertools import islice
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.entries import Entry, encode_entries, place_of_envelope
 from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.chainfile import NotUTF8, rows_backward
 from arcaeon_instrument.store.content import DayFiles
 from arcaeon_instrument.store.files import (
@@ -45,14 +46,18 @@ class Appender:
     def append(self, entries: Sequence[Entry], *, wait: bool) -> None:
         ledger = self._ledger
         try:
-            ledger.lock(wait=wait)
-            # Looking a path up is dear. If the ledger was moved, an end belongs with its start anyway.
-            is_end = entries[0].row["op"] == "tool.end"
-            size = ledger.file.size_if_kept() if is_end else ledger.file.size_now()
+            locks.acquire(ledger.lock_fd, ledger.file.path, wait=wait)
             ts, content = clock.now(), self._content
-            if size == ledger.known_size and content and content.size_if_kept() == content.size:
-                chain = ledger.chain_at(ledger.known_size)
+            # Looking a path up is dear. If the files were moved, an end belongs with its start anyway.
+            if entries[0].row["op"] == "tool.end":
+                size, content_size = (
+                    ledger.file.size_if_kept(),
+                    content and os.lseek(content.fd, 0, os.SEEK_END),
+                )
             else:
+                size, content_size = ledger.file.size_now(), content and content.size_if_kept()
+            known_size, chain = ledger.tip
+            if not (content and content_size == content.size and size == known_size == ledger.file.size):
                 chain, content = self._catch_up(size, ts)
             if not ts.startswith(self._day):
                 raise Outdated
@@ -60,7 +65,7 @@ class Appender:
         except NotUTF8:
             raise Outdated(Damage(self._name, self._identity.store, None)) from None
         finally:
-            ledger.unlock()
+            locks.release(ledger.lock_fd)
 
     def sync(self) -> None:
         """Content first: a durable row must not bind an envelope that a power cut can take."""
@@ -76,8 +81,8 @@ class Appender:
     def _catch_up(self, size: int | None, ts: str) -> tuple[str, AppendFile]:
         """Someone else has been at the files, or this is the first append. Check everything."""
         ledger, content = self._ledger, self._content
-        if size is None or size < ledger.known_size or not ledger.is_in_place() or self._successor.exists():
-            raise Outdated(Damage(self._name, self._identity.store, ledger.known_size))
+        if size is None or size < ledger.tip[0] or not ledger.is_in_place() or self._successor.exists():
+            raise Outdated(Damage(self._name, self._identity.store, ledger.tip[0]))
         chain = ledger.chain_at(size)
         if content is None:
             return self._open_content(chain, ts)

@@ -30,50 +30,38 @@ class ChainFile:
         self.file = AppendFile(path, create_mode=create_mode)
         try:
             self._lock_path = locks.lock_path(path)
-            self._lock_fd = locks.open_lock(self._lock_path)
+            self.lock_fd = locks.open_lock(self._lock_path)
         except BaseException:
             self.file.close()
             raise
         self._keep_torn = keep_torn
-        # One value, so that an interrupt cannot part a size from its chain.
-        self._tip = (0, GENESIS)
-
-    def lock(self, *, wait: bool = True) -> None:
-        """Call `unlock` afterwards, also if this raises."""
-        locks.acquire(self._lock_fd, self.file.path, wait=wait)
-
-    def unlock(self) -> None:
-        locks.release(self._lock_fd)
+        # How far this writer has seen whole rows, and their chain: one value, which no interrupt can part.
+        self.tip = (0, GENESIS)
 
     def is_in_place(self) -> bool:
         """Whether the paths still lead to the open ledger and its lock."""
         try:
-            has_lock = os.path.samestat(os.fstat(self._lock_fd), os.stat(self._lock_path))
+            has_lock = os.path.samestat(os.fstat(self.lock_fd), os.stat(self._lock_path))
         except OSError:
             return False
         return has_lock and self.file.size_now() is not None
 
-    @property
-    def known_size(self) -> int:
-        """How far this writer has seen whole rows. An honest ledger is never shorter."""
-        return self._tip[0]
-
     def chain_at(self, size: int) -> str:
         """The value that the next row links from, given the file's size under the lock."""
         self.file.size = size
-        if size != self._tip[0]:
+        if size != self.tip[0]:
             self._read_tail(size)
-        return self._tip[1]
+        return self.tip[1]
 
     def append(self, lines: bytes, chain: str) -> None:
         self.file.append(lines)
-        self._tip = (self.file.size, chain)
+        self.tip = (self.file.size, chain)
 
     def first_row(self) -> Row | None:
         return _row(without_bom(self._first_line()))
 
     def close(self) -> None:
-        fd, self._lock_fd = self._lock_fd, -1
+        fd, self.lock_fd = self.lock_fd, -1
         if fd >= 0:
             os.close(fd)
         self.file.close()
@@ -87,7 +75,7 @@ class ChainFile:
 
     def _read_tail(self, size: int) -> None:
         fd = self.file.fd
-        if is_wide_text(read_at(fd, 0, 4)) or not (self._tip[0] or self._starts_as_utf8()):
+        if is_wide_text(read_at(fd, 0, 4)) or not (self.tip[0] or self._starts_as_utf8()):
             raise NotUTF8(self.file.path)
         lines = lines_backward(fd, size)
         fragment = next(lines)
@@ -100,7 +88,7 @@ class ChainFile:
         elif bare:
             self.append(b"\n", chain)
         else:
-            self._tip = (size, chain)
+            self.tip = (size, chain)
 
     def _last_chain(self, lines: Iterator[bytes]) -> str:
         for line in lines:

@@ -125,7 +125,8 @@ class AppendFile:
     def append(self, data: bytes) -> None:
         size = self.size
         try:
-            write_all(self.fd, data)
+            if (written := os.write(self.fd, data)) < len(data):
+                write_all(self.fd, data[written:])
         except BaseException:
             self.roll_back(size)
             raise

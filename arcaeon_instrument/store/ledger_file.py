@@ -15,7 +15,7 @@ from arcaeon_instrument.ledger.verdict import Head, VerifyResult, unreadable
 from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.store.chainfile import ChainFile
 from arcaeon_instrument.store.files import SHARED_FILE, make_folder, sync_folder, write_whole
-from arcaeon_instrument.store.locks import holding_ledger
+from arcaeon_instrument.store.locks import holding, holding_ledger
 from arcaeon_instrument.store.protocol import Snapshot
 from arcaeon_instrument.store.snapshots import snapshot_of
 
@@ -70,13 +70,12 @@ class Ledger:
     def _try_append(self, body: bytes) -> str | None:
         """None if the file was replaced while this waited for its lock."""
         make_folder(self.path.absolute().parent)
-        with closing(ChainFile(self.path, self._keep_torn, create_mode=SHARED_FILE)) as ledger:
-            try:
-                ledger.lock()
-                with holding_ledger(ledger.file.fd, self.path):
-                    return self._append_locked(ledger, body)
-            finally:
-                ledger.unlock()
+        with (
+            closing(ChainFile(self.path, self._keep_torn, create_mode=SHARED_FILE)) as ledger,
+            holding(ledger.lock_fd, self.path),
+            holding_ledger(ledger.file.fd, self.path),
+        ):
+            return self._append_locked(ledger, body)
 
     def _append_locked(self, ledger: ChainFile, body: bytes) -> str | None:
         if (size := ledger.file.size_now()) is None or not ledger.is_in_place():

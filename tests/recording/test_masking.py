@@ -208,3 +208,14 @@ def test_a_rule_that_raises_masks_everything_that_it_was_given():
 def test_a_pattern_given_as_text_is_refused():
     with pytest.raises(ValueError, match=r"re\.compile"):
         Recorder("billing", redact=[r"\d{3}"])
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["a", "token", "note"]), st.sampled_from([*SHAPES, *CARDS, "x", 7, None])
+    ),
+    st.sampled_from('\0\x1f\n"a'),
+)
+def test_the_short_way_for_small_values_masks_what_the_long_way_does(value, lead):
+    value = {key: lead + each if isinstance(each, str) else each for key, each in value.items()}
+    assert kept(value) == kept([value])[0]

@@ -117,7 +117,8 @@ class LedgerCallbackHandler(BaseCallbackHandler):
     @_never_raises
     def on_tool_end(self, output: Any, *, run_id: UUID, **details: Any) -> None:
         if tool := ending_tool(run_id):
-            tool.end(outcomes.returned(output, tool.variables))
+            is_bare = outcomes.is_bare(output, tool.execution.target)
+            tool.end(outcomes.returned(output, {} if is_bare else tool.variables))
 
     @_never_raises
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:

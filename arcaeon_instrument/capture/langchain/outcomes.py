@@ -11,6 +11,17 @@ from arcaeon_instrument.recording.events import ABSENT, Outcome, outcome_of
 Variables = Mapping[str, Any]  # of the tool's `run` frame; empty if that was not found
 
 
+def is_bare(output: Any, tool: Any) -> bool:
+    """Whether the output says all that there is to know, which saves reading the frame."""
+    return not (
+        tool is None
+        or type(output) is ToolMessage
+        or tool.handle_tool_error
+        or tool.handle_validation_error
+        or tool.response_format != "content"
+    )
+
+
 def returned(output: Any, variables: Variables) -> Outcome:
     content = variables.get("content", output)  # as the tool gave it, before it was made into text
     artifact = variables.get("artifact")

@@ -30,6 +30,10 @@ class Masker:
         self._known: dict[str, str] = {}  # each spelling of a secret, and its kind
         self._cleaned: dict[str, str] = {}  # for the value in hand: each text that changes
 
+    def can_pass(self, encoded: bytes) -> bool:
+        """Whether a value's JSON shows no sign of a secret at all."""
+        return not (self._known or self._rules.any_sign_in(encoded))
+
     def mask(self, values: dict[str, Any], texts: Collection[str]) -> dict[str, Any]:
         """`values` are plain JSON, and stay as they are. `texts` is all the text in them."""
         for _ in range(2):  # a secret may come up before the place that gives it away

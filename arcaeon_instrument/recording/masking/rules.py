@@ -36,6 +36,11 @@ class Rules:
                 return _CUSTOM
         return names.rule_for(name[-100:])
 
+    def any_sign_in(self, text: bytes) -> bool:
+        return (
+            bool(self.rewriters) or _has_any(text.decode().lower(), self._hints) or shapes.has_any_run(text)
+        )
+
     def suspects(self, texts: Collection[str], known: Iterable[str]) -> Collection[str]:
         """Those that need a close look. Most values have none, and one search of them all shows it."""
         if self.rewriters:
@@ -69,7 +74,7 @@ class Rules:
             )
 
 
-def _has_any(text: str, parts: list[str]) -> bool:
+def _has_any(text: str, parts: Iterable[str]) -> bool:
     for part in parts:  # noqa: SIM110 (twice as fast as any())
         if part in text:
             return True

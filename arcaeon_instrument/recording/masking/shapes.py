@@ -93,6 +93,11 @@ def has_bare_shape(text: bytes) -> bool:
     return (_has_long_run(text) and any(_keys(text))) or (_has_many_digits(text) and any(_cards(text)))
 
 
+def has_any_run(text: bytes) -> bool:
+    """Quicker than `has_bare_shape`, and true whenever that is."""
+    return _has_long_run(text) or _has_many_digits(text)
+
+
 def _has_long_run(text: bytes) -> bool:
     return text.translate(_KEY_CHARACTERS).find(_LONG_RUN) >= 0
 
