@@ -21,7 +21,7 @@ def link(previous: str, body: bytes) -> str:
 def seal(previous: str, body: bytes) -> tuple[bytes, str]:
     """The line to append, which is `body` with `chain` as its last key, and that chain value."""
     chain = link(previous, body)
-    return b'%b, "chain": "%b"}\n' % (body[:-1], chain.encode()), chain
+    return body[:-1] + f', "chain": "{chain}"}}\n'.encode(), chain
 
 
 def unsealed(row: Row) -> bytes:

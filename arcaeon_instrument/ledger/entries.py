@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from arcaeon_instrument.ledger.canonical import Row, plain_body
 from arcaeon_instrument.ledger.chain import seal
-from arcaeon_instrument.ledger.digests import RAW_BYTES, artefact
+from arcaeon_instrument.ledger.digests import RAW_BYTES
 from arcaeon_instrument.ledger.subjects import pseudonym
 
 FORMAT = 1
@@ -20,16 +20,6 @@ Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
 
 _encode = msgspec.json.Encoder().encode
 _DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
-
-
-def _binding() -> str:
-    """The start of a row's body, as a template: `artefact` sorts before every other key of a row."""
-    where = {"kind": "envelope", "day": "%s", "offset": "%d", "content_length": "%d"}
-    body = plain_body({"artefact": artefact(RAW_BYTES, "%s", None, "%s", where)}).decode()
-    return body.replace('"%d"', "%d")[:-1] + ", "
-
-
-_BINDING = _binding()
 
 
 class _Envelope(msgspec.Struct):
@@ -79,13 +69,21 @@ def encode_entries(
             named = subject.id if subject and subject.keep_id else row.get("subject")
             envelope = _encode(_Envelope(salt, row.get("call"), named, row["op"], Raw(data)))
             digest = sha256(envelope).hexdigest()
-            binding = _BINDING % (ts, digest, len(envelope), ts[:10], offset, digest)
-            body = binding.encode() + plain_body(row)[1:]
+            body = _binding(ts, digest, len(envelope), offset).encode() + plain_body(row)[1:]
             envelopes += (envelope, b"\n")
             offset += len(envelope) + 1
         line, chain = seal(chain, body)
         lines.append(line)
     return b"".join(lines), b"".join(envelopes), chain
+
+
+def _binding(ts: str, digest: str, length: int, offset: int) -> str:
+    """A row's body up to its second key: `artefact` sorts first. Spelled out, since every call needs two."""
+    return (
+        f'{{"artefact": {{"bound_at": "{ts}", "digest": "{RAW_BYTES}:{digest}", "recipe": "{RAW_BYTES}", '
+        f'"source_meta": {{"content_length": {length}, "day": "{ts[:10]}", "kind": "envelope", '
+        f'"offset": {offset}}}, "subject": {{"digest": {{"sha256": "{digest}"}}, "name": null}}}}, '
+    )
 
 
 def place_of_envelope(row: Row) -> Place | None:

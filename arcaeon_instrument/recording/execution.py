@@ -3,6 +3,7 @@
 import os
 import time
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, Protocol
 
 from opentelemetry.trace import get_current_span
@@ -49,8 +50,8 @@ class Execution:
     def end(self, outcome: Outcome) -> None:
         if not self.ended_ns:
             self.ended_ns = time.time_ns()
-            records, self.records = self.records, [Ended(record.destination) for record in self.records]
-            for record in records:
+            for at, record in enumerate(self.records):
+                self.records[at] = _ended(record.destination)
                 record.end(outcome)
             self.attachments, self.target, self.owner = [], None, None
 
@@ -68,6 +69,8 @@ class Ended:
     def admit(self) -> None: ...
     async def admit_async(self) -> None: ...
 
+
+_ended = lru_cache(maxsize=256)(Ended)
 
 current_execution: ContextVar[Execution | None] = ContextVar("arcaeon_execution", default=None)
 

@@ -68,7 +68,8 @@ class Appender:
             locks.release(ledger.lock_fd)
 
     def sync(self) -> None:
-        """Content first: a durable row must not bind an envelope that a power cut can take."""
+        """A power cut in between may keep a row and lose its envelope. The next writer says so."""
+        self._ledger.file.start_sync()
         if self._content:
             self._content.sync()
         self._ledger.file.sync()

@@ -142,6 +142,11 @@ class AppendFile:
         self.size = size
         self._synced = min(self._synced, size)
 
+    def start_sync(self) -> None:
+        """Have Linux start on the unsynced bytes now, so that they travel while another file is synced."""
+        if sys.platform == "linux" and (unsynced := self.size - self._synced) > 0 and not self._sync_failed:
+            os.posix_fadvise(self.fd, self._synced, unsynced, os.POSIX_FADV_DONTNEED)
+
     def sync(self) -> None:
         size = self.size
         try:

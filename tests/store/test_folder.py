@@ -7,7 +7,7 @@ import pytest
 from arcaeon.record.ledger import verify_file as their_verify
 from helpers import calls, content_of, ledger_of, reports, rows, run_python, start_python, verdict
 
-from arcaeon_instrument import Recorder, RecordingError, context, record_tool
+from arcaeon_instrument import Recorder, RecordingError, bind_artefact, context, record_tool
 
 
 def record(store, count=1, namespace="billing"):
@@ -186,3 +186,11 @@ def test_content_follows_the_day_also_when_the_clock_jumps_back(store, recorder,
             tool()
     assert len(list(content_of(store).parent.iterdir())) == 2
     assert verdict(store, strict=True) and len(calls(store, subject="c-1", day="2024-10-04")) == 2
+
+
+def test_a_row_binds_its_envelope_as_an_arcaeon_artefact(store):
+    record(store)
+    bound = rows(store)[1]["artefact"]
+    envelope = content_of(store).read_bytes().split(b"\n")[0]
+    where = {"kind": "envelope", "day": bound["bound_at"][:10], "offset": 0, "content_length": len(envelope)}
+    assert bound == {**bind_artefact(envelope), "bound_at": rows(store)[1]["ts"], "source_meta": where}
