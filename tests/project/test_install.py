@@ -40,5 +40,5 @@ def test_the_demo_runs_from_a_git_url(tmp_path):
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Snapshot"]):
         run(*git, *command)
-    printed = demo_after_installing(tmp_path, f"arcaeon-instrument[demo] @ git+{source.as_uri()}")
+    printed = demo_after_installing(tmp_path, f"arcaeon-instrument[demo] @ git+file://localhost{source}")
     assert "on LangChain's create_agent" in printed and "billing: verified" in printed
