@@ -13,7 +13,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(PYTEST) -m "not extended"
 
-test-all: .venv/ready
+test-all: .venv/ready build/litewitness/usr
 	$(PYTEST)
 
 lint: .venv/ready
@@ -27,6 +27,9 @@ bench: .venv-bench/ready
 
 clean:
 	rm -rf .venv .venv-bench build dist
+
+build/litewitness/usr:
+	bash tests/get-litewitness $(CURDIR)/build/litewitness
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

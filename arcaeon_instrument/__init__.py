@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from arcaeon_instrument.errors import LedgerWriteError as LedgerWriteError
     from arcaeon_instrument.errors import RecordingError as RecordingError
     from arcaeon_instrument.errors import UnverifiedLedgerError as UnverifiedLedgerError
+    from arcaeon_instrument.errors import WitnessError as WitnessError
+    from arcaeon_instrument.errors import WitnessRefusedError as WitnessRefusedError
+    from arcaeon_instrument.exporters.verification import Break as Break
+    from arcaeon_instrument.exporters.verification import VerificationExporter as VerificationExporter
+    from arcaeon_instrument.exporters.witnessing import WitnessExporter as WitnessExporter
     from arcaeon_instrument.install import instrument as instrument
     from arcaeon_instrument.install import uninstrument as uninstrument
     from arcaeon_instrument.ledger.authority import authority as authority
@@ -25,6 +30,14 @@ if TYPE_CHECKING:
     from arcaeon_instrument.ledger.digests import digest_json as digest_json
     from arcaeon_instrument.ledger.verdict import Head as Head
     from arcaeon_instrument.ledger.verdict import VerifyResult as VerifyResult
+    from arcaeon_instrument.proof.witnesses.arcaeon_api import WitnessVerdict as WitnessVerdict
+    from arcaeon_instrument.proof.witnesses.arcaeon_api import publish_head as publish_head
+    from arcaeon_instrument.proof.witnesses.arcaeon_api import (
+        verify_against_witness as verify_against_witness,
+    )
+    from arcaeon_instrument.proof.witnesses.hosted import HostedWitness as HostedWitness
+    from arcaeon_instrument.proof.witnesses.pin_file import WitnessStore as WitnessStore
+    from arcaeon_instrument.proof.witnesses.quorum import WitnessQuorum as WitnessQuorum
     from arcaeon_instrument.recording.artefacts import bind_artefact as bind_artefact
     from arcaeon_instrument.recording.artefacts import verify_artefact as verify_artefact
     from arcaeon_instrument.recording.attachments import attach as attach
@@ -46,7 +59,15 @@ _EXPORTS = {
         "LedgerWriteError",
         "RecordingError",
         "UnverifiedLedgerError",
+        "WitnessError",
+        "WitnessRefusedError",
     ),
+    "exporters.verification": ("Break", "VerificationExporter"),
+    "exporters.witnessing": ("WitnessExporter",),
+    "proof.witnesses.arcaeon_api": ("WitnessVerdict", "publish_head", "verify_against_witness"),
+    "proof.witnesses.hosted": ("HostedWitness",),
+    "proof.witnesses.pin_file": ("WitnessStore",),
+    "proof.witnesses.quorum": ("WitnessQuorum",),
     "install": ("instrument", "uninstrument"),
     "ledger.authority": ("authority",),
     "ledger.digests": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),

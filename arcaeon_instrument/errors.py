@@ -25,5 +25,17 @@ class UnverifiedLedgerError(ArcaeonError, ValueError):
     """A pin was asked for over a ledger that does not verify."""
 
 
+class DamagedLedgerError(ArcaeonError):
+    """A ledger no longer matches its checkpoints, so nothing was signed or proved over it."""
+
+
+class WitnessError(ArcaeonError, OSError):
+    """A witness could not be reached, or its answer could not be used."""
+
+
+class WitnessRefusedError(ArcaeonError, ValueError):
+    """A head contradicts what the witness saw before."""
+
+
 class FetchError(ArcaeonError, OSError):
     """A URL could not be read whole."""

@@ -2,25 +2,33 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+
+from opentelemetry.sdk.trace.export import SpanExporter
 
 from arcaeon_instrument.capture.langchain.handler import LedgerCallbackHandler
 from arcaeon_instrument.capture.langchain.hook import everywhere
 from arcaeon_instrument.capture.otel.processor import LedgerSpanProcessor
 from arcaeon_instrument.capture.otel.provider import global_processor
 from arcaeon_instrument.errors import LedgerWriteError
+from arcaeon_instrument.exporters.verification import Break, VerificationExporter
+from arcaeon_instrument.exporters.witnessing import WitnessExporter
+from arcaeon_instrument.proof.witnesses.choosing import Named, witnesses_named
 from arcaeon_instrument.recording.default import default_namespace, install_default
 from arcaeon_instrument.recording.masking.rules import Rule
-from arcaeon_instrument.recording.options import Durability, OnFailure
+from arcaeon_instrument.recording.options import Durability, OnFailure, from_environment
 from arcaeon_instrument.recording.recorder import Recorder
 
 _switching = threading.RLock()
+_exporters: list[SpanExporter] = []
 
 
 def instrument(
     namespace: str | None = None,
     *,
+    witness: Named | Iterable[Named] | None = None,
+    on_break: Callable[[Break], object] | None = None,
     store: str | os.PathLike[str] | None = None,
     principal: str | None = None,
     capability_version: str | None = None,
@@ -32,7 +40,8 @@ def instrument(
 ) -> Recorder:
     """Record every LangChain tool call, `execute_tool` span and `@record_tool` call in this process.
 
-    The options are `Recorder`'s. Calling it again replaces the recorder; no call is recorded twice.
+    It also verifies the ledgers as it goes, and publishes them to `witness`. The other options are
+    `Recorder`'s. Calling it again replaces the recorder; no call is recorded twice.
     """
     recorder = Recorder(
         default_namespace() if namespace is None else namespace,
@@ -45,20 +54,27 @@ def instrument(
         content=content,
         redact=redact,
     )
-    _switch_to(recorder)
+    named = (from_environment("witness") or "").split() if witness is None else witness
+    witnesses = witnesses_named(named)
+    exporters: list[SpanExporter] = [WitnessExporter(recorder, witnesses)] if witnesses else []
+    exporters.append(VerificationExporter(recorder, on_break=on_break))
+    _switch_to(recorder, exporters)
     return recorder
 
 
 def uninstrument() -> None:
     """Undo `instrument()`. Calls that are under way still get their end rows."""
-    _switch_to(None)
+    _switch_to(None, [])
 
 
-def _switch_to(recorder: Recorder | None) -> None:
+def _switch_to(recorder: Recorder | None, exporters: list[SpanExporter]) -> None:
     with _switching:
         previous = install_default(recorder)
+        stopping, _exporters[:] = _exporters[:], exporters
         everywhere.handler = LedgerCallbackHandler(recorder) if recorder else None
         global_processor.use(LedgerSpanProcessor(recorder) if recorder else None)
+    for exporter in stopping:
+        exporter.shutdown()
     if previous:
         with suppress(LedgerWriteError):  # it has said so, and keeps trying
             previous.close()

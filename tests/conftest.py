@@ -3,6 +3,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from witnesses import WitnessProcess
 
 from arcaeon_instrument import Recorder, uninstrument
 
@@ -40,6 +41,24 @@ def store(tmp_path):
 def recorder(store):
     with Recorder("billing", store=store) as recorder:
         yield recorder
+
+
+@pytest.fixture(scope="session")
+def witness_server(tmp_path_factory):
+    """One real process. Each test uses namespaces of its own there."""
+    with WitnessProcess(tmp_path_factory.mktemp("witness")) as server:
+        yield server
+
+
+@pytest.fixture
+def namespace():
+    return f"n{os.urandom(4).hex()}"
+
+
+@pytest.fixture
+def witness(witness_server, monkeypatch):
+    monkeypatch.setenv("ARCAEON_WITNESS_KEY", witness_server.key)
+    return witness_server
 
 
 @pytest.hookimpl(wrapper=True)

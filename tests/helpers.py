@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from arcaeon_instrument import Recorder, record_tool
 from arcaeon_instrument.audit.calls import CallLog, Filter
 from arcaeon_instrument.audit.report import combined
 from arcaeon_instrument.audit.verifier import Verifier
@@ -19,7 +20,15 @@ from arcaeon_instrument.store.folder import open_store
 
 PROJECT = Path(__file__).parent.parent
 DATA = PROJECT / "tests" / "data"
+SHARED = Path(os.environ.get("SHARED_FOLDER") or PROJECT.parent / "shared")
 API_KEY = "sk-proj-" + "Zx81kQ7mPw3Lr9Tb5Vn2Yc6Hd4Jf0GsA"
+
+
+def record(store, count=1, namespace="billing"):
+    with Recorder(namespace, store=store) as recorder:
+        tool = record_tool(lambda n: n, recorder=recorder, name="count")
+        for number in range(count):
+            tool(number)
 
 
 def calls(store, **wanted):
@@ -40,6 +49,10 @@ def outline(store):
 
 def ledger_of(store, name="billing"):
     return Path(store) / "ledgers" / f"{name}.jsonl"
+
+
+def checkpoints_of(store, name="billing"):
+    return ledger_of(store, name).with_suffix(".checkpoints")
 
 
 def content_of(store, namespace="billing"):

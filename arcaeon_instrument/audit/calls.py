@@ -43,9 +43,7 @@ class CallLog:
     _pseudonym: str | None = None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        names = [name for name in ledgers_of(self.store) if self.wanted.namespace in (None, name.namespace)]
-        if not names:
-            raise InvalidInputError(f"{self.store.location} has no namespace {self.wanted.namespace!r}")
+        names = ledgers_of(self.store, self.wanted.namespace)
         if self.wanted.subject is not None:
             if (key := self.store.subject_key()) is None:
                 raise InvalidInputError(

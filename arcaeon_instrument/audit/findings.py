@@ -1,5 +1,6 @@
 """What a ledger's rows say beyond their chain: unfinished calls, gaps, crashes, and their content."""
 
+from bisect import bisect_left
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
@@ -20,6 +21,10 @@ class Unfinished:
 
 @dataclass
 class Findings:
+    signed_sizes: list[int] = field(default_factory=list)  # of the checkpoints, in order
+    keys: dict[str, int] = field(default_factory=dict)  # the first line of each `key` row
+    retired_through: int = 0
+    retired_broken: list[int] = field(default_factory=list)
     opening: Row = field(default_factory=dict)  # the `ledger.open` row
     calls: int = 0
     unfinished: dict[str, Unfinished] = field(default_factory=dict)
@@ -35,6 +40,10 @@ class Findings:
     def first_missing(self) -> int | None:
         return next(iter(self._missing.values()), None)
 
+    @property
+    def alteration(self) -> str | None:
+        return f"line {self.first_altered}: its content has been altered" if self.first_altered else None
+
     def take(self, row: Row, line: int, content: Content | None) -> None:
         op, call = row.get("op"), row.get("call")
         if op == "tool.start" and type(call) is str:
@@ -47,7 +56,12 @@ class Findings:
             self.gaps += 1
             self.calls_in_gaps += calls if type(calls := row.get("calls")) is int else 0
         elif op == "recovered":
-            self._recovered(row)
+            self._recovered(row, line)
+        elif op == "key":
+            self.keys.setdefault(str(row.get("vkey")), line)
+        elif op == "retired" and type(generation := row.get("generation")) is int:
+            self.retired_through = max(self.retired_through, generation)
+            self.retired_broken += [generation] if row.get("broken") else []
         elif op == "ledger.open" and line == 1:
             self.opening = row
         if "artefact" in row and (place := place_of_envelope(row)):
@@ -60,8 +74,12 @@ class Findings:
                 if len(self._missing) > _MOST_MISSING_REMEMBERED:
                     self._missing.popitem(last=False)
 
-    def _recovered(self, row: Row) -> None:
+    def _recovered(self, row: Row, line: int) -> None:
+        # Content is on disk before it is signed, so no crash excuses the loss of any that was.
+        earlier = bisect_left(self.signed_sizes, line)
+        signed = self.signed_sizes[earlier - 1] if earlier else 0
         self.torn_tails += row.get("reason") == "torn_tail"
         for digest in lost if isinstance(lost := row.get("lost"), list) else ():
-            if self._missing.pop(str(digest), None):
+            if self._missing.get(str(digest), 0) > signed:
+                del self._missing[digest]
                 self.content.update({"missing": -1, "lost": 1})

@@ -3,10 +3,25 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from arcaeon_instrument.audit.custody import Custody
 from arcaeon_instrument.audit.findings import Findings
 from arcaeon_instrument.ledger.verdict import VerifyResult, scope
 
 _MOST_LISTED = 1000
+
+MISSING = "the ledger's file is missing"
+BOUNDS = {
+    "checkpoints_missing": "its checkpoints are missing, so it may have been cut or remade",
+    "damage_seen": "a writer found it changed or gone, and went on in the next generation",
+    "key_changed": "its signing key has changed, and nobody vouches for the new one; give --trust",
+    "key_not_in_policy": "the trust policy has no key for it",
+    "not_in_store": "a witness has pins under this name, but the store has no such ledger",
+    "retired": "it has been retired; --since leaves it out",
+    "unknown_to_a_witness": "a witness that was asked has no record of it",
+    "unsigned": "a trust policy was given, but no checkpoint signs it",
+    "unwitnessed": "the witnesses that were named have not vouched for it",
+    "witness_unavailable": "a witness could not be asked",
+}
 
 
 @dataclass
@@ -16,6 +31,18 @@ class LedgerReport:
     findings: Findings = field(default_factory=Findings)
     faults: list[str] = field(default_factory=list)  # breaks that the chain does not show
     bounds: list[str] = field(default_factory=list)  # all that was left unchecked
+    notes: list[str] = field(default_factory=list)
+    custody: Custody = field(default_factory=Custody)
+
+    @property
+    def is_missing(self) -> bool:
+        return MISSING in self.faults
+
+    def leave_unchecked(self, bound: str, *, strict: bool, fault: str | None = None) -> None:
+        if strict:
+            self.faults.append(fault or BOUNDS[bound])
+        else:
+            self.bounds.append(bound)
 
     @property
     def verdict(self) -> VerifyResult:
@@ -42,7 +69,8 @@ class LedgerReport:
             "calls_in_gaps": found.calls_in_gaps,
             "torn_tails": found.torn_tails,
             "content": {state: found.content[state] for state in _CONTENT_STATES},
-            "truncation_ruled_out": False,
+            **asdict(self.custody if self.verdict.ok is not False else Custody()),
+            "notes": self.notes,
         }
 
 

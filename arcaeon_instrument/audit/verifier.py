@@ -1,107 +1,146 @@
-"""The one verifier. For each ledger it checks, in one pass:
+"""Verifying stores and files: which ledgers there should be, and what evidence each is held against."""
 
-1. that the file is there, and is the ledger that its name says;
-2. the chain, row by row;
-3. each envelope that it is given, against the digest in its row.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from arcaeon_instrument.audit.findings import Findings
+from arcaeon_instrument.audit.custody import seconds_at
+from arcaeon_instrument.audit.evidence import Evidence
+from arcaeon_instrument.audit.hearing import Hearing
+from arcaeon_instrument.audit.ledger_check import LedgerCheck, Source
 from arcaeon_instrument.audit.report import LedgerReport
+from arcaeon_instrument.audit.succession import ended_before, hear_successor, opening_of, reconcile
 from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.ledger.verdict import VerifyResult, unreadable
-from arcaeon_instrument.ledger.walk import ChainWalk
+from arcaeon_instrument.ledger.verdict import VerifyResult
+from arcaeon_instrument.proof.checkpoints import Origin
+from arcaeon_instrument.proof.trust import Policy
+from arcaeon_instrument.proof.witnesses.protocol import Statement, Witness
 from arcaeon_instrument.store.folder import open_store, store_around
-from arcaeon_instrument.store.protocol import Content, Snapshot, Store
-from arcaeon_instrument.store.snapshots import snapshot_of
+from arcaeon_instrument.store.protocol import Store
+from arcaeon_instrument.store.snapshots import first_row
 
 Progress = Callable[[str, int, int], None]  # a ledger, the bytes read, and the bytes in all
 
 
-def ledgers_of(store: Store) -> list[LedgerName]:
-    if names := store.ledgers():
-        return names
-    raise InvalidInputError(f"there are no ledgers in {store.location}; name a store with --store")
+def ledgers_of(store: Store, namespace: str | None = None) -> list[LedgerName]:
+    if not (names := store.ledgers()):
+        raise InvalidInputError(f"there are no ledgers in {store.location}; name a store with --store")
+    if not (names := [name for name in names if namespace in (None, name.namespace)]):
+        raise InvalidInputError(f"{store.location} has no namespace {namespace!r}")
+    return names
 
 
 @dataclass
 class Verifier:
     strict: bool = False
     progress: Progress | None = None
+    trust: Policy | None = None
+    witnesses: Sequence[Witness] = ()
+    namespace: str | None = None
+    since: float | None = None  # generations that had ended by then are left out
+    require: Collection[str] = ()
 
     def path(self, path: Path) -> list[LedgerReport]:
         """A store's folder, its `ledgers` folder, or one ledger file."""
         if not path.is_dir():
-            return [self.file(path)]
+            return [self._required(self._file(path))]
         is_inner = path.resolve().name == "ledgers" and not (path / "ledgers").is_dir()
         return self.store(open_store(path.resolve().parent if is_inner else path))
 
     def store(self, store: Store) -> list[LedgerReport]:
-        reports: list[LedgerReport] = []
-        for name in ledgers_of(store):
-            reports.append(report := self._in_store(store, name, str(name)))
-            for earlier in reports[-name.generation : -1] if report.findings.ends_of_earlier else ():
-                for call in report.findings.ends_of_earlier:
-                    earlier.findings.unfinished.pop(call, None)
-        return reports
+        names = ledgers_of(store, self.namespace)
+        hearing = Hearing(self.witnesses, {str(name): partial(store.checkpoints, name) for name in names})
+        if self.witnesses:
+            names = ledgers_of(store, self.namespace)  # a witness may know of one that has begun meanwhile
+        openings = {name: opening_of(store, name) for name in names}
+        expected, elsewhere = self._named_outside(hearing, openings)
+        reports, left_out = {}, []
+        for name in sorted({*names, *expected}):
+            if self.since is not None and ended_before(self.since, name, openings):
+                left_out.append(name)
+            else:
+                evidence = self._evidence(hearing, str(name), openings.get(name, {}))
+                hear_successor(evidence, name, openings.get(name.next(), {}))
+                reports[name] = self._run(Source.in_store(store, name), evidence)
+        reconcile(reports, strict=self.strict)
+        for name in left_out:
+            if name.next() in reports:
+                reports[name.next()].notes.append("Earlier generations were left out, as was asked.")
+        return [*map(self._required, reports.values()), *map(self._not_in_store, sorted(elsewhere))]
 
-    def file(self, path: Path) -> LedgerReport:
-        """A file that is in its place in a store is checked with the store's other evidence."""
-        if (around := store_around(path)) and path.is_file():
-            report = self._in_store(*around, str(path))
-            if _opened_as(report.findings) == around[1]:
-                return report
-        try:
-            with snapshot_of(path) as snapshot:
-                return self._walk(str(path), snapshot, None)
-        except OSError as error:
-            return LedgerReport(str(path), unreadable(error))
+    def _file(self, path: Path) -> LedgerReport:
+        """One that is in its place in a store is checked with the store's other evidence."""
+        source, opening, successor = Source.at(path), {}, {}
+        if path.is_file():  # a pipe can be read only once
+            with source.ledger() as snapshot:
+                opening = first_row(snapshot) or {}
+        origin = Origin.of(opening)
+        if (around := store_around(path)) and path.with_suffix(".checkpoints").exists():
+            store, name = around
+            source, successor = (
+                Source.in_store(store, name)._replace(label=str(path)),
+                opening_of(store, name.next()),
+            )
+        elif around and origin:
+            source = source._replace(content=partial(around[0].content, origin.ledger.namespace))
+        ledger = str(source.name or (origin and origin.ledger) or self.namespace or path.stem)
+        evidence = self._evidence(Hearing(self.witnesses, {ledger: source.checkpoints}), ledger, opening)
+        if source.name:
+            hear_successor(evidence, source.name, successor)
+        return self._run(source, evidence)
 
-    def _in_store(self, store: Store, name: LedgerName, label: str) -> LedgerReport:
-        try:
-            with ExitStack() as stack:
-                snapshot = stack.enter_context(store.snapshot(name))
-                report = self._walk(label, snapshot, stack.enter_context(store.content(name.namespace)))
-        except FileNotFoundError:
-            return LedgerReport(label, VerifyResult(ok=None), faults=["the ledger's file is missing"])
-        except OSError as error:
-            return LedgerReport(label, unreadable(error))
-        if report.chain.verified_scope == "empty":
-            report.faults.append("the ledger has been emptied")
-        elif (opened_as := _opened_as(report.findings)) not in (None, name):
-            report.faults.insert(0, f"line 1: this file holds the ledger {opened_as}")
+    def _evidence(self, hearing: Hearing, ledger: str, opening: Row) -> Evidence:
+        evidence = Evidence(self.trust)
+        opened = seconds_at(opening.get("ts"))
+        hearing.tell(evidence, ledger, opening.get("store"), partial(self._counts, opened=opened))
+        return evidence
+
+    def _counts(self, said: Statement, opened: float | None = None) -> bool:
+        """With `since`, what a witness saw before both that time and this ledger is of an earlier store."""
+        return (
+            self.since is None or said.time is None or said.time + 1 >= min(self.since, opened or self.since)
+        )
+
+    def _named_outside(
+        self, hearing: Hearing, openings: dict[LedgerName, Row]
+    ) -> tuple[set[LedgerName], set[str]]:
+        """The ledgers that this store is known to have had, and pinned ones that may be another's."""
+        stores = {row.get("store") for row in openings.values()}
+        namespaces = {name.namespace for name in openings}
+        origins = filter(None, map(Origin.parse, self.trust.logs if self.trust else ()))
+        expected, elsewhere = {origin.ledger for origin in origins if origin.store in stores}, set()
+        for ledger, store in {
+            (said.ledger, said.store) for said in hearing.statements() if self._counts(said)
+        }:
+            name = LedgerName.parse(ledger)
+            if name and (name.namespace in namespaces or (store and store in stores)):
+                expected.add(name)
+            elif self.namespace is None:
+                elsewhere.add(ledger)
+        return {name for name in expected if self.namespace in (None, name.namespace)}, elsewhere
+
+    def _not_in_store(self, ledger: str) -> LedgerReport:
+        report = LedgerReport(ledger, VerifyResult(ok=None))
+        report.leave_unchecked("not_in_store", strict=self.strict)
         return report
 
-    def _walk(self, label: str, snapshot: Snapshot, content: Content | None) -> LedgerReport:
-        walk = ChainWalk(lambda: self._watched(label, snapshot), strict=self.strict)
-        findings = Findings()
-        for row in walk:
-            findings.take(row, walk.line, content)
-        report = LedgerReport(label, walk.result(), findings, bounds=walk.bounds())
-        if findings.first_altered:
-            report.faults.append(f"line {findings.first_altered}: its content has been altered")
-        if findings.content["missing"] and self.strict:
-            report.faults.append(f"line {findings.first_missing}: its content is missing")
-        elif findings.content["missing"]:
-            report.bounds.append("content_missing")
-        return report
-
-    def _watched(self, label: str, snapshot: Snapshot) -> Iterator[bytes]:
-        done = 0
-        for chunk in snapshot.chunks():
-            yield chunk
-            done += len(chunk)
+    def _run(self, source: Source, evidence: Evidence) -> LedgerReport:
+        check = LedgerCheck(source, evidence, strict=self.strict)
+        for _ in check.steps():
             if self.progress:
-                self.progress(label, done, snapshot.size)
+                self.progress(source.label, check.done, check.size)
+        return check.report
 
-
-def _opened_as(findings: Findings) -> LedgerName | None:
-    match findings.opening:
-        case {"namespace": str(namespace), "generation": int(generation)}:
-            return LedgerName(namespace, generation)
-    return None
+    def _required(self, report: LedgerReport) -> LedgerReport:
+        found, unwitnessed = report.findings, report.chain.rows - report.custody.witnessed_through
+        if "witnessed" in self.require and unwitnessed > 0:
+            report.faults.append(f"required to be witnessed, but its last {unwitnessed:,} rows are not")
+        incomplete = (
+            found.unfinished or found.gaps or set(+found.content) - {"intact"} or "retired" in report.bounds
+        )
+        if "complete" in self.require and incomplete:
+            report.faults.append("required to be complete, but has unfinished calls, gaps or absent content")
+        return report

@@ -13,6 +13,13 @@ from arcaeon_instrument.errors import ArcaeonError
 _COMMANDS = {
     "verify": "verify",
     "log": "log",
+    "prove": "proofs",
+    "verify-proof": "proofs",
+    "key": "custody",
+    "pin": "custody",
+    "rotate": "custody",
+    "retire": "custody",
+    "witness": "witness",
     "head": "ledger",
     "append": "ledger",
     "declare-break": "ledger",

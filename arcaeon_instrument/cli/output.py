@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,6 +11,12 @@ VERIFIED, FAILED, BOUNDED = 0, 1, 3
 
 store_option = click.option(
     "--store", metavar="FOLDER", help="The store. Default: $ARCAEON_STORE, or ./agent-audit."
+)
+trust_option = click.option(
+    "--trust",
+    type=click.Path(path_type=Path),
+    metavar="POLICY",
+    help="The keys to trust, as `key` prints them.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 

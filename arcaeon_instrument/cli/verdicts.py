@@ -1,9 +1,10 @@
 """Verdicts in plain sentences."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from itertools import islice
 
-from arcaeon_instrument.audit.report import LedgerReport
+from arcaeon_instrument.audit.report import BOUNDS, LedgerReport
 from arcaeon_instrument.cli.output import counted, say
 
 _MOST_NAMED = 5
@@ -18,8 +19,14 @@ def print_reports(reports: list[LedgerReport]) -> None:
     if len(reports) > 1:
         broken, bounded = verdicts.count(False), verdicts.count(None)
         say(f"{len(reports)} ledgers: {verdicts.count(True)} verified, {bounded} in part, {broken} broken.")
-    if any(ok is not False for ok in verdicts):
-        say("Truncation is not ruled out: a chain cannot show that its end was cut, or that it was remade.")
+    if any(
+        report.verdict.ok is not False
+        and report.chain.rows
+        and not report.custody.truncation_ruled_out_through
+        for report in reports
+    ):
+        say("Truncation is not ruled out: whoever holds a ledger can cut it and its checkpoints together.")
+        say("Only asking a witness shows that (--witness).")
 
 
 def _headline(report: LedgerReport) -> tuple[str, str]:
@@ -35,6 +42,8 @@ def _headline(report: LedgerReport) -> tuple[str, str]:
         return f"{report.name}: {where}.", "red"
     if verdict.verified_scope == "empty":
         return f"{report.name}: empty, so there is nothing to verify.", "yellow"
+    if not verdict.rows:
+        return f"{report.name}: not here, so not checked.", "yellow"
     return f"{report.name}: verified only in part. {size}.", "yellow"
 
 
@@ -48,8 +57,15 @@ def _details(report: LedgerReport) -> Iterator[str]:
     yield from (f"{declared[0].upper()}{declared[1:]}." for declared in verdict.declared)
     if "torn_tail" in report.bounds:
         yield "Not checked: the last line is torn, as by a crash. The next append sets it aside."
-    if reason := found.opening.get("reason"):
+    yield from (f"Note: {BOUNDS[bound]}." for bound in report.bounds if bound in BOUNDS)
+    yield from report.notes
+    if (reason := found.opening.get("reason")) not in (None, "rotated"):
         yield f"It was started because the generation before it was {reason}."
+    yield from (f"Generation {number} was broken when it was retired." for number in found.retired_broken)
+    if verdict.ok is not False and found.opening:
+        yield from _signing(report)
+    if verdict.ok is not False:
+        yield from _witnessing(report)
     yield from _content(report)
     for call in islice(found.unfinished.values(), _MOST_NAMED):
         yield f"Unfinished: {call.tool} (line {call.line}) started, and has no recorded end."
@@ -59,6 +75,39 @@ def _details(report: LedgerReport) -> Iterator[str]:
         yield f"{counted(found.gaps, 'gap')}: {counted(found.calls_in_gaps, 'call')} went unrecorded."
     if found.torn_tails:
         yield f"{counted(found.torn_tails, 'torn line')} set aside after a crash."
+
+
+def _signing(report: LedgerReport) -> Iterator[str]:
+    custody = report.custody
+    if custody.signed_by is None:
+        yield "Not signed: there is no checkpoint of it here."
+        return
+    source = (
+        "is in the trust policy"
+        if custody.key_is == "given"
+        else "was found beside the ledger, not given by --trust"
+    )
+    yield f"Signed through row {custody.signed_through:,} by {'+'.join(custody.signed_by.split('+')[:2])}."
+    yield f"That key {source}."
+
+
+def _witnessing(report: LedgerReport) -> Iterator[str]:
+    custody = report.custody
+    if custody.witnessed_through:
+        asked = custody.truncation_ruled_out_through
+        how = (
+            f"asked just now, so nothing up to row {asked:,} was cut"
+            if asked
+            else "going by stored cosignatures"
+        )
+        yield f"Witnessed through row {custody.witnessed_through:,} by {', '.join(custody.witnesses)}, {how}."
+        if later := report.chain.rows - custody.witnessed_through:
+            yield f"Not witnessed yet: {counted(later, 'row')}."
+        if custody.longest_gap_seconds is not None:
+            gap = timedelta(seconds=round(custody.longest_gap_seconds))
+            yield f"The longest gap between witnessings was {gap}."
+    elif custody.unchecked_cosigners:
+        yield f"Cosignatures by {', '.join(custody.unchecked_cosigners)} were not checked; give --trust."
 
 
 def _content(report: LedgerReport) -> Iterator[str]:

@@ -52,3 +52,14 @@ def is_torn(fragment: bytes) -> bool:
     except canonical.UnreadableJSON as error:
         return not isinstance(error, canonical.DuplicateKey)
     return False
+
+
+def row_in(line: bytes) -> canonical.Row | None:
+    """A line as the verifier would read it, unchecked."""
+    try:
+        value = canonical.parse(without_bom(line))
+    except canonical.DuplicateKey as error:
+        value = error.value
+    except canonical.UnreadableJSON:
+        return None
+    return value if isinstance(value, dict) else None

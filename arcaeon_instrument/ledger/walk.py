@@ -76,6 +76,10 @@ class ChainWalk:
             elif (judged := self._judge(line)) is not None:
                 yield judged
 
+    @property
+    def first_break(self) -> str | None:
+        return self._result.first_break
+
     def finish(self) -> VerifyResult:
         """Walk the whole ledger and give the verdict."""
         deque(self, maxlen=0)

@@ -1,4 +1,4 @@
-"""Work off the caller's thread: syncs that nobody waits for, and those that an event loop must not."""
+"""Work off the caller's thread: what nobody waits for, and what an event loop must not."""
 
 import atexit
 import sys
@@ -11,6 +11,7 @@ from contextlib import suppress
 from arcaeon_instrument.forks import reset_after_fork
 
 SYNC_DELAY_SECONDS = 0.04  # leaves most of the promised 100 ms to the sync itself
+CHECKPOINT_DELAY_SECONDS = 5.0
 
 Job = Callable[[], None]
 
@@ -24,22 +25,22 @@ def start_thread(job: Job, name: str) -> bool:
     return True
 
 
-class _Background:
-    def __init__(self) -> None:
+class Later:
+    """Runs each job once after a delay, however often it is asked for until then. A job must not raise."""
+
+    def __init__(self, name: str, delay: float) -> None:
+        self._name, self.delay = name, delay
         self.after_fork()
         reset_after_fork(self)
-        atexit.register(self._finish)
 
     def after_fork(self) -> None:
         self._due: dict[Job, None] = {}
-        self._last_chances: dict[Job, None] = {}
         self._wake = threading.Event()
         self._first = threading.Lock()  # taken once, by whoever starts the thread
+        self._working = threading.RLock()
         self._finished = False
-        self._pool = ThreadPoolExecutor(8, thread_name_prefix="arcaeon-sync")
 
-    def soon(self, job: Job) -> None:
-        """Run `job` once shortly, however often it is asked for until then. It must not raise."""
+    def run(self, job: Job) -> None:
         if job not in self._due:
             self._due[job] = None
             if self._finished or not self._started():
@@ -47,12 +48,44 @@ class _Background:
             elif not self._wake.is_set():
                 self._wake.set()
 
-    def at_exit(self, job: Job) -> None:
-        self._last_chances[job] = None
-        self._started()
+    def cancel(self, job: Job) -> None:
+        self._due.pop(job, None)
 
-    def not_at_exit(self, job: Job) -> None:
-        self._last_chances.pop(job, None)
+    def finish(self) -> None:
+        """Wait for the job in hand and do the rest. Any later one is done at once."""
+        self._finished = True
+        self._run_due()
+
+    def _started(self) -> bool:
+        if self._first.acquire(blocking=False):
+            if multiprocessing := sys.modules.get("multiprocessing.util"):
+                multiprocessing.Finalize(None, _exit, exitpriority=0)  # its children skip atexit
+            if not start_thread(self._loop, f"arcaeon-{self._name}"):
+                self._first.release()
+                return False
+        return True
+
+    def _loop(self) -> None:
+        while self._wake.wait():
+            time.sleep(self.delay)
+            self._wake.clear()
+            self._run_due()
+
+    def _run_due(self) -> None:
+        with self._working:
+            for job in list(self._due):
+                with suppress(KeyError):  # it was cancelled
+                    del self._due[job]
+                    job()
+
+
+class _Waiters:
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._pool = ThreadPoolExecutor(8, thread_name_prefix="arcaeon-wait")
 
     def submit(self, job: Job) -> Future[None] | None:
         try:
@@ -60,32 +93,19 @@ class _Background:
         except RuntimeError:  # the interpreter is shutting down
             return None
 
-    def _started(self) -> bool:
-        if self._first.acquire(blocking=False):
-            if multiprocessing := sys.modules.get("multiprocessing.util"):
-                multiprocessing.Finalize(None, self._finish, exitpriority=0)  # its children skip atexit
-            if not start_thread(self._loop, "arcaeon-flush"):
-                self._first.release()
-                return False
-        return True
 
-    def _loop(self) -> None:
-        while self._wake.wait():
-            time.sleep(SYNC_DELAY_SECONDS)
-            self._wake.clear()
-            self._run_due()
-
-    def _run_due(self) -> None:
-        for job in list(self._due):
-            with suppress(KeyError):  # another thread took it
-                del self._due[job]
-                job()
-
-    def _finish(self) -> None:
-        self._finished = True
-        self._run_due()
-        while self._last_chances:
-            self._last_chances.popitem()[0]()
+syncs = Later("sync", SYNC_DELAY_SECONDS)
+checkpoints = Later("checkpoint", CHECKPOINT_DELAY_SECONDS)
+waiters = _Waiters()
+last_writes: set[Job] = set()  # at exit: for rows that are still held
+exits: set[Job] = set()  # at exit, once all is signed
 
 
-background = _Background()
+@atexit.register
+def _exit() -> None:
+    syncs.finish()
+    while last_writes:
+        last_writes.pop()()
+    checkpoints.finish()
+    while exits:
+        exits.pop()()

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from arcaeon_instrument.errors import RecordingError
-from arcaeon_instrument.recording.background import background
+from arcaeon_instrument.recording.background import waiters
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument.recording.execution import Execution
@@ -75,7 +75,7 @@ class Call:
         except Exception as error:
             self._failed(error)
             return
-        waiting = background.submit(self.admit) if _in_asyncio() else None
+        waiting = waiters.submit(self.admit) if _in_asyncio() else None
         if waiting is None:
             self.admit()
             return

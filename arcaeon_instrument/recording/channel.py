@@ -11,8 +11,10 @@ from typing import Any
 from arcaeon_instrument.forks import reset_after_fork
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.entries import Entry
-from arcaeon_instrument.recording.background import background, start_thread
-from arcaeon_instrument.store.protocol import Store, WouldBlock
+from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.proof.notary import Notary
+from arcaeon_instrument.recording.background import checkpoints, last_writes, start_thread, syncs
+from arcaeon_instrument.store.protocol import Settled, Store, WouldBlock
 
 MAX_HELD_BYTES = 64 << 20
 _ROW_BYTES = 1024  # about what a held row takes in memory, without its content
@@ -25,7 +27,10 @@ class Channel:
         self.namespace = namespace
         self.destination = (store.location, namespace)
         self.durable = durable
+        self.rows_written = 0  # by this recorder; threads may undercount it slightly
         self._writer = store.writer(namespace)
+        self._notary = Notary(store, self._writer, may_change_key=True)
+        self._signing_failure = ""
         self.after_fork()
         reset_after_fork(self)
 
@@ -36,7 +41,8 @@ class Channel:
         self._gap: Entry | None = None
         self._backlog_lock = threading.RLock()  # brief: never held while the store is waited for
         self._drain_lock = threading.RLock()
-        self._draining = self._retrying = False
+        self._signing_lock = threading.RLock()
+        self._draining = self._retrying = self._unsigned = False
 
     @property
     def is_behind(self) -> bool:
@@ -48,7 +54,7 @@ class Channel:
             if not wait:
                 raise WouldBlock
             self._drain()
-        return self._writer.append(entries, wait=wait)
+        return self._append(entries, wait)
 
     def sync(self, mark: int) -> None:
         self._writer.sync(mark)
@@ -66,7 +72,7 @@ class Channel:
 
     def sync_soon(self) -> None:
         if self.durable:
-            background.soon(self._sync_quietly)
+            syncs.run(self._sync_quietly)
 
     def note_gap(self, reason: str, error: Exception | None) -> None:
         """Count a call that was not recorded."""
@@ -82,9 +88,44 @@ class Channel:
         self._drain()
         self._writer.sync()
 
+    def flush_and_sign(self) -> None:
+        self.flush()
+        self._sign_quietly()
+
     def close(self) -> None:
-        self._drain()
+        self.flush_and_sign()
         self._writer.close()
+
+    def checkpoint(self) -> Settled:
+        return self._notary.checkpoint()
+
+    def abandon(self, damaged: LedgerName) -> None:
+        """Go on in a new generation, if this one is still in use."""
+        if (settled := self._writer.settle()).name == damaged:
+            self._writer.abandon(settled)
+        self.checkpoint()
+
+    def _append(self, entries: Sequence[Entry], wait: bool) -> int:
+        mark = self._writer.append(entries, wait=wait)
+        self.rows_written += len(entries)
+        if not self._unsigned:
+            self._unsigned = True
+            checkpoints.run(self._sign_quietly)
+        return mark
+
+    def _sign_quietly(self) -> None:
+        with self._signing_lock:  # so that a caller who needs these rows signed waits for whoever is at it
+            if not (self._unsigned or self._signing_failure):
+                return
+            checkpoints.cancel(self._sign_quietly)
+            self._unsigned = False
+            try:
+                self.checkpoint()
+                self._signing_failure = ""
+            except Exception as error:
+                if str(error) != self._signing_failure:
+                    logger.error("The newest rows of %r are not signed: %s", self.namespace, error)
+                self._signing_failure = str(error)
 
     def _hold(self, entries: Sequence[Entry], error: Exception | None) -> bool:
         with self._backlog_lock:
@@ -105,7 +146,7 @@ class Channel:
             try:
                 self._draining = True
                 while self._held or self._queue_gap():
-                    self._writer.append(self._held[0])
+                    self._append(self._held[0], True)
                     with self._backlog_lock:
                         self._held_bytes -= _size(self._held.popleft())
             finally:
@@ -130,7 +171,7 @@ class Channel:
             if self._retrying:
                 return
             self._retrying = True
-            background.at_exit(self._last_try)
+            last_writes.add(self._last_try)
         if error and not isinstance(error, WouldBlock):
             logger.error("Cannot write to the ledger %r, and will keep trying: %s", self.namespace, error)
         # A thread of its own, so that one stuck namespace delays no other.
@@ -147,7 +188,7 @@ class Channel:
                 with self._backlog_lock:
                     if not self.is_behind:
                         self._retrying = False
-                        background.not_at_exit(self._last_try)
+                        last_writes.discard(self._last_try)
                         return
 
     def _last_try(self) -> None:

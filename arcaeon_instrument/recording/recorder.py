@@ -47,12 +47,13 @@ class Recorder:
             redact = [name.strip() for name in (from_environment("redact") or "").split(",") if name.strip()]
         self._rules = Rules(redact)
         self.store = open_store(store)
+        self.store.check_keys()
         self._channels: dict[str, Channel] = {}
         self._channel(namespace)
 
     def flush(self) -> None:
-        """Return once every row so far is on disk. Raises `LedgerWriteError` if some cannot be."""
-        self._on_every_channel(Channel.flush)
+        """Return once every row so far is on disk and signed. Raises `LedgerWriteError` if not on disk."""
+        self._on_every_channel(Channel.flush_and_sign)
 
     def close(self) -> None:
         """Flush, and release the files. A later call opens them again, so it is not lost."""
@@ -70,12 +71,16 @@ class Recorder:
     def __deepcopy__(self, memo: object) -> Self:
         return self  # frameworks copy their tools and configuration
 
-    # For the observers in `capture`.
+    # For observers and exporters.
+
+    @property
+    def channels(self) -> list[Channel]:
+        return list(self._channels.values())
 
     @property
     def is_behind(self) -> bool:
         """Whether rows are waiting for a store that refused them."""
-        return any(channel.is_behind for channel in list(self._channels.values()))
+        return any(channel.is_behind for channel in self.channels)
 
     def before(self, execution: Execution, request: Request) -> Record | None:
         """The call to admit before the tool runs. None if another observer has admitted it already."""
@@ -139,7 +144,7 @@ class Recorder:
 
     def _on_every_channel(self, action: Callable[[Channel], None]) -> None:
         failure = None
-        for channel in list(self._channels.values()):
+        for channel in self.channels:
             try:
                 action(channel)
             except Exception as error:

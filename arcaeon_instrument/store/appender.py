@@ -1,7 +1,7 @@
 """Appending rows and their envelopes to one generation of a namespace."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 
@@ -9,7 +9,8 @@ from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.entries import Entry, encode_entries, place_of_envelope
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store import locks
-from arcaeon_instrument.store.chainfile import NotUTF8, rows_backward
+from arcaeon_instrument.store.chainfile import Closed, NotUTF8, rows_backward
+from arcaeon_instrument.store.checkpoint_file import newest_checkpoint
 from arcaeon_instrument.store.content import DayFiles
 from arcaeon_instrument.store.files import (
     PRIVATE_FILE,
@@ -21,6 +22,7 @@ from arcaeon_instrument.store.files import (
 )
 from arcaeon_instrument.store.generations import Damage, open_newest
 from arcaeon_instrument.store.layout import Layout
+from arcaeon_instrument.store.protocol import Settled
 
 _LOST_PER_ROW = 1000
 _ROWS_SEARCHED_FOR_CONTENT = 1000
@@ -62,10 +64,31 @@ class Appender:
             if not ts.startswith(self._day):
                 raise Outdated
             self._write(entries, content, chain, ts)
-        except NotUTF8:
-            raise Outdated(Damage(self._name, self._identity.store, None)) from None
         finally:
             locks.release(ledger.lock_fd)
+
+    def settle(self) -> Settled:
+        """The caller syncs afterwards, with the lock released."""
+        with locks.holding(self._ledger.lock_fd, self._ledger.file.path):
+            ts = clock.now()
+            self._catch_up(self._ledger.file.size_now(), ts)
+            if not ts.startswith(self._day):
+                raise Outdated  # other writers may be in a new day's file
+            return self._settled()
+
+    def end_generation(self, sign: Callable[[Settled], object]) -> Settled:
+        """Under the lock throughout, so that the next generation can name this one's last checkpoint."""
+        with locks.holding(self._ledger.lock_fd, self._ledger.file.path):
+            ts = clock.now()
+            chain, content = self._catch_up(self._ledger.file.size_now(), ts)
+            self._write([Entry({"op": "ledger.close"})], content, chain, ts)
+            self._ledger.tip = (0, "")  # so that this writer too reads the closing row before it appends
+            self.sync()
+            sign(closed := self._settled())
+            return closed
+
+    def _settled(self) -> Settled:
+        return Settled(self._name, self._identity.store, self._ledger.file.size)
 
     def sync(self) -> None:
         """A power cut in between may keep a row and lose its envelope. The next writer says so."""
@@ -84,7 +107,12 @@ class Appender:
         ledger, content = self._ledger, self._content
         if size is None or size < ledger.tip[0] or not ledger.is_in_place() or self._successor.exists():
             raise Outdated(Damage(self._name, self._identity.store, ledger.tip[0]))
-        chain = ledger.chain_at(size)
+        try:
+            chain = ledger.chain_at(size)
+        except NotUTF8:
+            raise Outdated(Damage(self._name, self._identity.store)) from None
+        except Closed:
+            raise Outdated from None
         if content is None:
             return self._open_content(chain, ts)
         content_size = content.size_now()
@@ -111,8 +139,11 @@ class Appender:
     def _open_content(self, chain: str, ts: str) -> tuple[str, AppendFile]:
         """Open the day's file, and first name any content that a crash took."""
         namespace, day = self._name.namespace, ts[:10]
+        signed = newest_checkpoint(self._layout.checkpoints(self._name))
+        unsigned = rows_backward(self._ledger.file.fd, self._ledger.file.size, signed.length if signed else 0)
         with closing(DayFiles(self._layout, namespace)) as files:
-            lost = files.lost_in_a_crash(rows_backward(self._ledger.file.fd, self._ledger.file.size))
+            lost = files.lost_in_a_crash(unsigned)
+            files.sync_those_read()  # an idle writer may have left an earlier day unsynced
         path = self._layout.day(namespace, day)
         make_folder(path.parent, PRIVATE_FOLDER)
         content = AppendFile(path, create_mode=PRIVATE_FILE)

@@ -11,7 +11,14 @@ from arcaeon_instrument.ledger import canonical, clock
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.chain import GENESIS, seal
 from arcaeon_instrument.ledger.digests import RAW_BYTES
-from arcaeon_instrument.ledger.lines import Unterminated, is_torn, is_wide_text, split_lines, without_bom
+from arcaeon_instrument.ledger.lines import (
+    Unterminated,
+    is_torn,
+    is_wide_text,
+    row_in,
+    split_lines,
+    without_bom,
+)
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import AppendFile, lines_backward, read_at, read_range
 
@@ -21,11 +28,20 @@ class NotUTF8(LedgerWriteError):
         super().__init__(f"{path} is not UTF-8, so nothing was appended; convert it to UTF-8 first")
 
 
+class Closed(Exception):
+    """The generation has ended."""
+
+
 class ChainFile:
     """`keep_torn(digest, fragment)` stores torn bytes durably before they are cut off."""
 
     def __init__(
-        self, path: Path, keep_torn: Callable[[str, bytes], None], *, create_mode: int | None = None
+        self,
+        path: Path,
+        keep_torn: Callable[[str, bytes], None],
+        *,
+        create_mode: int | None = None,
+        closable: bool = False,
     ) -> None:
         self.file = AppendFile(path, create_mode=create_mode)
         try:
@@ -35,6 +51,7 @@ class ChainFile:
             self.file.close()
             raise
         self._keep_torn = keep_torn
+        self._closable = closable
         # How far this writer has seen whole rows, and their chain: one value, which no interrupt can part.
         self.tip = (0, GENESIS)
 
@@ -56,9 +73,6 @@ class ChainFile:
     def append(self, lines: bytes, chain: str) -> None:
         self.file.append(lines)
         self.tip = (self.file.size, chain)
-
-    def first_row(self) -> Row | None:
-        return _row(without_bom(self._first_line()))
 
     def close(self) -> None:
         fd, self.lock_fd = self.lock_fd, -1
@@ -93,8 +107,10 @@ class ChainFile:
     def _last_chain(self, lines: Iterator[bytes]) -> str:
         for line in lines:
             if b'"chain"' in line or b"\\u" in line:
-                chain = (_row(without_bom(line)) or {}).get("chain")
-                if isinstance(chain, str):
+                row = row_in(line) or {}
+                if isinstance(chain := row.get("chain"), str):
+                    if self._closable and row.get("op") == "ledger.close":
+                        raise Closed
                     return chain
             if line.rstrip().endswith(b"}") and not _is_utf8(line):
                 raise NotUTF8(self.file.path)
@@ -111,19 +127,14 @@ class ChainFile:
         self.append(line, chain)
 
 
-def rows_backward(fd: int, size: int) -> Iterator[Row]:
-    return (row for line in lines_backward(fd, size) if (row := _row(line)) is not None)
-
-
-def _row(line: bytes) -> Row | None:
-    """A line as the verifier would read it."""
-    try:
-        value = canonical.parse(line)
-    except canonical.DuplicateKey as error:
-        value = error.value
-    except canonical.UnreadableJSON:
-        return None
-    return value if isinstance(value, dict) else None
+def rows_backward(fd: int, size: int, start: int = 0) -> Iterator[Row]:
+    """Those that begin at `start` or later."""
+    for line in lines_backward(fd, size):
+        if size - len(line) < start:
+            return
+        size -= len(line) + 1
+        if (row := row_in(line)) is not None:
+            yield row
 
 
 def _is_utf8(line: bytes) -> bool:

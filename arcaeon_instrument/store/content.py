@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES, Row
 from arcaeon_instrument.ledger.entries import Place, place_of_envelope
+from arcaeon_instrument.store.files import sync_file
 from arcaeon_instrument.store.layout import Layout
 
 _INTACT_IN_A_ROW = 32
@@ -19,6 +22,7 @@ class DayFiles:
         self._namespace = namespace
         self._day = ""
         self._file: BinaryIO | None = None
+        self._read: set[Path] = set()
 
     def read(self, place: Place) -> bytes | None:
         file = self._open(place.day)
@@ -46,6 +50,11 @@ class DayFiles:
                     intact += 1
         return lost[::-1]
 
+    def sync_those_read(self) -> None:
+        for path in self._read:
+            with suppress(FileNotFoundError), path.open("r+b") as file:
+                sync_file(file.fileno())
+
     def close(self) -> None:
         if self._file:
             self._file.close()
@@ -57,4 +66,5 @@ class DayFiles:
             path = self._layout.day(self._namespace, day)
             self._file = path.open("rb") if os.path.isfile(path) else None
             self._day = day
+            self._read.add(path)
         return self._file

@@ -7,10 +7,13 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 
 from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.store.checkpoint_file import locked_checkpoints
 from arcaeon_instrument.store.content import DayFiles
 from arcaeon_instrument.store.layout import Layout
-from arcaeon_instrument.store.protocol import Content, Snapshot, Store, Writer
+from arcaeon_instrument.store.protocol import CheckpointLog, Content, Snapshot, Store, Writer
+from arcaeon_instrument.store.removal import remove_through
 from arcaeon_instrument.store.snapshots import snapshot_of
 from arcaeon_instrument.store.writer import FolderWriter
 
@@ -44,6 +47,10 @@ class FolderStore:
         with suppress(OSError):  # the first write reports a folder that cannot be used
             self._layout.newest(namespace)
 
+    def check_keys(self) -> None:
+        with suppress(OSError):
+            self.signing_seed()
+
     def writer(self, namespace: str) -> Writer:
         return FolderWriter(self._layout, namespace)
 
@@ -54,6 +61,26 @@ class FolderStore:
         # One absent predecessor stands for any number, so that a huge generation in a name costs nothing.
         before = [LedgerName(namespace, number - 1) for namespace, number in marked + listed if number > 1]
         return sorted({*marked, *listed, *before})
+
+    def newest(self, namespace: str) -> LedgerName | None:
+        return self._layout.newest(namespace)
+
+    def checkpoints(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
+        return snapshot_of(self._layout.checkpoints(name))
+
+    def signing(self, name: LedgerName) -> AbstractContextManager[CheckpointLog]:
+        return locked_checkpoints(self._layout.checkpoints(name))
+
+    def tree_cache(self, name: LedgerName, *, create: bool = False) -> Path:
+        if create:
+            self._layout.make_cache()
+        return self._layout.tree_cache(name)
+
+    def remove_through(self, last: LedgerName) -> None:
+        remove_through(self._layout, last, clock.now()[:10])
+
+    def signing_seed(self, *, create: bool = False) -> bytes | None:
+        return self._layout.signing_seed(create=create)
 
     def snapshot(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
         return snapshot_of(self._layout.ledger(name))

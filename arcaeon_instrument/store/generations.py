@@ -1,18 +1,24 @@
 """Finding the ledger that a namespace writes to, and starting the next one if that is unfit."""
 
+import math
+from itertools import islice
 from typing import NamedTuple
 
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row, plain_body
 from arcaeon_instrument.ledger.chain import GENESIS, seal
+from arcaeon_instrument.ledger.checkpoint_records import TAIL_BYTES, tail_digest
 from arcaeon_instrument.ledger.entries import FORMAT
+from arcaeon_instrument.ledger.lines import row_in
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.subjects import key_fingerprint
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.chainfile import ChainFile
+from arcaeon_instrument.store.checkpoint_file import newest_checkpoint
 from arcaeon_instrument.store.files import SHARED_FILE, write_whole
 from arcaeon_instrument.store.layout import Identity, Layout
+from arcaeon_instrument.store.snapshots import first_row, snapshot_of
 
 
 class OpenLedger(NamedTuple):
@@ -26,7 +32,7 @@ class Damage(NamedTuple):
 
     name: LedgerName
     store: str
-    shortest: int | None  # it is sound only at this size or more; None if it is unfit at any size
+    shortest: float = math.inf  # it is sound only at this size or more
 
 
 def open_newest(layout: Layout, namespace: str, damage: Damage | None) -> OpenLedger:
@@ -38,22 +44,25 @@ def open_newest(layout: Layout, namespace: str, damage: Damage | None) -> OpenLe
             name = LedgerName(namespace)
             _create(layout, name, identity, {})
         elif reason := _why_unfit(layout, name, identity, damage):
+            last = newest_checkpoint(layout.checkpoints(name))
             name = name.next()
-            _create(layout, name, identity, {"previous": None, "reason": reason})
+            _create(layout, name, identity, {"previous": last and last.checkpoint, "reason": reason})
         layout.mark(name)
-        return OpenLedger(name, identity, ChainFile(layout.ledger(name), layout.keep_torn))
+        return OpenLedger(name, identity, ChainFile(layout.ledger(name), layout.keep_torn, closable=True))
 
 
 def _why_unfit(layout: Layout, name: LedgerName, identity: Identity, damage: Damage | None) -> str | None:
+    """This comes before any recovery, which must never touch checkpointed bytes."""
+    signed = newest_checkpoint(layout.checkpoints(name))  # first, since the ledger only grows past it
     try:
-        ledger = ChainFile(layout.ledger(name), layout.keep_torn)
+        with snapshot_of(layout.ledger(name)) as ledger:
+            first, size = first_row(ledger), ledger.size
+            last = next(filter(None, map(row_in, islice(ledger.lines_backward(), 3))), {})
+            end = signed.length if signed else 0
+            signed_tail = b"".join(ledger.chunks(max(0, end - TAIL_BYTES), end))
     except FileNotFoundError:
         return "missing"
-    try:
-        first, size = ledger.first_row(), ledger.file.size
-    finally:
-        ledger.close()
-    if first is None:
+    if first is None or (signed and signed.tail != tail_digest(signed_tail)):
         return "damaged"
     if (first.get("op"), first.get("store"), first.get("namespace")) != (
         "ledger.open",
@@ -65,8 +74,11 @@ def _why_unfit(layout: Layout, name: LedgerName, identity: Identity, damage: Dam
         raise InvalidInputError(
             f"{layout.ledger(name)} is in format {first['format']}; upgrade to write to it"
         )
-    seen_here = damage and (damage.name, damage.store) == (name, identity.store)
-    return "damaged" if damage and seen_here and (damage.shortest is None or size < damage.shortest) else None
+    if last.get("op") == "ledger.close":
+        return "rotated"
+    if damage and (damage.name, damage.store) == (name, identity.store) and size < damage.shortest:
+        return "damaged"
+    return None if layout.checkpoints(name).exists() else "damaged"
 
 
 def _create(layout: Layout, name: LedgerName, identity: Identity, succession: Row) -> None:
@@ -80,4 +92,5 @@ def _create(layout: Layout, name: LedgerName, identity: Identity, succession: Ro
         "subject_key": key_fingerprint(identity.subject_key),
         **succession,
     }
+    layout.checkpoints(name).touch()
     write_whole(layout.ledger(name), seal(GENESIS, plain_body(row))[0], SHARED_FILE)

@@ -9,10 +9,9 @@ import msgspec
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.subjects import key_fingerprint
+from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import PRIVATE_FILE, PRIVATE_FOLDER, make_folder, write_whole
-
-SUBJECT_KEY_VARIABLE = "ARCAEON_SUBJECT_KEY"
-_SHORTEST_KEY = 32
+from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE, find_key, make_key
 
 
 class Identity(NamedTuple):
@@ -34,6 +33,8 @@ class Layout:
         self.content = self.private / "content"
         self._identity = self.private / "store.json"
         self._subject_key = self.private / "subject.key"
+        self._signing_key = self.private / "signing.key"
+        self._cache = root / "cache"
         # One file a namespace, naming its newest ledger: a deleted ledger is missed, not started again.
         self._markers = self.private / "namespaces"
 
@@ -43,10 +44,19 @@ class Layout:
     def day(self, namespace: str, day: str) -> Path:
         return self.content / namespace / f"{day}.jsonl"
 
+    def days(self, namespace: str) -> list[Path]:
+        return sorted((self.content / namespace).glob("*.jsonl"))
+
+    def checkpoints(self, name: LedgerName) -> Path:
+        return self.ledgers / f"{name}.checkpoints"
+
+    def tree_cache(self, name: LedgerName) -> Path:
+        return self._cache / f"{name}.tree"
+
     def listed(self) -> list[LedgerName]:
-        files = os.listdir(self.ledgers) if self.ledgers.is_dir() else []
-        names = (LedgerName.parse(file.removesuffix(".jsonl")) for file in files if file.endswith(".jsonl"))
-        return sorted(name for name in names if name)
+        files = map(os.path.splitext, os.listdir(self.ledgers) if self.ledgers.is_dir() else [])
+        names = {LedgerName.parse(stem) for stem, suffix in files if suffix in (".jsonl", ".checkpoints")}
+        return sorted(name for name in names if name and self._has_traces(name))
 
     def marked(self) -> list[LedgerName]:
         markers = os.listdir(self._markers) if os.access(self._markers, os.R_OK) else []
@@ -60,7 +70,7 @@ class Layout:
                 f"the namespace {namespace!r} differs only in case from {name.namespace!r}, "
                 f"which {self.root} already has; use that spelling, or another name"
             )
-        while self.ledger(following := name.next() if name else LedgerName(namespace)).exists():
+        while self._has_traces(following := name.next() if name else LedgerName(namespace)):
             name = following
         return name
 
@@ -85,13 +95,29 @@ class Layout:
         return Identity(self._saved().store, key)
 
     def subject_key(self) -> bytes | None:
-        key = self._any_subject_key()
+        key = find_key(SUBJECT_KEY_VARIABLE, self._subject_key)
         if key and self._identity.exists() and key_fingerprint(key) != self._saved().subject_key:
             raise InvalidInputError(
                 f"{self.root} was made with another subject key; check {SUBJECT_KEY_VARIABLE} "
                 f"and {self._subject_key}"
             )
         return key
+
+    def signing_seed(self, *, create: bool) -> bytes | None:
+        seed = find_key(SIGNING_KEY_VARIABLE, self._signing_key)
+        if seed or not create:
+            return seed
+        with locks.locked(self.lock):
+            return (
+                self._signing_key.read_bytes().strip()
+                if self._signing_key.exists()
+                else make_key(self._signing_key)
+            )
+
+    def make_cache(self) -> None:
+        if not self._cache.is_dir():
+            self._cache.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            write_whole(self._cache / ".gitignore", b"*\n", PRIVATE_FILE)
 
     def keep_torn(self, digest: str, fragment: bytes) -> None:
         make_folder(self.private / "torn", PRIVATE_FOLDER)
@@ -104,11 +130,8 @@ class Layout:
         make_folder(self._markers, PRIVATE_FOLDER)
         for name in self.listed():
             self.mark(name)
-        key = self._any_subject_key()
-        if key is None:
-            key = os.urandom(32).hex().encode()
-            write_whole(self._subject_key, key + b"\n", PRIVATE_FILE)
-        saved = _Saved(os.urandom(16).hex(), key_fingerprint(key))
+        key = find_key(SUBJECT_KEY_VARIABLE, self._subject_key)
+        saved = _Saved(os.urandom(16).hex(), key_fingerprint(key or make_key(self._subject_key)))
         write_whole(self._identity, msgspec.json.encode(saved) + b"\n", PRIVATE_FILE)
 
     def _saved(self) -> _Saved:
@@ -117,12 +140,12 @@ class Layout:
         except msgspec.DecodeError as error:
             raise InvalidInputError(f"{self._identity} is damaged ({error}); restore it") from None
 
-    def _any_subject_key(self) -> bytes | None:
-        if supplied := os.environ.get(SUBJECT_KEY_VARIABLE, "").strip():
-            if len(supplied) < _SHORTEST_KEY:
-                raise InvalidInputError(f"{SUBJECT_KEY_VARIABLE} needs {_SHORTEST_KEY} characters or more")
-            return os.fsencode(supplied)
-        return self._subject_key.read_bytes().strip() if os.access(self._subject_key, os.R_OK) else None
+    def _has_traces(self, name: LedgerName) -> bool:
+        """Its checkpoints are created empty just before a ledger, so only ones with records count."""
+        try:
+            return self.ledger(name).exists() or self.checkpoints(name).stat().st_size > 0
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def _marker(self, file_name: str) -> LedgerName | None:
         try:

@@ -38,7 +38,7 @@ else:
 def lock_path(ledger: Path) -> Path:
     """The file that Arcaeon's writers lock too. Generations share their content, and so their lock."""
     real = Path(os.path.realpath(ledger))
-    name = LedgerName.parse(real.stem) if real.parent.name == "ledgers" else None
+    name = LedgerName.parse(real.stem) if real.parent.name == "ledgers" and real.suffix == ".jsonl" else None
     return real.with_name(f"{name.namespace if name else real.stem}{real.suffix}.lock")
 
 

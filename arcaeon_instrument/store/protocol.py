@@ -1,15 +1,25 @@
 """What the layers above may ask of a store."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
+from arcaeon_instrument.ledger.checkpoint_records import CheckpointRecord
 from arcaeon_instrument.ledger.entries import Entry, Place
 from arcaeon_instrument.ledger.names import LedgerName
 
 
 class WouldBlock(Exception):
     """An append would have to wait, and the caller cannot. Nothing was written."""
+
+
+class Settled(NamedTuple):
+    """A ledger whose first `length` bytes are whole rows that are on disk, with their content."""
+
+    name: LedgerName
+    store: str
+    length: int
 
 
 class Writer(Protocol):
@@ -24,6 +34,23 @@ class Writer(Protocol):
     def close(self) -> None:
         """Sync, and release what is open. A later append opens it again."""
 
+    def settle(self) -> Settled:
+        """Recover from any crash, and sync the rows of every writer."""
+
+    def abandon(self, damaged: Settled) -> None:
+        """Go on in a new generation, unless that has happened already."""
+
+    def rotate(self, sign: Callable[[Settled], object]) -> Settled:
+        """Close the generation, have it signed, and open the next. Gives the closed one."""
+
+
+class CheckpointLog(Protocol):
+    """A ledger's checkpoints, which nobody else adds to while this is held."""
+
+    def newest(self) -> CheckpointRecord | None: ...
+
+    def append(self, record: CheckpointRecord) -> None: ...
+
 
 class Snapshot(Protocol):
     """A ledger as it was at one moment, however it grows afterwards."""
@@ -31,7 +58,9 @@ class Snapshot(Protocol):
     @property
     def size(self) -> int: ...
 
-    def chunks(self) -> Iterator[bytes]: ...
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]: ...
+
+    def lines_backward(self) -> Iterator[bytes]: ...
 
 
 class Content(Protocol):
@@ -49,14 +78,31 @@ class Store(Protocol):
     def check_spelling(self, namespace: str) -> None:
         """Refuse a namespace that differs only in case from one that exists."""
 
+    def check_keys(self) -> None:
+        """Refuse a supplied key that cannot be used, before a call depends on it."""
+
     def writer(self, namespace: str) -> Writer: ...
 
     def ledgers(self) -> list[LedgerName]:
         """Every ledger that the store has, or is known to have had."""
 
+    def newest(self, namespace: str) -> LedgerName | None: ...
+
     def snapshot(self, name: LedgerName) -> AbstractContextManager[Snapshot]: ...
+
+    def checkpoints(self, name: LedgerName) -> AbstractContextManager[Snapshot]: ...
+
+    def signing(self, name: LedgerName) -> AbstractContextManager[CheckpointLog]: ...
+
+    def tree_cache(self, name: LedgerName, *, create: bool = False) -> Path:
+        """A local file that may be absent, stale or false."""
+
+    def remove_through(self, last: LedgerName) -> None:
+        """Remove this generation and all before it, with their checkpoints and content."""
 
     def content(self, namespace: str) -> AbstractContextManager[Content | None]:
         """None if this copy of the store came without its private part."""
 
     def subject_key(self) -> bytes | None: ...
+
+    def signing_seed(self, *, create: bool = False) -> bytes | None: ...

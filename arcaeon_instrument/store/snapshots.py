@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
+from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES, Row
+from arcaeon_instrument.ledger.lines import row_in
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import lines_backward, read_at, read_range
+from arcaeon_instrument.store.protocol import Snapshot
 
 
 class FileSnapshot:
@@ -24,9 +26,16 @@ class FileSnapshot:
                 tail = next(lines_backward(fd, self.size))
                 self._tail = tail if len(tail) <= MAX_ROW_BYTES else b""
 
-    def chunks(self) -> Iterator[bytes]:
-        yield from read_range(self._fd, 0, self.size - len(self._tail))
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        end = self.size if end is None else min(end, self.size)
+        whole = self.size - len(self._tail)
+        yield from read_range(self._fd, start, min(end, whole))
+        if end > whole:
+            yield self._tail[max(0, start - whole) : end - whole]
+
+    def lines_backward(self) -> Iterator[bytes]:
         yield self._tail
+        yield from lines_backward(self._fd, self.size - len(self._tail))
 
 
 @contextmanager
@@ -58,3 +67,8 @@ def _between_appends(fd: int, path: Path) -> Iterator[None]:
         with suppress(OSError):
             stack.enter_context(locks.holding_ledger(fd, path))
         yield
+
+
+def first_row(snapshot: Snapshot) -> Row | None:
+    """Only if it is short, as `ledger.open` is."""
+    return row_in(b"".join(snapshot.chunks(0, 1 << 14)).partition(b"\n")[0])

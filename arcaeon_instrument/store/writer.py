@@ -1,18 +1,22 @@
 """A namespace's writer in a folder: shared by threads, safe across forks, and frugal with descriptors."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from arcaeon_instrument.errors import LedgerWriteError
 from arcaeon_instrument.forks import reset_after_fork
 from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.store.appender import Appender, Outdated
+from arcaeon_instrument.store.generations import Damage
 from arcaeon_instrument.store.layout import Layout
-from arcaeon_instrument.store.protocol import WouldBlock
+from arcaeon_instrument.store.protocol import Settled, WouldBlock
 
 MOST_OPEN_WRITERS = 48  # three descriptors each, and macOS allows a process 256
 _ATTEMPTS = 5
+
+T = TypeVar("T")
 
 _open_writers: dict["FolderWriter", None] = {}  # oldest first
 
@@ -34,19 +38,22 @@ class FolderWriter:
         self._drop_files()
 
     def append(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
-        if not self._append_lock.acquire(wait):
-            raise WouldBlock
-        try:
-            if self._appending:
-                raise WouldBlock
-            try:
-                self._appending = True
-                self._append(entries, wait)
-                return self._appended
-            finally:
-                self._appending = False
-        finally:
-            self._append_lock.release()
+        return self._with_files(lambda appender: appender.append(entries, wait=wait), wait=wait)[1]
+
+    def settle(self) -> Settled:
+        settled, mark = self._with_files(Appender.settle)
+        self.sync(mark)
+        return settled
+
+    def abandon(self, damaged: Settled) -> None:
+        with self._append_lock:
+            self.close()
+            self._with_files(Appender.settle, damage=Damage(damaged.name, damaged.store))
+
+    def rotate(self, sign: Callable[[Settled], object]) -> Settled:
+        closed, _ = self._with_files(lambda appender: appender.end_generation(sign))
+        self.settle()
+        return closed
 
     def sync(self, mark: int | None = None) -> None:
         needed = self._appended if mark is None else mark
@@ -60,26 +67,40 @@ class FolderWriter:
             if not self._appending:
                 self._close_files()
 
-    def _append(self, entries: Sequence[Entry], wait: bool) -> None:
-        damage = None
-        for _ in range(_ATTEMPTS):
-            if self._appender is None:
-                if not wait:
-                    raise WouldBlock
-                _make_room()
-                self._appender = Appender(self._layout, self._namespace, damage)
-                _open_writers[self] = None
-            try:
-                self._appender.append(entries, wait=wait)
-            except Outdated as outdated:
-                if not wait:
-                    raise WouldBlock from None
-                damage = outdated.damage
-                self._close_files()
-            else:
-                self._appended += 1
-                return
-        raise LedgerWriteError(f"the files of {self._namespace!r} in {self._layout.root} keep changing")
+    def _with_files(
+        self, action: Callable[[Appender], T], *, wait: bool = True, damage: Damage | None = None
+    ) -> tuple[T, int]:
+        """Gives what `action` does, and a mark for `sync`."""
+        if not self._append_lock.acquire(wait):
+            raise WouldBlock
+        was_busy = self._appending
+        try:
+            if was_busy:
+                raise WouldBlock
+            self._appending = True
+            for _ in range(_ATTEMPTS):
+                try:
+                    result = action(self._appender or self._open(damage, wait))
+                except Outdated as outdated:
+                    if not wait:
+                        raise WouldBlock from None
+                    damage = outdated.damage
+                    self._close_files()
+                else:
+                    self._appended += 1
+                    return result, self._appended
+            raise LedgerWriteError(f"the files of {self._namespace!r} in {self._layout.root} keep changing")
+        finally:
+            self._appending = was_busy
+            self._append_lock.release()
+
+    def _open(self, damage: Damage | None, wait: bool) -> Appender:
+        if not wait:
+            raise WouldBlock
+        _make_room()
+        self._appender = Appender(self._layout, self._namespace, damage)
+        _open_writers[self] = None
+        return self._appender
 
     def _sync_files(self) -> None:
         appended = self._appended

@@ -27,7 +27,7 @@ def replace(path, old, new):
 )
 def test_an_honest_store_verifies_and_says_what_is_not_ruled_out(where):
     done = cli("verify", *where)
-    assert done.returncode == 0 and "billing: verified. 3 rows, 1 call." in done.stdout
+    assert done.returncode == 0 and "billing: verified. 4 rows, 1 call." in done.stdout
     assert "Truncation is not ruled out" in done.stdout
 
 
@@ -58,10 +58,10 @@ def test_what_was_done_to_a_store_is_named(store, tamper, status, said):
     assert done.returncode == status and said in done.stdout + done.stderr
 
 
-def test_a_file_in_a_store_is_checked_with_its_content_and_a_copy_without(store):
+def test_a_file_in_a_store_is_checked_with_its_content_and_a_copy_elsewhere_without(store):
     replace(content_of(store), b":500", b":100")
     assert cli("verify", ledger_of(store)).returncode == 1
-    assert cli("verify", shutil.copy(ledger_of(store), ledger_of(store, "copy"))).returncode == 0
+    assert cli("verify", shutil.copy(ledger_of(store), "copy.jsonl")).returncode == 0
 
 
 def test_every_path_is_checked_and_the_worst_decides():
@@ -98,7 +98,7 @@ def test_verifying_writes_nothing_and_loads_no_framework(store):
         atexit.register(lambda: print(heavy & set(sys.modules)))
         main()
     """
-    assert run_python(code, "verify", status=3).endswith("set()\n")
+    assert run_python(code, "verify", status=1).endswith("set()\n")
     assert sorted(store.rglob("*")) == before
 
 

@@ -94,7 +94,7 @@ def test_a_backlog_is_bounded_and_what_it_drops_is_a_gap(store, recorder, disk, 
     record_tool(lambda: setattr(disk, "full", True), recorder=recorder)()
     disk.full = False
     recorder.flush()
-    assert (rows(store)[-1]["op"], rows(store)[-1]["reason"]) == ("gap", "backlog_full")
+    assert [row["reason"] for row in rows(store) if row["op"] == "gap"] == ["backlog_full"]
 
 
 def test_a_store_that_is_a_file_stops_the_tool(tmp_path):
@@ -179,4 +179,4 @@ def test_calls_made_while_the_interpreter_exits_are_recorded(store):
 
 def test_a_tool_that_forks_ends_once(store):
     run_python("import os; from arcaeon_instrument import record_tool; record_tool(os.fork)() and os.wait()")
-    assert len(rows(store, "default")) == 3
+    assert [row["op"] for row in rows(store, "default")].count("tool.end") == 1

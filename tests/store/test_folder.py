@@ -5,16 +5,9 @@ import time
 
 import pytest
 from arcaeon.record.ledger import verify_file as their_verify
-from helpers import calls, content_of, ledger_of, reports, rows, run_python, start_python, verdict
+from helpers import calls, content_of, ledger_of, record, reports, rows, run_python, start_python, verdict
 
-from arcaeon_instrument import Recorder, RecordingError, bind_artefact, context, record_tool
-
-
-def record(store, count=1, namespace="billing"):
-    with Recorder(namespace, store=store) as recorder:
-        tool = record_tool(lambda n: n, recorder=recorder, name="count")
-        for number in range(count):
-            tool(number)
+from arcaeon_instrument import Ledger, Recorder, RecordingError, bind_artefact, context, record_tool
 
 
 def test_a_store_is_made_by_its_first_row_and_keeps_content_private(store):
@@ -24,7 +17,7 @@ def test_a_store_is_made_by_its_first_row_and_keeps_content_private(store):
     assert stat.S_IMODE((store / "private").stat().st_mode) == 0o700
     assert stat.S_IMODE(content_of(store).stat().st_mode) == 0o600
     assert (store / "private" / ".gitignore").read_text() == "*\n"
-    assert [row["op"] for row in rows(store)] == ["ledger.open", "tool.start", "tool.end"]
+    assert [row["op"] for row in rows(store)] == ["ledger.open", "tool.start", "tool.end", "key"]
     assert their_verify(ledger_of(store), strict=True).ok is True
 
 
@@ -60,7 +53,7 @@ def test_processes_and_forks_make_one_chain(store):
     code = """
         import multiprocessing, sys
         from concurrent.futures import ThreadPoolExecutor
-        from arcaeon_instrument import Recorder, record_tool
+        from arcaeon_instrument import Ledger, Recorder, record_tool
 
         tool = record_tool(lambda n: n, recorder=Recorder("billing", store=sys.argv[1]), name="count")
         work = lambda: [tool(n) for n in range(25)]
@@ -81,7 +74,7 @@ def test_processes_and_forks_make_one_chain(store):
 def test_many_namespaces_need_few_descriptors(store):
     code = """
         import resource, sys
-        from arcaeon_instrument import Recorder, context, record_tool
+        from arcaeon_instrument import Ledger, Recorder, context, record_tool
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         tool = record_tool(lambda: 1, recorder=Recorder("billing", store=sys.argv[1], durability="os"))
@@ -106,17 +99,28 @@ def test_a_torn_row_and_a_torn_envelope_are_no_break(store):
 
 @pytest.mark.parametrize("zeros", [False, True])
 def test_content_that_a_power_cut_took_is_named_once(store, zeros):
-    record(store, 3)
-    whole = content_of(store).read_bytes()
-    content_of(store).write_bytes(whole[:-20] + b"\0" * 20 * zeros)
+    record(store)
+    run_python(
+        "import os, arcaeon_instrument as a; a.record_tool(id, recorder=a.Recorder('billing'))(1); os._exit(0)"
+    )
+    last = rows(store)[-1]["artefact"]["digest"]
+    content_of(store).write_bytes(content_of(store).read_bytes()[:-20] + b"\0" * 20 * zeros)
     assert verdict(store).verified_scope == "bounded_content_missing"
     record(store)
     record(store)
     (report,) = reports(store)
     assert report.verdict.ok is True and report.findings.content["lost"] == 1
-    assert [row["lost"] for row in rows(store) if row["op"] == "recovered"] == [
-        [rows(store)[6]["artefact"]["digest"]]
-    ]
+    assert [row["lost"] for row in rows(store) if row["op"] == "recovered"] == [[last]]
+    assert verdict(store, strict=True).ok is False
+
+
+def test_no_crash_excuses_the_loss_of_signed_content(store):
+    record(store, 3)
+    digests = [row["artefact"]["digest"] for row in rows(store) if "artefact" in row]
+    content_of(store).write_bytes(b"")
+    record(store)
+    Ledger(ledger_of(store)).append({"op": "recovered", "reason": "content_lost", "lost": digests})
+    assert verdict(store).verified_scope == "bounded_content_missing"
 
 
 def test_deleted_content_is_missing_and_never_taken_for_altered_or_lost(store):
@@ -154,10 +158,11 @@ def test_an_edited_row_never_stops_the_agent(store):
     record(store)
     ledger_of(store).write_bytes(ledger_of(store).read_bytes().replace(b'"ok"', b'"error"'))
     record(store)
-    assert (verdict(store).first_break, verdict(store).breaks, verdict(store).rows) == (
+    old, new = reports(store)
+    assert (old.verdict.first_break, new.verdict.ok, new.findings.calls) == (
         "line 3: chain mismatch",
+        True,
         1,
-        5,
     )
 
 

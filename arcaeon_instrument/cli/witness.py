@@ -1,0 +1,87 @@
+"""`witness`: running a witness server."""
+
+import socket
+import sys
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from arcaeon_instrument.cli.output import json_option, print_json, say
+from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument.servers.witness import access
+from arcaeon_instrument.servers.witness.database import Database
+
+_folder_option = click.option(
+    "--folder",
+    type=click.Path(path_type=Path, file_okay=False),
+    default="witness",
+    envvar="ARCAEON_WITNESS_FOLDER",
+    show_default=True,
+    help="Where the witness keeps its key and what it has seen.",
+)
+
+
+@click.group()
+def witness() -> None:
+    """Run a witness, on a machine that the agent's operators do not control."""
+
+
+@witness.command()
+@click.argument("namespaces", nargs=-1, required=True)
+@click.option("--read-only", is_flag=True, help="For an auditor: it can ask, but not publish.")
+@click.option("--name", help="The name in this witness's cosignatures, if it is being made now.")
+@_folder_option
+def add_key(namespaces: tuple[str, ...], read_only: bool, name: str | None, folder: Path) -> None:
+    """Print a new bearer key for NAMESPACES, such as billing or 'tenant-*'. The first makes the witness."""
+    scopes = access.checked_scopes(namespaces)
+    with closing(Database(folder, create=True, name=name)) as database:
+        say(access.add_key(database, scopes, writes=not read_only))
+
+
+@witness.command()
+@_folder_option
+@json_option
+def keys(folder: Path, as_json: bool) -> None:
+    """List the bearer keys, by id."""
+    with closing(Database(folder)) as database:
+        for grant in access.grants(database):
+            may = "publishes and asks" if grant.writes else "asks"
+            print_json(grant._asdict()) if as_json else say(f"{grant.id}  {may}: {' '.join(grant.scopes)}")
+
+
+@witness.command()
+@click.argument("key_id", metavar="ID")
+@_folder_option
+def revoke(key_id: str, folder: Path) -> None:
+    """Withdraw a bearer key, at once."""
+    with closing(Database(folder)) as database:
+        access.revoke_key(database, key_id)
+    say(f"The key {key_id} is revoked.")
+
+
+@witness.command()
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="For any other, put a TLS proxy in front."
+)
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=7380, show_default=True, help="0 takes a free one."
+)
+@_folder_option
+def serve(host: str, port: int, folder: Path) -> None:
+    """Cosign checkpoints and keep pins."""
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise InvalidInputError("the server needs an extra: pip install 'arcaeon-instrument[server]'")
+    from arcaeon_instrument.servers.witness import app
+
+    with closing(Database(folder)) as database, _listen(host, port) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        say(f"Listening on {url}")
+        say(f"For a trust policy: witness main {database.signer.key} {url}")
+        sys.stdout.flush()
+        app.serve(database, listener)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

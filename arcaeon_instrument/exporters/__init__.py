@@ -1,0 +1,1 @@
+"""Periodic work on a recorder's ledgers, in the shape of OpenTelemetry exporters."""

@@ -1,0 +1,47 @@
+"""The lines of a `.checkpoints` file."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from hashlib import sha256
+
+import msgspec
+
+from arcaeon_instrument.ledger.lines import without_bom
+
+TAIL_BYTES = 256
+
+
+class CheckpointRecord(msgspec.Struct, omit_defaults=True):
+    """Only `checkpoint`, a signed note, is evidence. The rest lets a writer see damage without the tree."""
+
+    ts: str
+    checkpoint: str
+    vkey: str
+    length: int  # of the ledger, in bytes
+    tail: str  # the digest of its last bytes
+    cosigned: bool = False  # an earlier checkpoint again, with witnesses' signatures
+
+    def line(self) -> bytes:
+        return msgspec.json.encode(self) + b"\n"
+
+
+_decode = msgspec.json.Decoder(CheckpointRecord).decode
+
+
+def tail_digest(last_bytes: bytes) -> str:
+    return sha256(last_bytes).hexdigest()[:32]
+
+
+def parse_record(line: bytes) -> CheckpointRecord | None:
+    with suppress(ValueError, RecursionError, msgspec.MsgspecError):
+        return _decode(without_bom(line))
+    return None
+
+
+def records_in(lines: Iterable[bytes]) -> Iterator[CheckpointRecord]:
+    """Passes over what is not a record. The verifier reports that."""
+    return (record for line in lines if (record := parse_record(line)))
+
+
+def newest_signed(lines_backward: Iterable[bytes]) -> CheckpointRecord | None:
+    return next((record for record in records_in(lines_backward) if not record.cosigned), None)

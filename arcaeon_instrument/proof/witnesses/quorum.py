@@ -1,0 +1,64 @@
+"""Any C2SP witnesses, as a trust policy lists them."""
+
+import logging
+import os
+from collections.abc import Callable
+
+from arcaeon_instrument.errors import InvalidInputError, WitnessError, WitnessRefusedError
+from arcaeon_instrument.proof.notes import Note, Signature
+from arcaeon_instrument.proof.trust import Policy
+from arcaeon_instrument.proof.witnesses.c2sp import Cosigner
+from arcaeon_instrument.proof.witnesses.connection import Connection
+from arcaeon_instrument.proof.witnesses.protocol import Offer, Statement
+
+logger = logging.getLogger("arcaeon_instrument")
+
+
+class WitnessQuorum:
+    """Publishing succeeds when the policy's quorum has cosigned, and no witness has objected."""
+
+    def __init__(self, policy: str | os.PathLike[str]) -> None:
+        self.label = os.fspath(policy)
+        self.policy = Policy.read(policy)
+        self._members = {
+            name: Cosigner(Connection(url), key) for name, (key, url) in self.policy.witnesses.items() if url
+        }
+        if not self.policy.is_met_by(self._members):
+            raise InvalidInputError(f"{self.label} needs a quorum of witnesses that have URLs")
+
+    def publish(self, offer: Offer) -> list[Signature]:
+        signatures: dict[str, Signature] = {}
+        failures, objections = [], []
+        for name, member in self._members.items():
+            try:
+                signatures[name] = member.cosign(offer)
+            except WitnessRefusedError as error:
+                objections.append(f"{name}: {error}")
+            except WitnessError as error:
+                failures.append(f"{name}: {error}")
+        if objections:
+            raise WitnessRefusedError("; ".join(objections))
+        self._require_quorum(list(signatures), failures)
+        return list(signatures.values())
+
+    def ask(
+        self, namespaces: dict[str, list[str]], held: Callable[[str, int | None], Note | None]
+    ) -> list[Statement]:
+        statements: list[Statement] = []
+        answered, failures = [], []
+        for name, member in self._members.items():
+            try:
+                for ledger in (ledger for ledgers in namespaces.values() for ledger in ledgers):
+                    statements += filter(None, [member.statement(name, ledger, held)])
+                answered.append(name)
+            except WitnessError as error:
+                failures.append(f"{name}: {error}")
+        if not any(statement.objection for statement in statements):
+            self._require_quorum(answered, failures)
+        return statements
+
+    def _require_quorum(self, names: list[str], failures: list[str]) -> None:
+        if not self.policy.is_met_by(names):
+            raise WitnessError(f"too few witnesses answered ({'; '.join(failures)})")
+        if failures:
+            logger.info("The quorum of %s was met without %s", self.label, "; ".join(failures))

@@ -1,0 +1,1 @@
+"""Servers. They need the `server` extra."""

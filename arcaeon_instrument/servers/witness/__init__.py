@@ -1,0 +1,1 @@
+"""The witness server. It holds fingerprints only."""

@@ -1,0 +1,149 @@
+import threading
+
+import pytest
+from helpers import eventually, reports, respond, rows, run_python, verdict, web_server
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
+from readings import reading
+
+from arcaeon_instrument import (
+    HostedWitness,
+    LedgerSpanProcessor,
+    Recorder,
+    WitnessExporter,
+    WitnessStore,
+    context,
+    record_tool,
+)
+from arcaeon_instrument.cli.main import commands
+
+NEVER = 10**6
+
+
+@pytest.fixture
+def pins():
+    return WitnessStore("pins.jsonl")
+
+
+@pytest.fixture
+def exporting(recorder):
+    started = []
+    yield (
+        lambda *given, **options: started.append(WitnessExporter(recorder, *given, **options)) or started[-1]
+    )
+    for exporter in started:
+        exporter.shutdown()
+
+
+def pinned(pins, name="billing"):
+    return (pins.latest(name) or {}).get("rows", 0)
+
+
+def test_it_publishes_on_its_clock_while_idle_too(store, recorder, pins, exporting):
+    exporter = exporting(pins, every_seconds=0.02)
+    assert exporter.force_flush() and not store.exists()
+    record_tool(id, recorder=recorder)(1)
+    eventually(lambda: [pin["rows"] for pin in pins.history("billing")].count(4) >= 3)
+
+
+def test_it_publishes_after_so_many_rows_and_at_shutdown(store, recorder, pins, exporting):
+    exporter, tool = exporting(pins, every_seconds=NEVER, every_rows=10), record_tool(id, recorder=recorder)
+    tool(1)
+    assert exporter.force_flush() and pinned(pins) == 4
+    for number in range(5):
+        tool(number)
+    eventually(lambda: pinned(pins) == 14)
+    with context(namespace="tenant"):
+        tool(1)
+    tool(1)
+    exporter.shutdown()
+    assert (pinned(pins), pinned(pins, "tenant")) == (16, 4) and not exporter.force_flush()
+
+
+def test_the_last_rows_of_a_rotated_generation_are_published(store, recorder, pins, exporting):
+    exporter = exporting(pins, every_seconds=NEVER)
+    record_tool(id, recorder=recorder)(1)
+    commands.main(["rotate"], standalone_mode=False)
+    assert exporter.force_flush() and verdict(store, witnesses=[pins], require={"witnessed"})
+
+
+def test_inside_a_batch_span_processor(store, witness, namespace):
+    recorder, provider = Recorder(namespace, store=store), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(LedgerSpanProcessor(recorder))
+    provider.add_span_processor(BatchSpanProcessor(WitnessExporter(recorder, witness.url)))
+    provider.get_tracer("test").start_span("execute_tool search").end()
+    provider.shutdown()
+    assert verdict(store, witnesses=[HostedWitness(witness.url)], require={"witnessed"}).rows == 4
+
+
+def test_instrument_publishes_from_forks_and_at_exit(store, witness, namespace):
+    code = """
+        import multiprocessing, os, sys, time
+        from arcaeon_instrument import HostedWitness, context, instrument, record_tool
+
+        namespace, url = sys.argv[1:]
+        instrument(namespace, witness=url)
+        tool = record_tool(id)
+
+        def work(number):
+            with context(namespace=f"{namespace}-{number}"):
+                tool(1), time.sleep(0.3), tool(2)
+
+        tool(0)
+        children = [multiprocessing.get_context("fork").Process(target=work, args=[n]) for n in range(3)]
+        [child.start() for child in children], [child.join() for child in children]
+        tool(3)
+    """
+    run_python(code, namespace, witness.url)
+    found = reports(store, witnesses=[HostedWitness(witness.url)], require={"witnessed"})
+    assert [(report.verdict.ok, report.findings.calls) for report in found] == [(True, 2)] * 4
+
+
+def test_a_witness_that_hangs_holds_up_no_call_and_is_caught_up_with_later(
+    store, recorder, exporting, monkeypatch
+):
+    monkeypatch.setattr("arcaeon_instrument.exporters.periodic.SHUTDOWN_SECONDS", 0.05)
+    asked, released, reader = threading.Event(), threading.Event(), InMemoryMetricReader()
+    tool = record_tool(id, recorder=recorder)
+
+    def hang(request):
+        asked.set(), released.wait(30), respond(request, b"", 503)
+
+    with web_server(hang) as url:
+        exporter = exporting(
+            url, every_seconds=0.01, meter_provider=MeterProvider([reader], shutdown_on_exit=False)
+        )
+        tool(0)
+        assert asked.wait(20)
+        for number in range(4):
+            tool(number)
+        recorder.flush()
+        assert exporter.export([]) is SpanExportResult.SUCCESS and not exporter.force_flush(10)
+        assert reports(store)[0].custody.signed_through == len(rows(store))
+        assert (
+            reading(reader, "arcaeon.unwitnessed_rows") == 10
+            and reading(reader, "arcaeon.cosignature_age") > 0
+        )
+        released.set()
+        eventually(lambda: exporter.export([]) is SpanExportResult.FAILURE)
+        exporter.shutdown()
+
+
+def test_it_recovers_when_the_witness_does(store, recorder, exporting, tmp_path):
+    (tmp_path / "mount").touch()
+    exporter = exporting(tmp_path / "mount" / "pins.jsonl", every_seconds=0.02)
+    record_tool(id, recorder=recorder)(1)
+    assert not exporter.force_flush()
+    (tmp_path / "mount").unlink()
+    eventually(lambda: pinned(WitnessStore(tmp_path / "mount" / "pins.jsonl")) == 4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"witness": []}, {"witness": 7}, {"witness": "ftp://x"}, {"witness": "a.jsonl", "every_rows": 0}],
+)
+def test_wrong_settings_are_refused_at_once(recorder, options):
+    with pytest.raises(ValueError, match="witness"):
+        WitnessExporter(recorder, **options)
