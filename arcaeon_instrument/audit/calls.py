@@ -9,13 +9,20 @@ from itertools import chain, groupby
 from typing import Any
 
 from arcaeon_instrument.audit.envelopes import Envelope, opened
+from arcaeon_instrument.audit.evidence import Claim
+from arcaeon_instrument.audit.report import MISSING
+from arcaeon_instrument.audit.tree_check import TreeCheck
 from arcaeon_instrument.audit.verifier import ledgers_of
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import UNKNOWN_TOOL
+from arcaeon_instrument.ledger.lines import split_lines
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.subjects import pseudonym
 from arcaeon_instrument.ledger.walk import ChainWalk
+from arcaeon_instrument.proof.checkpoints import Checkpoint
+from arcaeon_instrument.proof.notary import newest_record
+from arcaeon_instrument.proof.notes import BadNote
 from arcaeon_instrument.store.protocol import Content, Store
 
 _MOST_WAITING = 5000  # past this, an unfinished call gives up its place in the order
@@ -40,6 +47,7 @@ class CallLog:
     store: Store
     wanted: Filter
     breaks: list[str] = field(default_factory=list)
+    missing_content: int = 0
     _pseudonym: str | None = None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -57,21 +65,39 @@ class CallLog:
 
     def _calls(self, namespace: str, names: list[LedgerName]) -> Iterator[dict[str, Any]]:
         with self.store.content(namespace) as content:
-            for start, end in _paired(row for name in names for row in self._rows(name)):
+            for start, end in _paired(self._rows(names)):
                 if self._may_match(start, end):
                     call = _call(namespace, start, end, self._open(content, start), self._open(content, end))
                     if self.wanted.tool in (None, call["tool"]):
                         yield call
 
-    def _rows(self, name: LedgerName) -> Iterator[Row]:
-        try:
-            with self.store.snapshot(name) as snapshot:
-                walk = ChainWalk(snapshot.chunks)
-                yield from walk
-                if first_break := walk.result().first_break:
-                    self.breaks.append(f"{name}: {first_break}")
-        except OSError as error:
-            self.breaks.append(f"{name}: unreadable: {error}")
+    def _rows(self, names: list[LedgerName]) -> Iterator[Row]:
+        missing, retired = [], 0
+        for name in names:
+            try:
+                for row in self._checked_rows(name):
+                    if row.get("op") == "retired" and type(row.get("generation")) is int:
+                        retired = max(retired, row["generation"])
+                    yield row
+            except FileNotFoundError:
+                missing.append(name)
+            except (OSError, BadNote) as error:
+                self.breaks.append(f"{name}: unreadable: {error}")
+        self.breaks += (f"{name}: {MISSING}" for name in missing if name.generation > retired)
+
+    def _checked_rows(self, name: LedgerName) -> Iterator[Row]:
+        """Against the chain and the newest checkpoint. Whose that is, is for `verify` to say."""
+        signed = (
+            [Checkpoint.in_note(record.checkpoint)] if (record := newest_record(self.store, name)) else []
+        )
+        tree = TreeCheck([Claim(size, root, "its checkpoint") for _, size, root in signed])
+        with self.store.snapshot(name) as snapshot:
+            walk = ChainWalk(snapshot.chunks)
+            for lines in split_lines(snapshot.chunks()):
+                yield from walk.over(lines)
+                tree.take(lines)
+        if fault := walk.first_break or next(iter(tree.faults()), None) or (not walk.line and "it is empty"):
+            self.breaks.append(f"{name}: {fault}")
 
     def _may_match(self, start: Row, end: Row) -> bool:
         wanted = self.wanted
@@ -86,6 +112,7 @@ class CallLog:
         state, envelope = opened(content, row)
         if state == "altered" and len(self.breaks) < 100:
             self.breaks.append(f"the content of call {row['call']} has been altered, and is not shown")
+        self.missing_content += state == "missing"
         return envelope
 
 

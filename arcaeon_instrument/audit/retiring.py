@@ -18,11 +18,15 @@ def retirable(store: Store, last: LedgerName) -> dict[LedgerName, bool]:
             f"{newest} is the generation in use; `rotate` first, and retire only earlier ones"
         )
     reports = Verifier(namespace=last.namespace).store(store)
+    if any(report.is_missing and (LedgerName.parse(report.name) or last) > last for report in reports):
+        raise InvalidInputError(
+            f"a generation after {last} is missing, so its content cannot be told apart; retire it too"
+        )
     named = ((LedgerName.parse(report.name), report) for report in reports if "retired" not in report.bounds)
     return {name: report.verdict.ok is False for name, report in named if name and name <= last}
 
 
-def retire(store: Store, generations: dict[LedgerName, bool]) -> None:
+def retire(store: Store, last: LedgerName, generations: dict[LedgerName, bool]) -> None:
     """The record is signed before anything is removed, and says which generations were broken."""
     rows = []
     for name, broken in generations.items():
@@ -31,10 +35,10 @@ def retire(store: Store, generations: dict[LedgerName, bool]) -> None:
         rows.append(
             {"op": "retired", "generation": name.generation, "checkpoint": checkpoint, "broken": broken}
         )
-    last = max(generations)
     with closing(store.writer(last.namespace)) as writer:
         notary = Notary(store, writer)
         notary.require_key()
-        writer.append([Entry(row) for row in rows])
+        if rows:
+            writer.append([Entry(row) for row in rows])
         notary.checkpoint()
     store.remove_through(last)

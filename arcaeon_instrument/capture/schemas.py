@@ -1,31 +1,54 @@
-"""The hash of a LangChain tool's argument schema: the one that the model is shown."""
+"""A LangChain tool's argument schema: the one that the model is shown."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from arcaeon_instrument.ledger.authority import schema_hash
 
 _MOST_CACHED = 4096
-_hashes: dict[tuple[object, ...], str | None] = {}
 
 
-def hash_of_tool_schema(tool: Any) -> str | None:
-    """None if the tool has no schema that JSON can express."""
+class Schema(NamedTuple):
+    hash: str | None = None  # None if JSON cannot express it
+    first_parameter: str | None = None
+    secret_names: frozenset[str] = frozenset()  # those declared as passwords, as `SecretStr` is
+
+
+_schemas: dict[tuple[object, ...], Schema] = {}
+
+
+def schema_of(tool: Any) -> Schema:
     if isinstance(tool.args_schema, dict):  # it may be changed in place
-        return _compute(tool)
+        return _read(tool)
     key = (tool.args_schema, type(tool), tool.name, tool.description)
-    if (hashed := _hashes.get(key, "")) != "":
-        return hashed
-    if len(_hashes) >= _MOST_CACHED:
-        _hashes.clear()
-    hashed = _hashes[key] = _compute(tool)
-    return hashed
+    if (schema := _schemas.get(key)) is None:
+        if len(_schemas) >= _MOST_CACHED:
+            _schemas.clear()
+        schema = _schemas[key] = _read(tool)
+    return schema
 
 
-def _compute(tool: Any) -> str | None:
+def _read(tool: Any) -> Schema:
     try:
         schema = tool.tool_call_schema
         if not isinstance(schema, dict):
             schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema.schema()
-        return schema_hash(schema)
+        first = next(iter(schema.get("properties", ())), None)
+        return Schema(schema_hash(schema), first, frozenset(_passwords(schema, "")))
     except Exception:
-        return None
+        return Schema()
+
+
+def _passwords(part: Any, name: str) -> Iterator[str]:
+    if isinstance(part, list):
+        for each in part:
+            yield from _passwords(each, name)
+    elif isinstance(part, dict):
+        if part.get("format") == "password":
+            yield name
+        for key, inner in part.items():
+            if key == "properties" and isinstance(inner, dict):
+                for member, described in inner.items():
+                    yield from _passwords(described, member)
+            elif isinstance(inner, dict | list):
+                yield from _passwords(inner, name)

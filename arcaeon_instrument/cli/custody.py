@@ -133,9 +133,10 @@ def rotate(namespace: str | None, store: str | None, as_json: bool) -> None:
 def retire(namespace: str, through: int, dry_run: bool, store: str | None, as_json: bool) -> None:
     """Delete the oldest generations of NAMESPACE with their content, and record that in the ledger."""
     opened = open_store(store)
-    generations = retiring.retirable(opened, LedgerName(checked_namespace(namespace), through))
-    if generations and not dry_run:
-        retiring.retire(opened, generations)
+    last = LedgerName(checked_namespace(namespace), through)
+    generations = retiring.retirable(opened, last)
+    if not dry_run:
+        retiring.retire(opened, last, generations)
     for name, broken in generations.items():
         said = f"{name} {'would be' if dry_run else 'is'} retired{'. It was broken' if broken else ''}."
         print_json({"ledger": str(name), "broken": broken, "removed": not dry_run}) if as_json else say(said)

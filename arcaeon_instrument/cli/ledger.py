@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -34,9 +34,12 @@ def head(ledger: Path | None, store: str | None, as_json: bool) -> int:
             heads[str(ledger)] = ledger_file.head_of(snapshot)
     else:
         opened = open_store(store)
-        for name in ledgers_of(opened):
+        for name in {name.namespace: name for name in ledgers_of(opened)}.values():
             with opened.snapshot(name) as snapshot:
-                heads[str(name)] = ledger_file.head_of(snapshot)
+                found = ledger_file.head_of(snapshot)
+            heads[str(name)] = (
+                found if found.rows else replace(found, ok=False, first_break="it has been emptied")
+            )
     for label, found in heads.items():
         if as_json:
             print_json({"ledger": label, **asdict(found)})

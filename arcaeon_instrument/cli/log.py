@@ -6,7 +6,7 @@ from typing import get_args
 import click
 
 from arcaeon_instrument.audit.calls import DETAILS, CallLog, Filter
-from arcaeon_instrument.cli.output import FAILED, complain, json_option, print_json, store_option
+from arcaeon_instrument.cli.output import FAILED, complain, counted, json_option, print_json, store_option
 from arcaeon_instrument.ledger.entries import Status
 from arcaeon_instrument.store.folder import open_store
 
@@ -43,6 +43,11 @@ def log(
         from arcaeon_instrument.cli.table import print_calls  # rich is slow to import
 
         print_calls(calls)
+    if calls.missing_content:
+        click.echo(
+            f"Warning: {counted(calls.missing_content, 'envelope')} missing, so some values show as absent.",
+            err=True,
+        )
     for broken in calls.breaks:
         complain(f"this record is broken: {broken}")
     return FAILED if calls.breaks else 0

@@ -23,6 +23,7 @@ from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.proof.notes import BadNote
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.store.protocol import Store
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -125,7 +126,7 @@ class VerificationExporter(PeriodicExporter):
                     if check.first_fault:
                         break
                     yield work
-                if check.report.is_missing:
+                if check.report.is_missing or (check.first_fault and not _exists(store, name)):
                     self._report_missing(channels[name.namespace], name)
                 elif check.first_fault and not check.first_fault.startswith("unreadable"):
                     self._report(channels[name.namespace], name, check.first_fault)
@@ -151,3 +152,11 @@ class VerificationExporter(PeriodicExporter):
                 self._on_break(found)
         except Exception as error:
             logger.error("on_break raised %r", error)
+
+
+def _exists(store: Store, name: LedgerName) -> bool:
+    try:
+        with store.snapshot(name):
+            return True
+    except FileNotFoundError:
+        return False

@@ -25,7 +25,17 @@ class Record(Protocol):
 
 class Execution:
     __slots__ = (
-        *("attachments", "began_ns", "ended_ns", "id", "observers", "owner", "parent", "parent_id"),
+        *(
+            "arguments",
+            "attachments",
+            "began_ns",
+            "ended_ns",
+            "id",
+            "observers",
+            "owner",
+            "parent",
+            "parent_id",
+        ),
         *("records", "scope", "sources", "span_id", "target", "tool", "via"),
     )
 
@@ -45,6 +55,7 @@ class Execution:
         # How later observers recognise it:
         self.observers: set[object] = set()  # each sees it once, so to see it again is to see a new one
         self.target: object = None  # the function or the tool object that is running
+        self.arguments: Any = None
         self.span_id = 0  # the span that describes it
 
     def end(self, outcome: Outcome) -> None:
@@ -53,7 +64,8 @@ class Execution:
             for at, record in enumerate(self.records):
                 self.records[at] = _ended(record.destination)
                 record.end(outcome)
-            self.attachments, self.target, self.owner = [], None, None
+            self.attachments = []
+            self.arguments = self.target = self.owner = None
 
 
 class Ended:

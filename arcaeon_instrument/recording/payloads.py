@@ -20,7 +20,9 @@ def envelope_data(values: dict[str, Any], masker: Masker, *, content: bool) -> b
     if content and _is_small_and_plain(values) and masker.can_pass(encoded := _encode(values)):
         return encoded
     copier = Copier(masker.binary)
-    data = masker.mask(copier.copy_each(values), copier.texts)
+    copies = copier.copy_each(values)
+    masker.remember(copier.secrets, "secret")
+    data = masker.mask(copies, copier.texts)
     if not content:
         return _encode({name: _fingerprint(value)[1] for name, value in data.items()})
     if len(encoded := _encode(data)) > MAX_VALUE_BYTES:

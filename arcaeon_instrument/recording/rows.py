@@ -82,6 +82,7 @@ class Rows:
             values["conversation"] = request.conversation
         if scope.approver:
             values["approver"] = scope.approver
+        self._masker.declared = request.secret_names
         self.hide(request.injected)
         self.concerns(scope.subject)
         data = envelope_data(values, self._masker, content=options.content)

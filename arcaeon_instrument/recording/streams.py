@@ -1,12 +1,18 @@
 """What a generator yielded, in bounded memory."""
 
+from bisect import bisect_right
+from collections import defaultdict
+from itertools import accumulate
 from typing import Any
 
 from arcaeon_instrument.recording.masking.masker import Masker
 from arcaeon_instrument.recording.masking.rules import BUILT_IN
+from arcaeon_instrument.recording.masking.shapes import Found
+from arcaeon_instrument.recording.masking.text import masked
 from arcaeon_instrument.recording.values import Copier
 
 MOST_VALUES = 100_000
+_LONGEST_MEAN_TOKEN = 16
 
 
 class Yielded:
@@ -22,11 +28,25 @@ class Yielded:
         else:
             self._items.append(self._copier.copy(item))
 
-    def result(self) -> Any:
-        items = [*self._items, f"<{self._left_out} more not recorded>"] if self._left_out else self._items
-        pieces = [item.get("text") if type(item) is dict and "bytes" in item else item for item in items]
-        if len(pieces) > 1 and all(type(piece) is str for piece in pieces):
-            text = "".join(map(str, pieces))
-            if not Masker(BUILT_IN).is_clean(text):
-                return text  # a secret may be spread over several pieces, and is found only in the whole
-        return items
+    def result(self) -> list[Any]:
+        items = self._items
+        texts = [item.get("text") if type(item) is dict and "bytes" in item else item for item in items]
+        if len(texts) > 1 and all(type(text) is str for text in texts):
+            for at, text in _without_split_secrets([str(text).encode() for text in texts]).items():
+                items[at] = {**items[at], "text": text} if type(items[at]) is dict else text
+        return [*items, f"<{self._left_out} more not recorded>"] if self._left_out else items
+
+
+def _without_split_secrets(pieces: list[bytes]) -> dict[int, str]:
+    """The pieces that hold part of a secret which shows only in the whole."""
+    whole, starts = b"".join(pieces), [0, *accumulate(map(len, pieces))]
+    # Among lines or records, a name's value ends with its piece. Among a model's tokens it runs on.
+    are_tokens = len(whole) < _LONGEST_MEAN_TOKEN * len(pieces)
+    masker, parts = Masker(BUILT_IN), defaultdict(list)
+    for start, end, kind, _ in masker.finds(whole, named=are_tokens):
+        for at in range(bisect_right(starts, start) - 1, bisect_right(starts, end - 1)):
+            parts[at].append(Found(max(0, start - starts[at]), min(len(pieces[at]), end - starts[at]), kind))
+    return {
+        at: masked(pieces[at], [*found, *masker.finds(pieces[at])]).decode("utf-8", "replace")
+        for at, found in parts.items()
+    }

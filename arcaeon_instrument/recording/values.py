@@ -46,7 +46,7 @@ def error_text(error: BaseException) -> str:
 class Copier:
     """Makes one copy. `mask_binary` cleans bytes, which could not be searched once in base64."""
 
-    __slots__ = ("_ancestors", "_inside_object", "_leave_out", "_mask_binary", "_room", "texts")
+    __slots__ = ("_ancestors", "_inside_object", "_leave_out", "_mask_binary", "_room", "secrets", "texts")
 
     def __init__(
         self,
@@ -59,6 +59,7 @@ class Copier:
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
         self._inside_object = False
+        self.secrets: list[str] = []  # those that came in a type made for them
         self.texts: set[str] = set()  # all that could hold a secret: keys, strings and long numbers
         # Shared references let a small value unfold into a vast one.
         self._room = most_values
@@ -150,6 +151,7 @@ class Copier:
         if isinstance(value, enum.Enum):
             return self.copy(value.value)
         if hasattr(kind, "get_secret_value"):
+            self.secrets += [storable(secret)] if type(secret := value.get_secret_value()) is str else []
             return marker("secret")
         for base, exact in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
             if issubclass(kind, base):

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 
 from arcaeon_instrument.errors import InvalidInputError
-from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.checkpoint_file import locked_checkpoints
 from arcaeon_instrument.store.content import DayFiles
@@ -77,7 +76,7 @@ class FolderStore:
         return self._layout.tree_cache(name)
 
     def remove_through(self, last: LedgerName) -> None:
-        remove_through(self._layout, last, clock.now()[:10])
+        remove_through(self._layout, last)
 
     def signing_seed(self, *, create: bool = False) -> bytes | None:
         return self._layout.signing_seed(create=create)

@@ -1,54 +1,54 @@
 """Removing whole generations, with their content."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import groupby
+from pathlib import Path
 
-from arcaeon_instrument.ledger.entries import Place, place_of_envelope
+from arcaeon_instrument.ledger import clock
+from arcaeon_instrument.ledger.entries import place_of_envelope
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.store import locks
-from arcaeon_instrument.store.files import sync_file, sync_folder
+from arcaeon_instrument.store.files import read_range, sync_file, sync_folder, write_all
 from arcaeon_instrument.store.layout import Layout
 from arcaeon_instrument.store.snapshots import snapshot_of
 
+_BLANKS = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 
-def remove_through(layout: Layout, last: LedgerName, today: str) -> None:
-    """Ledgers go last, so that running this again after a crash finds whatever is left."""
+
+def remove_through(layout: Layout, last: LedgerName) -> None:
+    """Their content is all that comes before later generations', so this can run again after a crash."""
     names = [name for name in layout.listed() if name.namespace == last.namespace]
-    old = [name for name in names if name <= last]
-    kept_from: dict[str, int] = {}  # for each day, where the content of later generations begins
-    for place in _places(layout, (name for name in names if name > last)):
-        kept_from[place.day] = min(place.offset, kept_from.get(place.day, place.offset))
-    for day, places in groupby(_places(layout, old), key=lambda place: place.day):
-        if day in kept_from or day >= today:
-            # A damaged row may point anywhere, so nothing that a later generation binds is touched.
-            limit = kept_from.get(day)
-            _blank(layout, last, day, (p for p in places if limit is None or p.offset + p.length <= limit))
-    for path in layout.days(last.namespace):
-        if path.stem not in kept_from and path.stem < today:
-            path.unlink()
-    for name in old:
+    with locks.locked(locks.lock_path(layout.ledger(last))):  # so that every envelope so far has its row
+        today = clock.now()[:10]
+        old_bytes = {path.stem: path.stat().st_size for path in layout.days(last.namespace)}
+    still_bound = _first_offsets(layout, [name for name in names if name > last])
+    for name in (name for name in names if name <= last):
         checkpoints = layout.checkpoints(name)
-        for path in (layout.tree_cache(name), checkpoints, checkpoints.with_name(f"{checkpoints.name}.lock")):
+        lock = checkpoints.with_name(f"{checkpoints.name}.lock")
+        for path in (layout.ledger(name), checkpoints, lock, layout.tree_cache(name)):
             path.unlink(missing_ok=True)
-        layout.ledger(name).unlink(missing_ok=True)
     sync_folder(layout.ledgers)
+    for day, size in old_bytes.items():
+        if day in still_bound or day >= today:
+            _blank(layout.day(last.namespace, day), min(size, still_bound.get(day, size)))
+        else:
+            layout.day(last.namespace, day).unlink()
 
 
-def _places(layout: Layout, names: Iterable[LedgerName]) -> Iterator[Place]:
+def _first_offsets(layout: Layout, names: list[LedgerName]) -> dict[str, int]:
+    """For each day, where these ledgers' content begins."""
+    first: dict[str, int] = {}
     for name in names:
-        with suppress(FileNotFoundError), snapshot_of(layout.ledger(name)) as snapshot:
-            yield from filter(None, map(place_of_envelope, ChainWalk(snapshot.chunks, strict=True)))
+        with snapshot_of(layout.ledger(name)) as snapshot:
+            for place in filter(None, map(place_of_envelope, ChainWalk(snapshot.chunks, strict=True))):
+                first[place.day] = min(place.offset, first.get(place.day, place.offset))
+    return first
 
 
-def _blank(layout: Layout, name: LedgerName, day: str, places: Iterable[Place]) -> None:
-    with suppress(FileNotFoundError), layout.day(name.namespace, day).open("r+b") as file:
-        with locks.locked(locks.lock_path(layout.ledger(name))):
-            size = file.seek(0, 2)
-        for place in places:
-            if place.offset + place.length <= size:
-                file.seek(place.offset)
-                file.write(b" " * place.length)
-        file.flush()
+def _blank(path: Path, end: int) -> None:
+    with path.open("r+b", buffering=0) as file:
+        at = 0
+        for chunk in read_range(file.fileno(), 0, end):
+            file.seek(at)
+            write_all(file.fileno(), chunk.translate(_BLANKS))
+            at += len(chunk)
         sync_file(file.fileno())

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import pickle
+import weakref
 from typing import Annotated
 
 import pytest
@@ -12,6 +13,7 @@ from helpers import API_KEY, calls, only_call, outline, stored_bytes
 from langchain.tools import ToolRuntime
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg, tool
+from pydantic import SecretStr
 
 from arcaeon_instrument import attach, instrument, record_tool
 
@@ -143,7 +145,7 @@ def test_a_secret_that_is_streamed_in_pieces_is_masked(store):
         yield from ("key ", API_KEY[:12], API_KEY[12:])
 
     list(stream())
-    assert only_call(store)["result"] == "key [masked:api_key]"
+    assert only_call(store)["result"] == ["key ", "[masked:api_key]", "[masked:api_key]"]
 
 
 def test_recursion_is_separate_calls_and_decorating_twice_is_not(store):
@@ -232,3 +234,32 @@ def test_a_decorated_generator_takes_its_call_over_from_the_handler(store, instr
 def test_what_is_not_a_function_is_refused(wrong):
     with pytest.raises(TypeError, match="takes a function"):
         record_tool(wrong)
+
+
+def test_a_namesake_that_a_tool_calls_is_a_call_of_its_own(store, instrumented):
+    @tool("refund")
+    def refund_all() -> None:
+        """Refunds two invoices."""
+        refund("A"), refund("B")
+
+    refund_all.invoke({})
+    assert [call["arguments"] for call in calls(store)] == [{}, {"invoice": "A"}, {"invoice": "B"}]
+
+
+def test_yielded_lines_are_masked_each_and_stay_a_list(store):
+    lines = ["login ok password=Zq7hunterX9 user=bob", API_KEY, "4242424242424242", "Cookie: a=b", "all done"]
+    list(record_tool(lambda: (yield from lines))())
+    kept = only_call(store)["result"]
+    assert kept[0] == "login ok password=[masked:password] user=bob" and kept[-1] == "all done"
+    assert kept[1:3] == ["[masked:api_key]", "[masked:card]"]
+
+
+def test_a_result_that_cannot_even_be_inspected_is_returned(store):
+    dead = weakref.proxy(set())
+    assert record_tool(lambda value: value)(dead) is dead and only_call(store)["status"] == "ok"
+
+
+def test_a_secret_type_is_masked_where_an_error_quotes_it(store):
+    with pytest.raises(ValueError, match="Zq7"):
+        record_tool(lambda word: int(word.get_secret_value()))(SecretStr("Zq7hunterX9"))
+    assert b"Zq7" not in stored_bytes(store)

@@ -13,6 +13,7 @@ from langchain.tools import InjectedState, ToolRuntime
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import InjectedToolArg, StructuredTool, create_retriever_tool, tool
+from pydantic import BaseModel, SecretStr
 
 from arcaeon_instrument import (
     LedgerCallbackHandler,
@@ -160,7 +161,11 @@ def test_text_input_artifacts_and_attachments(store, instrumented):
 
     asyncio.run(search.ainvoke("taxes"))
     call = only_call(store)
-    assert (call["arguments"], call["result"], call["artifact"]) == ("taxes", "one hit", {"hits": [1]})
+    assert (call["arguments"], call["result"], call["artifact"]) == (
+        {"query": "taxes"},
+        "one hit",
+        {"hits": [1]},
+    )
     assert len(call["attachments"]) == 1
 
 
@@ -194,3 +199,22 @@ def test_a_handler_that_is_called_by_hand_still_records(store, recorder):
     handler.on_tool_start({"name": "manual"}, "text", run_id=run_id)
     handler.on_tool_end("result", run_id=run_id)
     assert outline(store) == [("manual", "ok")] and only_call(store)["result"] == "result"
+
+
+def test_what_a_tool_declares_as_secret_is_masked_however_it_is_passed(store, instrumented):
+    class Login(BaseModel):
+        answer: SecretStr | None
+
+    @tool
+    def log_in(password: str) -> None:
+        """Logs in."""
+
+    @tool
+    def unlock(word: SecretStr, login: Login) -> None:
+        """Unlocks."""
+        raise PermissionError(f"{word.get_secret_value()} is wrong")
+
+    log_in.invoke("Zq7hunterX1")
+    with pytest.raises(PermissionError):
+        unlock.invoke({"word": "Zq7hunterX2", "login": {"answer": "Zq7hunterX3"}})
+    assert len(calls(store)) == 2 and b"Zq7hunter" not in stored_bytes(store)

@@ -1,6 +1,7 @@
 """Calls whose callbacks are missing or misleading get their true status."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Annotated
 
@@ -20,7 +21,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from arcaeon_instrument import record_tool
+from arcaeon_instrument import context, record_tool
 
 pytestmark = pytest.mark.usefixtures("instrumented")
 both_modes = pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
@@ -30,6 +31,11 @@ SUM = ("add", {"a": 1, "b": 2})
 
 def reasons(store):
     return sorted((call["tool"], call["status"], call["reason"]) for call in calls(store))
+
+
+def in_a_plain_thread(function, argument):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, argument).result()
 
 
 def graph_of(node):
@@ -178,6 +184,9 @@ def test_a_tool_that_overrides_invoke_is_observed_after(store):
         (lambda args: add.invoke(args), "langchain", None),
         (lambda args: add.func(**args), "langchain", "after"),
         (lambda args: record_tool(add.func)(**args), "decorator", None),
+        (lambda args: record_tool(add.func, name="do_add")(**args), "decorator", None),
+        (lambda args: in_a_plain_thread(add.invoke, args), "langchain", None),
+        (lambda args: (graph_of(lambda _: {}).invoke(HELLO), add.func(**args)), "langchain", "after"),
     ],
 )
 def test_a_hand_written_tool_node_records_each_call_once(store, mode, execute, via, observed):
@@ -307,3 +316,12 @@ def test_a_call_cancelled_while_another_handler_is_awaited_did_not_run(store):
 
     asyncio.run(main())
     assert outline(store) == [("act", "not_run")]
+
+
+def test_a_request_that_runs_in_a_nodes_own_thread_keeps_its_subject(store):
+    def step(state):
+        return {"messages": [in_a_plain_thread(add.invoke, state["messages"][-1].tool_calls[0])]}
+
+    with context(subject="customer-812"):
+        drive(graph_of(step), value={"messages": [asks(SUM)]})
+    assert (only_call(store)["subject"], only_call(store)["observed"]) == ("customer-812", None)

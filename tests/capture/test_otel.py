@@ -193,3 +193,18 @@ def test_instrument_joins_the_global_provider_whenever_it_is_set(store, provider
     """
     run_python(code, provider_first, status=-signal.SIGKILL)
     assert outline(store) == [("first", "ok"), ("killed", "unfinished")]
+
+
+def test_span_attributes_reach_decorated_calls_and_the_innermost_wins(store, recorder, provider):
+    lookup = record_tool(lambda: 1, recorder=recorder, name="lookup")
+    request = provider.get_tracer("test").start_as_current_span(
+        "request", attributes={"arcaeon.namespace": "tenant"}
+    )
+    with context(subject="outer"), request, tool_span(provider, "lookup", **{"arcaeon.subject": "span"}):
+        lookup()
+        with context(subject="inner"):
+            lookup()
+    assert [(call["namespace"], call["subject"]) for call in calls(store)] == [
+        ("tenant", "span"),
+        ("tenant", "inner"),
+    ]

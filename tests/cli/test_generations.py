@@ -19,7 +19,10 @@ def test_a_call_may_span_a_rotation(store, recorder):
 
 def test_writers_lose_nothing_to_rotations_and_add_nothing_to_a_closed_generation(store):
     record(store)
-    code = "import arcaeon_instrument as a; t = a.record_tool(id, recorder=a.Recorder('billing')); [t(n) for n in range(900)]"
+    code = """
+        from arcaeon_instrument import Recorder, record_tool
+        list(map(record_tool(id, recorder=Recorder("billing")), range(900)))
+    """
     writers = [start_python(code) for _ in range(2)]
     assert [cli("rotate").returncode for _ in range(4)] == [0] * 4
     assert [writer.communicate()[1] for writer in writers] == ["", ""]

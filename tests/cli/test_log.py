@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import tampering
 from helpers import calls, cli, content_of, ledger_of
 
 from arcaeon_instrument import Recorder, context, record_tool
@@ -69,3 +70,12 @@ def test_a_reader_that_leaves_early_causes_no_complaint():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_a_reminted_or_emptied_ledger_and_missing_content_are_reported(store):
+    content_of(store).unlink()
+    assert "2 envelopes missing" in cli("log").stderr
+    tampering.remint(store, "billing")
+    assert "rewritten" in cli("log").stderr
+    ledger_of(store).write_bytes(b"")
+    assert cli("log").returncode == cli("head").returncode == cli("verify", ledger_of(store)).returncode == 1

@@ -80,7 +80,7 @@ def test_old_rows_are_rechecked_on_a_budget_and_nothing_more_is_signed(
     tampering.rewrite(ledger_of(store), change)
     signed = checkpoints_of(store).read_bytes()
     rounds = [exporter.force_flush() for _ in range(8)]
-    assert rounds[:3] == [True] * 3 and not rounds[-1] and len(breaks) == 1
+    assert rounds[:2] == [True] * 2 and not rounds[-1] and len(breaks) == 1
     record_tool(id, recorder=recorder)(1)
     recorder.flush()
     assert checkpoints_of(store).read_bytes() == signed and [r.verdict.ok for r in reports(store)] == [

@@ -101,7 +101,7 @@ def test_a_torn_row_and_a_torn_envelope_are_no_break(store):
 def test_content_that_a_power_cut_took_is_named_once(store, zeros):
     record(store)
     run_python(
-        "import os, arcaeon_instrument as a; a.record_tool(id, recorder=a.Recorder('billing'))(1); os._exit(0)"
+        "import os, arcaeon_instrument as a; a.instrument('billing'); a.record_tool(id)(1); os._exit(0)"
     )
     last = rows(store)[-1]["artefact"]["digest"]
     content_of(store).write_bytes(content_of(store).read_bytes()[:-20] + b"\0" * 20 * zeros)

@@ -1,8 +1,8 @@
 """Running a tool's body inside its call: a function, a coroutine, or a generator of either kind."""
 
-import inspect
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from arcaeon_instrument.recording.events import Outcome, outcome_of
@@ -34,9 +34,9 @@ class Body:
         self._admit()
         with self:
             result = function(*args, **kwargs)
-        if inspect.iscoroutine(result):
+        if type(result) is CoroutineType:
             return self._later(self.wait(lambda: result))
-        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        if type(result) in (GeneratorType, AsyncGeneratorType):
             return self.iterate(result)
         self._end(Outcome("ok", result))
         return result
@@ -52,7 +52,7 @@ class Body:
         """Its body runs after its caller has returned, so the call is this one's to end."""
         self._execution.owner = self
         return self._later(
-            self._steps(generator) if inspect.isgenerator(generator) else self._async_steps(generator)
+            self._steps(generator) if type(generator) is GeneratorType else self._async_steps(generator)
         )
 
     def _later(self, work: Any) -> Any:

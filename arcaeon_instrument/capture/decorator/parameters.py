@@ -58,9 +58,7 @@ class Parameters:
             arguments[self._rest] = args[len(self._positional) :]
         arguments.update(kwargs)
         hidden = [
-            name
-            for name, value in arguments.items()
-            if name in self._injected or _is_host_type(value.__class__)
+            name for name, value in arguments.items() if name in self._injected or _is_host_value(value)
         ]
         injected = {name: arguments.pop(name) for name in hidden}
         injected.pop("tool_call_id", None)
@@ -105,6 +103,11 @@ def _type_arguments(annotation: Any) -> list[Any]:
     return [
         part for part in typing.get_args(annotation) if not isinstance(part, str)
     ]  # text is a description
+
+
+def _is_host_value(value: object) -> bool:
+    kind: type = type(value)  # not `__class__`, which a proxy may refuse
+    return _is_host_type(kind)
 
 
 @lru_cache(maxsize=1024)

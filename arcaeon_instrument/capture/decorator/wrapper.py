@@ -12,8 +12,9 @@ import wrapt
 from arcaeon_instrument.capture.claims import claims
 from arcaeon_instrument.capture.decorator.bodies import Body
 from arcaeon_instrument.capture.decorator.parameters import Parameters
-from arcaeon_instrument.capture.schemas import hash_of_tool_schema
+from arcaeon_instrument.capture.schemas import schema_of
 from arcaeon_instrument.capture.starts import start_execution
+from arcaeon_instrument.capture.tallies import are_equal
 from arcaeon_instrument.errors import InvalidTypeError
 from arcaeon_instrument.recording.default import default_recorder
 from arcaeon_instrument.recording.events import Request
@@ -107,23 +108,30 @@ class _Observer:
             request = Request(self._name, "decorator", arguments, parameters.schema_hash, injected=injected)
         else:
             name = self._given_name or tool.name
-            request = Request(name, "decorator", arguments, hash_of_tool_schema(tool), injected=injected)
+            request = Request(name, "decorator", arguments, schema_of(tool).hash, injected=injected)
         execution = enclosing()
-        if execution is None or not self._is_body_of(execution, request.tool, tool):
+        if execution is None or not self._is_body_of(execution, request, tool):
             execution = start_execution(request, execution)
         execution.observers.add(self)
         execution.target = execution.target or (self._innermost if tool is None else tool)
         return Body(execution, (self._recorder or default_recorder()).before(execution, request))
 
-    def _is_body_of(self, execution: Execution, name: str, tool: Any) -> bool:
+    def _is_body_of(self, execution: Execution, request: Request, tool: Any) -> bool:
         """Whether this invocation is the running call itself, as another observer saw it."""
         if self in execution.observers:
             return False  # a retry, or recursion
         target = execution.target
         if target is not None and (target is self._innermost or target is tool):
             return True
-        if execution.via != "decorator" and not execution.observers and execution.tool == name:
-            return True
+        if target is None:  # a span, or a handler that could not see its tool, gives only a name
+            return execution.tool == request.tool
+        if (
+            execution.tool == request.tool
+            and execution.via != "decorator"
+            and not execution.observers
+            and are_equal(execution.arguments, request.arguments)
+        ):
+            return True  # the tool only passes its call on
         bodies = (
             (getattr(target, attribute, None) for attribute in _TOOL_BODIES)
             if _is_langchain_tool(target)

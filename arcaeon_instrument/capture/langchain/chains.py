@@ -6,9 +6,9 @@ from typing import Any
 from uuid import UUID
 
 from arcaeon_instrument.capture.langchain.running import RunningTool
-from arcaeon_instrument.capture.starts import Tally
+from arcaeon_instrument.capture.tallies import Asked, Tally
 from arcaeon_instrument.recording.recorder import Recorder
-from arcaeon_instrument.recording.scope import current_scope
+from arcaeon_instrument.recording.scope import Scope, current_scope
 
 MOST_CHAINS = 100_000  # a model call that is cancelled never reports its end
 
@@ -16,32 +16,21 @@ MOST_CHAINS = 100_000  # a model call that is cancelled never reports its end
 class Node:
     """A step of a graph, with the model's requests that were unanswered when it began."""
 
-    def __init__(self, name: str, requests: dict[str, Mapping[str, Any]]) -> None:
+    def __init__(self, name: str, requests: dict[str, Asked], scope: Scope) -> None:
         self.name = name
-        self.requests = requests
-        self.tally = Tally()
-        self.runs_a_graph = False
+        self.tally = Tally(requests, scope)
+        self.unserved: list[Asked] = []  # known once it has ended
+        self.left_to_subgraphs: set[str] = set()  # ids that their own nodes account for
 
 
 class Chain:
-    __slots__ = (
-        "ambient",
-        "graph",
-        "metadata",
-        "models",
-        "node",
-        "offered",
-        "own_node",
-        "recorders",
-        "tools",
-    )
-
     def __init__(self, parent: "Chain | None", metadata: Mapping[str, Any] | None) -> None:
         self.metadata = metadata or {}
         self.ambient = current_scope()
         self.recorders: list[Recorder] = []
         self.tools: list[RunningTool] = []
         self.graph: Any = parent.graph if parent else None
+        self.is_graph = False
         self.node: Node | None = parent.node if parent else None
         self.own_node: Node | None = None
         # Shared by everything under one root: the tools on offer, and which model asked for each call.

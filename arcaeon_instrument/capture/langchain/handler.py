@@ -16,10 +16,10 @@ from arcaeon_instrument.capture.langchain import frames, outcomes, unseen
 from arcaeon_instrument.capture.langchain.chains import Chain, Node, chains, start_chain
 from arcaeon_instrument.capture.langchain.requests import retriever_request, tool_request
 from arcaeon_instrument.capture.langchain.running import RunningTool, ending_tool, start_tool
-from arcaeon_instrument.capture.starts import current_tally
 from arcaeon_instrument.recording.events import Outcome, Request, outcome_of
 from arcaeon_instrument.recording.execution import Execution, enclosing
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
+from arcaeon_instrument.recording.scope import METADATA_KEYS, scope_in
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -140,18 +140,22 @@ class LedgerCallbackHandler(BaseCallbackHandler):
         if not (chain := start_chain(self.recorder, run_id, details)):
             return
         if any(tag.startswith("graph:step:") for tag in details.get("tags") or ()):
-            chain.node = chain.own_node = Node(details.get("name") or "", unseen.unanswered_requests(inputs))
-            current_tally.set(chain.node.tally)
-        elif (graph := frames.starting_graph()) is not None:
-            chain.graph = graph
+            requests = unseen.unanswered_requests(inputs)
             if chain.node:
-                chain.node.runs_a_graph = True  # whose own nodes account for the answers
+                chain.node.left_to_subgraphs.update(requests)
+            scope = scope_in(chain.metadata, METADATA_KEYS)
+            chain.node = chain.own_node = Node(details.get("name") or "", requests, scope)
+        elif (graph := frames.starting_graph()) is not None:
+            chain.graph, chain.is_graph = graph, True
 
     @_never_raises
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
-        chain = _end_chain(run_id)
-        if chain and (node := chain.own_node) and node.requests and not node.runs_a_graph:
+        if not ((chain := _end_chain(run_id)) and (node := chain.node)):
+            return
+        if chain.own_node and node.unserved:
             _record_unseen(chain, unseen.answered_without_running(chain, node, outputs))
+        elif chain.is_graph and node.tally.requests:
+            node.left_to_subgraphs.update(message.tool_call_id for message in outcomes.tool_messages(outputs))
 
     @_never_raises
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
@@ -179,7 +183,7 @@ def _end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None
         for tool in chain.tools:
             tool.end_if_abandoned(error)
         if chain.own_node:
-            chain.own_node.tally.is_open = False
+            chain.own_node.unserved = chain.own_node.tally.close()
     return chain
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.callbacks.manager import BaseRunManager
 
-from arcaeon_instrument.capture.schemas import hash_of_tool_schema
+from arcaeon_instrument.capture.schemas import schema_of
 from arcaeon_instrument.ledger.authority import schema_hash
 from arcaeon_instrument.recording.events import Request
 from arcaeon_instrument.recording.scope import METADATA_KEYS, scope_in
@@ -31,7 +31,9 @@ def tool_request(name: str, text: str, details: Mapping[str, Any], variables: Ma
     tool_call_id = details.get("tool_call_id") or variables.get("tool_call_id")
     request = request_for(name, text if inputs is None else inputs, details.get("metadata"), tool_call_id)
     if (tool := variables.get("self")) is not None:
-        request.schema_hash = hash_of_tool_schema(tool)
+        request.schema_hash, first_parameter, request.secret_names = schema_of(tool)
+        if inputs is None and first_parameter:
+            request.arguments = {first_parameter: text}  # named, so that a password is known for one
     if isinstance(given, dict) and inputs is not None and len(given) > len(inputs):
         removed = {
             key: value for key, value in given.items() if key not in inputs and value is not tool_call_id

@@ -65,6 +65,7 @@ def start_tool(run_id: UUID, frame: FrameType | None, request: Request, *, await
         parent = enclosing()
     if parent and parent.via == "otel" and parent.owner is None and parent.tool == request.tool:
         execution = parent
+        execution.arguments = request.arguments
     else:
         execution = start_execution(request, parent)
     current_execution.set(execution)

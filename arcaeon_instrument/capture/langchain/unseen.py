@@ -1,6 +1,5 @@
 """Calls that a model asked for but that got no tool callback: refused, unknown, or run elsewhere."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from langchain_core.outputs import LLMResult
 from arcaeon_instrument.capture.langchain.chains import Chain, Node
 from arcaeon_instrument.capture.langchain.outcomes import of_message, parts_of, tool_messages
 from arcaeon_instrument.capture.langchain.requests import request_for
-from arcaeon_instrument.capture.schemas import hash_of_tool_schema
+from arcaeon_instrument.capture.schemas import schema_of
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 
 Unseen = Iterator[tuple[Request, Outcome]]
@@ -46,20 +45,12 @@ def _newest_requests(messages: list[Any]) -> list[Mapping[str, Any]]:
 
 def answered_without_running(chain: Chain, node: Node, output: Any) -> Unseen:
     """Requests that this node answered, though no observer saw them run."""
-    ran = list(node.tally.calls.values())
-    ran_ids = {tool_call_id for _, tool_call_id in ran}
-    # A hand-written node may call a tool without passing the id on.
-    ran_by_name = Counter(tool for tool, tool_call_id in ran if tool_call_id not in node.requests)
     # The last answer is the new one, if the node returns the whole history and ids repeat.
     answers = {message.tool_call_id: message for message in tool_messages(output)}
-    for tool_call_id, asked in node.requests.items():
-        if tool_call_id in ran_ids or tool_call_id not in answers:
-            continue
-        if ran_by_name[asked["name"]]:
-            ran_by_name[asked["name"]] -= 1
-            continue
-        request = _request(chain, asked)
-        yield request, _true_outcome(chain.graph, node, request, answers[tool_call_id])
+    for asked in node.unserved:
+        if asked["id"] in answers and asked["id"] not in node.left_to_subgraphs:
+            request = _request(chain, asked)
+            yield request, _true_outcome(chain.graph, node, request, answers[asked["id"]])
 
 
 def _true_outcome(graph: Any, node: Node, request: Request, answer: ToolMessage) -> Outcome:
@@ -125,7 +116,8 @@ def _request(chain: Chain, asked: Mapping[str, Any]) -> Request:
     request.model, request.ambient = chain.models.get(asked.get("id")), chain.ambient
     tool = _tool_named(chain.graph, name)
     request.tool_exists = tool is not None or name in chain.offered
-    request.schema_hash = None if tool is None else hash_of_tool_schema(tool)
+    if tool is not None:
+        request.schema_hash, _, request.secret_names = schema_of(tool)
     return request
 
 

@@ -9,6 +9,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from arcaeon_instrument.capture.claims import claims
+from arcaeon_instrument.capture.live_spans import MOST_LIVE_SPANS, LiveSpan, inherited, live_spans, note_start
 from arcaeon_instrument.capture.otel import genai
 from arcaeon_instrument.capture.otel.spans import (
     claimed_by_span,
@@ -26,9 +27,7 @@ from arcaeon_instrument.recording.execution import (
     still_running,
 )
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
-from arcaeon_instrument.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, current_scope, scope_in
-
-MOST_LIVE_SPANS = 100_000  # some spans never end
+from arcaeon_instrument.recording.scope import EMPTY
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -36,10 +35,8 @@ logger = logging.getLogger("arcaeon_instrument")
 class _Live(NamedTuple):
     """A span, and how things stood when it started."""
 
-    span: ReadableSpan
-    parent: "_Live | None"
+    span: LiveSpan
     inside: Execution | None
-    ambient: Scope
     handling: BaseException | None
 
 
@@ -72,9 +69,7 @@ class LedgerSpanProcessor(SpanProcessor):
         claims.wanted = True
         span_id, parent = span.context.span_id, parent_id(span)
         inside = enclosing(parent)
-        live = self._live[span_id] = _Live(
-            span, self._live.get(parent), inside, current_scope(), sys.exception()
-        )
+        live = self._live[span_id] = _Live(note_start(span, parent), inside, sys.exception())
         if len(self._live) > MOST_LIVE_SPANS:
             by_span.pop(self._live.popitem(last=False)[0], None)
         if parent in by_span and inside:
@@ -91,6 +86,7 @@ class LedgerSpanProcessor(SpanProcessor):
     def _end(self, span: ReadableSpan) -> None:
         span_id = span.context.span_id
         live = self._live.pop(span_id, None)
+        live_spans.pop(span_id, None)
         started = by_span.pop(span_id, None)
         started = started if started and started.span_id == span_id else None
         if not (started or genai.is_tool_span(span)):
@@ -118,9 +114,6 @@ def _started_during(span: ReadableSpan) -> Execution | None:
 
 def _request(span: ReadableSpan, live: _Live | None) -> Request:
     request = genai.request_in(span)
-    request.ambient = live.ambient if live else EMPTY
-    ancestor = live.parent if live else None
-    while ancestor:
-        request.scope = request.scope.over(scope_in(ancestor.span.attributes, ATTRIBUTE_KEYS))
-        ancestor = ancestor.parent
+    request.ambient = live.span.ambient if live else EMPTY
+    request.scope = request.scope.over(inherited(live.span.parent if live else None, request.ambient))
     return request

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from arcaeon_instrument.recording.masking.assignments import find_assignments
-from arcaeon_instrument.recording.masking.names import labels_an_identifier
+from arcaeon_instrument.recording.masking.names import NameRule, labels_an_identifier
 from arcaeon_instrument.recording.masking.rules import Rules
 from arcaeon_instrument.recording.masking.shapes import Found, find_shapes
 from arcaeon_instrument.recording.masking.text import marker, masked
@@ -17,32 +17,34 @@ from arcaeon_instrument.recording.values import CARD_SIZED, distinct, storable
 _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
 _MOST_REMEMBERED = 64
 _LABELS = ("name", "key", "Name", "Key", "header", "field")
+_COMMAND = re.compile(r"(?:^|/)(?:curl|mysql[a-z]*)$")
 _FLAG = re.compile(r"--[\w-]{1,60}")
 
 logger = logging.getLogger("arcaeon_instrument")
 
 
 class Masker:
-    __slots__ = ("_cleaned", "_known", "_rules")
+    __slots__ = ("_cleaned", "_known", "_rules", "declared")
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
+        self.declared: frozenset[str] = frozenset()  # names that the tool itself calls secret
         self._known: dict[str, str] = {}  # each spelling of a secret, and its kind
         self._cleaned: dict[str, str] = {}  # for the value in hand: each text that changes
 
     def can_pass(self, encoded: bytes) -> bool:
         """Whether a value's JSON shows no sign of a secret at all."""
-        return not (self._known or self._rules.any_sign_in(encoded))
+        return not (self._known or self.declared or self._rules.any_sign_in(encoded))
 
     def mask(self, values: dict[str, Any], texts: Collection[str]) -> dict[str, Any]:
         """`values` are plain JSON, and stay as they are. `texts` is all the text in them."""
         for _ in range(2):  # a secret may come up before the place that gives it away
             known = len(self._known)
             suspects = self._rules.suspects(texts, self._known)
-            if not suspects:
+            if not (suspects or self.declared):
                 return values
             self._cleaned = {text: cleaned for text in suspects if (cleaned := self.text(text)) != text}
-            if not self._cleaned and not any(map(self._rules.for_name, suspects)):
+            if not (self._cleaned or self.declared or any(map(self._changes_its_neighbours, suspects))):
                 return values
             result = {name: self._value(value, "") for name, value in values.items()}
             if len(self._known) == known:
@@ -50,12 +52,15 @@ class Masker:
         self._cleaned = {}
         return result
 
-    def binary(self, text: bytes, *, cards: bool = True) -> bytes:
-        lowered = text.lower()
-        finds = [
+    def finds(self, text: bytes, *, cards: bool = True, named: bool = True) -> list[Found]:
+        lowered, stems = text.lower(), self._rules.stems if named else ()
+        return [
             *find_shapes(text, lowered, cards=cards),
-            *find_assignments(text, lowered, self._rules.stems, self._rules.for_name),
+            *find_assignments(text, lowered, stems, self._rules.for_name),
         ]
+
+    def binary(self, text: bytes, *, cards: bool = True) -> bytes:
+        finds = self.finds(text, cards=cards)
         for found in finds[:_MOST_REMEMBERED]:
             if found.kind in ("password", "secret", "token", "custom"):
                 self.remember(text[found.start : found.end].decode("utf-8", "replace"), found.kind)
@@ -93,6 +98,9 @@ class Masker:
                     if len(spelling) >= _SHORTEST_REMEMBERED:
                         self._known.setdefault(spelling, kind)
 
+    def _changes_its_neighbours(self, text: str) -> bool:
+        return bool(self._rules.for_name(text) or _COMMAND.search(text[-20:]))
+
     def _value(self, value: Any, label: str) -> Any:
         kind = type(value)
         if kind is str:
@@ -111,8 +119,13 @@ class Masker:
         return self.text(text, cards=False) if is_identifier else self._cleaned[text]
 
     def _named(self, name: str, value: Any) -> Any:
-        rule = self._rules.for_name(name)
-        if rule is None or type(value) is bool or value in (None, "", [], {}):
+        rule = NameRule("secret") if name in self.declared else self._rules.for_name(name)
+        if (
+            rule is None
+            or (rule.spares and rule.spares(value))
+            or type(value) is bool
+            or value in (None, "", [], {})
+        ):
             return self._value(value, name)
         if rule.fits and not (type(value) in (str, int) and rule.fits(str(value))):
             return self._value(value, name)
@@ -123,14 +136,25 @@ class Masker:
         cleaned: dict[str, Any] = {}
         for key, value in members.items():
             name = key
-            if key in ("value", "Value"):  # as in {"name": "DB_PASSWORD", "value": ...}
-                name = next((members[label] for label in _LABELS if type(members.get(label)) is str), key)
+            if key.endswith(("value", "Value")):  # as in {"name": "DB_PASSWORD", "value": ...}
+                labels = (members.get(key[:-5] + label) for label in _LABELS)
+                name = next(
+                    (each for each in labels if type(each) is str and self._rules.for_name(each)), key
+                )
             cleaned[distinct(self._cleaned.get(key, key), cleaned)] = self._named(name, value)
         return cleaned
 
     def _items(self, items: list[Any], label: str) -> list[Any]:
         if all(type(item) is list and len(item) == 2 for item in items):  # as headers often are
             return [[self._value(name, ""), self._named(_as_name(name), value)] for name, value in items]
+        if (
+            type(items[0]) is str
+            and _COMMAND.search(items[0][-20:])
+            and all(type(item) is str for item in items)
+        ):
+            self.binary(
+                " ".join(items).encode()
+            )  # a command line shows, and so remembers, what its words do not
         cleaned = []
         previous: Any = None
         for item in items:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 class NameRule(NamedTuple):
     kind: str
     fits: Callable[[str], object] | None = None  # if set, only text or a number that passes is masked
+    spares: Callable[[object], object] | None = None  # what passes is ordinary under this name
 
 
 # Every name with a rule has one of these in it, so text without them needs no closer look.
@@ -35,7 +36,7 @@ _SECRETS = (
     *("privatekey", "privkey", "accesstoken", "authtoken", "apitoken", "refreshtoken", "idtoken"),
     *("sessiontoken", "csrftoken", "bottoken", "sessid"),
 )
-_SECRET_WORDS = _words("creds auth authorization cookie cookies jwt bearer cvv cvc otp totp mnemonic")
+_SECRET_WORDS = _words("creds auth cookie cookies jwt bearer cvv cvc otp totp mnemonic")
 _SECRET_PAIRS = frozenset({("security", "code"), ("seed", "phrase"), ("recovery", "phrase"), ("otp", "code")})
 _SECRET_KEYS = _words(
     "api access secret private priv signing encryption decryption master auth license licence session ssh "
@@ -59,6 +60,11 @@ _IDENTIFIERS = re.compile(
 )
 
 _PASSWORD, _SECRET, _TOKEN = NameRule("password"), NameRule("secret"), NameRule("token")
+_TOKEN_OR_CURRENCY = NameRule(
+    "token", spares=lambda value: type(value) is str and re.fullmatch("[A-Z]{2,5}", value)
+)
+_PAYMENT = re.compile(r"(?i)\A(?:approved|authori[sz]ed|declined|denied|pending|rejected)\Z|\A\{.*\bamount")
+_HEADER_OR_PAYMENT = NameRule("secret", spares=lambda value: _PAYMENT.search(str(value)[:2000]))
 _CARD = NameRule("card", re.compile(r"(?:[0-9][ .-]?){12,19}").fullmatch)
 
 
@@ -72,6 +78,10 @@ def rule_for(name: str) -> NameRule | None:
     before, last = ["", "", *words][-2:]
     if last.endswith(_PASSWORDS) or (last in ("pwd", "pass") and before in _LOGINS):
         return _PASSWORD
+    if last == "authorization":
+        return _HEADER_OR_PAYMENT
+    if last == "token" and before in ("", "from", "to", "base", "quote"):
+        return _TOKEN_OR_CURRENCY
     if last.endswith(_SECRETS) or last in _SECRET_WORDS or (before, last) in _SECRET_PAIRS:
         return _SECRET
     if (last == "token" and before not in _ORDINARY_TOKENS) or (

@@ -65,7 +65,7 @@ _URL_PASSWORD = re.compile(
 _URL_TOKEN = re.compile(_SLASHES + rb"(?=[A-Za-z_-]{0,64}[0-9])([\w-]{20,256}+):?@")
 _WEBHOOK = re.compile(rb"(?:hooks\.slack\.com/[a-z]+|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,}+)")
 _CURL_USER = re.compile(rb" (?:-u ?|--user[ =])\\?[\"']?[^\s:\"']{1,128}+:(?![0-9]{1,5}\s)([^\s\"'\\]++)")
-_MYSQL_PASSWORD = re.compile(rb"mysql[a-z]{0,8} [^\n|;&]{0,200}?(?<= )-p[\"']?([^\s\"']++)")
+_MYSQL_PASSWORD = re.compile(rb"mysql[a-z]{0,8} [^\n|;&]{0,200}?(?<= )-p(?!ort[ =])[\"']?([^\s\"']++)")
 _CARD = re.compile(
     rb"[2-6](?:(?<![\w-].)|(?<=\\[nrt].))(?<![0-9]\..)[0-9]{3}"
     rb"(?:[0-9]{9,15}|([ -])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}|[0-9]{6}\1[0-9]{4,5}))(?!\w|[.-][0-9]|-[a-f])"
