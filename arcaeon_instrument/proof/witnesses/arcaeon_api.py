@@ -46,6 +46,10 @@ def publish_head(
     head.require_unbroken()
     if unmet:
         raise WitnessRefusedError(f"{namespace} was not pinned, since it has been {unmet.detail}")
+    if walk.last_break:
+        raise WitnessRefusedError(
+            f"{namespace} was not pinned: no pin past its declared break could be checked"
+        )
     if not head.rows:
         raise WitnessRefusedError(f"{namespace} was not pinned: an empty ledger's pin would match any ledger")
     takes_extra = extra and "extra" in inspect.signature(store.record).parameters

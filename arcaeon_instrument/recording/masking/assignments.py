@@ -20,7 +20,7 @@ _SEPARATOR = rb"""(?:
     | (?P<spaced>[ ])(?P<verb>(?:is|was|to):?[ ])?
     )"""
 _NAME_START = re.compile(rb"[\w.-]{0,60}+")  # matched against reversed text
-_OPENING_QUOTE = re.compile(rb"""[bu]?(\\{0,15})(["'`])""")
+_OPENING_QUOTE = re.compile(rb"""[bu]?(\\{0,15})(["'`])(?:\2\2(?=[^\s,}\])]))?""")
 _QUOTES = {quote: re.compile(rb"(?<!\\)(\\*+)" + quote) for quote in (b'"', b"'", b"`")}
 _BRACKET = re.compile(rb"""[\[\]{}()]|(?<!\\)(\\*+)(["'])""")
 _WORD = re.compile(rb"""(?:(?![&;,] ?[\w .-]{1,40}=|\\{1,15}[nr"']|%26|</|<br)[^\s"'`])++""")
@@ -31,7 +31,7 @@ _UP_TO_SEMICOLON = re.compile(rb"""[^;"'\r\n]{1,200}+(?=;)""")
 _BLOCK = re.compile(rb"[|>][+-]?\r?\n(([ ]++)[^\n]*+(?:\n\2[^\n]*+)*+)")
 _LABEL_START = re.compile(rb"[a-z]{1,12}[ ](?:[a-z]{1,12}[ ])?\Z")
 _LONGEST_QUOTED = 1 << 16
-_TAG_TEXT = re.compile(rb"[^<]{1,4096}+(?=</)")
+_TAG_TEXT = re.compile(rb"<!\[CDATA\[[^<]{1,4096}+|[^<]{1,4096}+(?=</)")
 _SENTENCE = re.compile(rb"[A-Za-z][a-z]{0,14},? [A-Za-z]")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|digest|negotiate|apikey|bot|aws4-[\w-]{1,20}) ")
 _NO_SECRET = re.compile(rb"(?i)null|none|true|false|undefined|\*+|\$\{?\w+\}?|\[masked:\w+\]|\W{0,2}")
@@ -130,7 +130,9 @@ def _value(text: bytes, match: re.Match[bytes], name: bytes, before: bytes, rule
 def _opens_a_tuple(text: bytes, match: re.Match[bytes], name: bytes) -> bool:
     """As in a repr of headers: ('authorization', '...')."""
     start = match.end("rest") - len(name)
-    return text[max(0, start - 2) : start] == b"('"
+    return text[max(0, start - 2) : start] == b"('" or text[max(0, start - 4) : start].endswith(
+        (b'[["', b'],["', b', ["')
+    )
 
 
 def _starts_a_line(text: bytes, at: int) -> bool:
@@ -147,9 +149,13 @@ def _spoken(text: bytes, match: re.Match[bytes]) -> Found | None:
 
 
 def _told(text: bytes, match: re.Match[bytes], rule: NameRule) -> Found | None:
-    """After "is", a word with letters and digits is the secret itself. Any other is just prose."""
+    """After such a name, a word with letters and digits is the secret itself. Any other is just prose."""
     opening = _OPENING_QUOTE.match(text, match.end())
-    found = _word(text, opening.end() if opening else match.end(), rule.kind) if match["verb"] else None
+    is_setting = (
+        b"_" in text[max(0, match.start() - 12) : match.start() + 4].rpartition(b" ")[2]
+    )  # ENV DB_PASSWORD x
+    introduces = match["verb"] or is_setting or rule.kind == "password"
+    found = _word(text, opening.end() if opening else match.end(), rule.kind) if introduces else None
     word = text[found.start : found.end] if found else b""
     return found if len(word) >= 6 and re.search(rb"[0-9]", word) and re.search(rb"[A-Za-z]", word) else None
 

@@ -16,8 +16,20 @@ from arcaeon_instrument.recording.values import CARD_SIZED, distinct, storable
 
 _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
 _MOST_REMEMBERED = 64
-_LABELS = ("name", "key", "Name", "Key", "header", "field")
-_COMMAND = re.compile(r"(?:^|/)(?:curl|mysql[a-z]*)$")
+_LABELS = (
+    "name",
+    "key",
+    "Name",
+    "Key",
+    "header",
+    "field",
+    "env",
+    "env_var",
+    "variable",
+    "parameter",
+    "setting",
+)
+_COMMAND = re.compile(r"(?:^|/)(?:curl|mysql[a-z]*|sshpass|redis-cli)$")
 _FLAG = re.compile(r"--[\w-]{1,60}")
 
 logger = logging.getLogger("arcaeon_instrument")

@@ -14,8 +14,22 @@ class NameRule(NamedTuple):
 
 # Every name with a rule has one of these in it, so text without them needs no closer look.
 STEMS = (
-    *("pass", "pwd", "secret", "token", "key", "auth", "cred", "cookie", "jwt", "bearer"),
-    *("cvv", "cvc", "otp", "pin", "card", "cc_n", "ccn", "mnemonic", "phrase", "security", "sig", "sessid"),
+    *("pass", "pw", "secret", "token", "key", "auth", "cred", "cookie", "jwt", "bearer"),
+    *(
+        "cvv",
+        "cvc",
+        "otp",
+        "pin",
+        "card",
+        "cc_n",
+        "ccn",
+        "mnemonic",
+        "phrase",
+        "security",
+        "sig",
+        "sessid",
+        "sessionid",
+    ),
 )
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -34,7 +48,7 @@ _PASSWORDS = ("password", "passwords", "passwd", "passphrase", "passcode")
 _SECRETS = (
     *("secret", "secrets", "credential", "credentials", "apikey", "apikeys", "accesskey", "secretkey"),
     *("privatekey", "privkey", "accesstoken", "authtoken", "apitoken", "refreshtoken", "idtoken"),
-    *("sessiontoken", "csrftoken", "bottoken", "sessid"),
+    *("sessiontoken", "csrftoken", "bottoken", "sessid", "sessionid"),
 )
 _SECRET_WORDS = _words("creds auth cookie cookies jwt bearer cvv cvc otp totp mnemonic")
 _SECRET_PAIRS = frozenset({("security", "code"), ("seed", "phrase"), ("recovery", "phrase"), ("otp", "code")})
@@ -53,6 +67,11 @@ _ORDINARY_TOKENS = _words(
     "bos pad unk sep cls mask first last start end idempotency cancellation input output unexpected"
 )
 _ORDINARY_PASSES = _words("boarding day season first second single multi render forward backward by")
+_LEADING = re.compile(r"(?:\A|_)(?:password|passwd|secret|api_?key)_")
+_ABOUT_A_SECRET = _words(
+    "id ids name arn path file url uri at date time type version policy algorithm ref env var"
+)
+_LETTERS_AND_DIGITS = re.compile(r"(?=[^0-9]*+[0-9])(?=[^A-Za-z]*+[A-Za-z]{2})\S{8,}")
 _LOGINS = _words("db database user admin root smtp mail email ftp ssh proxy redis mysql pg login auth")
 _IDENTIFIERS = re.compile(
     r"(?i)(?:order|invoice|tracking|shipment|ticket|receipt|imei|isbn|sku|serial|transaction|timestamp)"
@@ -76,7 +95,7 @@ def rule_for(name: str) -> NameRule | None:
     while len(words) > 1 and words[-1] in _FORMS:
         words.pop()
     before, last = ["", "", *words][-2:]
-    if last.endswith(_PASSWORDS) or (last in ("pwd", "pass") and before in _LOGINS):
+    if last.endswith(_PASSWORDS) or (last in ("pwd", "pass", "pw") and before in _LOGINS):
         return _PASSWORD
     if last == "authorization":
         return _HEADER_OR_PAYMENT
@@ -102,6 +121,9 @@ def rule_for(name: str) -> NameRule | None:
         before in ("card", "cc") and last[:2] in ("nu", "no")
     ):
         return _CARD
+    # As in PASSWORD_DB or api_key_openai: the value has to look the part.
+    if last not in _ABOUT_A_SECRET and _LEADING.search("_".join(words)):
+        return NameRule("secret", _LETTERS_AND_DIGITS.fullmatch)
     return None
 
 

@@ -66,9 +66,14 @@ _URL_TOKEN = re.compile(_SLASHES + rb"(?=[A-Za-z_-]{0,64}[0-9])([\w-]{20,256}+):
 _WEBHOOK = re.compile(rb"(?:hooks\.slack\.com/[a-z]+|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,}+)")
 _CURL_USER = re.compile(rb" (?:-u ?|--user[ =])\\?[\"']?[^\s:\"']{1,128}+:(?![0-9]{1,5}\s)([^\s\"'\\]++)")
 _MYSQL_PASSWORD = re.compile(rb"mysql[a-z]{0,8} [^\n|;&]{0,200}?(?<= )-p(?!ort[ =])[\"']?([^\s\"']++)")
+_FLAGGED_PASSWORD = re.compile(rb"(?:sshpass|docker login[^\n|;&]{0,200}?) -p ?[\"']?([^\s\"']++)")
+_REDIS_PASSWORD = re.compile(rb"redis-cli[^\n|;&]{0,200}? -a [\"']?([^\s\"']++)")
+_LISTED_USER = re.compile(rb"['\"](?:-u|--user)\\?['\"], ?\\?['\"][^\s:\"']{1,128}+:([^\s\"'\\]++)")
+_SQL_PASSWORD = re.compile(rb"(?i)identified (?:with \w{1,40} )?by '([^'\n]{1,256}+)'")
+_GO_DSN = re.compile(rb":([^\s:\"']{1,128}?)@(?:tcp|unix)\(")
 _CARD = re.compile(
-    rb"[2-6](?:(?<![\w-].)|(?<=\\[nrt].))(?<![0-9]\..)[0-9]{3}"
-    rb"(?:[0-9]{9,15}|([ -])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}|[0-9]{6}\1[0-9]{4,5}))(?!\w|[.-][0-9]|-[a-f])"
+    rb"[2-6](?:(?<![A-Za-z0-9-].)|(?<=\\[nrt].))(?<![0-9]\..)[0-9]{3}"
+    rb"(?:[0-9]{9,15}|([ -])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}|[0-9]{6}\1[0-9]{4,5}))(?!\w|[.-][0-9](?![0-9]/)|-[a-f])"
 )
 _ISSUED = re.compile(
     rb"4(?:[0-9]{12}|[0-9]{15}|[0-9]{18})|(?:5[0-8]|2[2-7]|35|6[02-7])[0-9]{14}|3[47][0-9]{13}|3[0689][0-9]{12}"
@@ -83,7 +88,13 @@ _IN_CONTEXT = (
     (b"hooks", _WEBHOOK, "token"),
     (b":aa", _TELEGRAM, "api_key"),
     (b"curl", _CURL_USER, "password"),
+    (b"curl", _LISTED_USER, "password"),
     (b"mysql", _MYSQL_PASSWORD, "password"),
+    (b"sshpass", _FLAGGED_PASSWORD, "password"),
+    (b"docker login", _FLAGGED_PASSWORD, "password"),
+    (b"redis-cli", _REDIS_PASSWORD, "password"),
+    (b"identified ", _SQL_PASSWORD, "password"),
+    (b"@", _GO_DSN, "password"),
 )
 HINTS = (*dict.fromkeys(hint for hint, _, _ in _IN_CONTEXT), b"bearer", b"basic ", b"private key")
 
