@@ -40,9 +40,7 @@ def run(folder: Path) -> None:
     other = _seconds(
         lambda: theirs.publish_head(theirs.WitnessStore(folder / "theirs.jsonl"), "n", theirs.Ledger(ledger))
     )
-    print(
-        f"\nPublishing 1,000 new rows to a pin file: ours {ours * 1e3:.1f} ms (sync, check, sign and pin), arcaeon {other:.1f} s"
-    )
+    print(f"\nPublishing 1,000 new rows to a pin file: ours {ours * 1e3:.1f} ms, arcaeon {other:.1f} s")
     report("times as fast as arcaeon", other / ours, "at least 100", other / ours >= 100)
 
     ids = []

@@ -1,0 +1,48 @@
+"""What release 0.1.0 stored still opens, whole, and can be added to."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from helpers import DATA, calls, cli, record, reports
+from witnesses import WitnessProcess
+
+from arcaeon_instrument import WitnessStore
+from arcaeon_instrument.proof.trust import Policy
+
+
+@pytest.fixture(autouse=True)
+def sample(tmp_path):
+    shutil.copytree(DATA / "format-1", tmp_path, dirs_exist_ok=True)
+
+
+def standing(store):
+    found = reports(store, trust=Policy.read("policy.txt"), witnesses=[WitnessStore("pins.jsonl")])
+    return [
+        (report.name, report.verdict.verified_scope, report.custody.witnessed_through) for report in found
+    ]
+
+
+def test_it_verifies_and_reads_as_it_did(store):
+    assert standing(store) == [
+        ("billing", "bounded_retired", 0),
+        ("billing@2", "full", 12),
+        ("billing@3", "full", 4),
+    ]
+    then = [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
+    assert all(now.items() >= call.items() for now, call in zip(calls(store), then, strict=True))
+    assert len(calls(store, subject="customer-812")) == 4
+    assert cli("verify-proof", "proof.json", "--trust", "policy.txt").returncode == 0
+
+
+def test_a_recorder_and_its_witness_carry_on_from_it(store, monkeypatch):
+    with closing(sqlite3.connect("witness/witness.db")) as database:
+        database.executescript(Path("witness/witness.sql").read_text("utf-8"))
+    monkeypatch.setenv("ARCAEON_WITNESS_KEY", Path("witness-bearer-key.txt").read_text())
+    record(store)
+    with WitnessProcess(Path("witness")) as witness:
+        assert cli("pin", "--witness", witness.url).returncode == 0
+    assert standing(store)[-1] == ("billing@3", "full", 6)
