@@ -10,6 +10,7 @@ from typing import Any
 
 from arcaeon_instrument.audit.envelopes import Envelope, opened
 from arcaeon_instrument.audit.evidence import Claim
+from arcaeon_instrument.audit.findings import Findings
 from arcaeon_instrument.audit.report import MISSING
 from arcaeon_instrument.audit.tree_check import TreeCheck
 from arcaeon_instrument.audit.verifier import ledgers_of
@@ -92,11 +93,18 @@ class CallLog:
         )
         tree = TreeCheck([Claim(size, root, "its checkpoint") for _, size, root in signed])
         with self.store.snapshot(name) as snapshot:
-            walk = ChainWalk(snapshot.chunks)
+            walk, findings = ChainWalk(snapshot.chunks), Findings()
             for lines in split_lines(snapshot.chunks()):
-                yield from walk.over(lines)
+                for row in walk.over(lines):
+                    findings.take(row, walk.line, None)
+                    yield row
                 tree.take(lines)
-        if fault := walk.first_break or next(iter(tree.faults()), None) or (not walk.line and "it is empty"):
+        if (
+            fault := walk.first_break
+            or findings.alteration
+            or next(iter(tree.faults()), None)
+            or (not walk.line and "it is empty")
+        ):
             self.breaks.append(f"{name}: {fault}")
 
     def _may_match(self, start: Row, end: Row) -> bool:

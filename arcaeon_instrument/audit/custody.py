@@ -1,5 +1,7 @@
 """Who signed a ledger and who witnessed it, given that its rows match every claim."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -30,7 +32,7 @@ def judge_custody(evidence: Evidence, opening: Row) -> Custody:
     _judge_keys(evidence, custody, origin)
     # The witnesses that were asked know more than the cosignatures that the store chose to keep.
     for testimony in sorted(evidence.testimonies, key=lambda testimony: testimony.live):
-        _judge_testimony(testimony, custody, seconds_at(opening.get("ts")))
+        _judge_testimony(testimony, custody, {**evidence.written_at, 1: opening.get("ts")})
     expected = any(each.live for each in evidence.testimonies) or (
         evidence.trust and evidence.trust.quorum != "none"
     )
@@ -72,34 +74,47 @@ def _judge_keys(evidence: Evidence, custody: Custody, origin: Origin | None) -> 
         evidence.bounds.append("key_changed")
 
 
-def _judge_testimony(testimony: Testimony, custody: Custody, opened: float | None) -> None:
-    def reached(by_witness: dict[str, float]) -> float:
-        policy = testimony.policy
-        return (
-            policy.reached(by_witness)
-            if policy and policy.quorum != "none"
-            else max(by_witness.values(), default=0)
-        )
-
+def _judge_testimony(testimony: Testimony, custody: Custody, written_at: dict[int, object]) -> None:
     sizes: dict[str, float] = {}
     for witness, size, _ in testimony.sightings:
         sizes[witness] = max(size, sizes.get(witness, 0))
-    through = int(reached(sizes))
+    through = int(_reached(testimony, sizes))
     if not through:
         return
     custody.witnesses = sorted({*custody.witnesses, *sizes})
     custody.witnessed_through = max(custody.witnessed_through, through)
+    gaps = [custody.longest_gap_seconds or 0]
+    if not (testimony.live and testimony.policy):  # a C2SP witness that is asked tells only of the present
+        gaps = list(_gaps(testimony, written_at))
     if testimony.live:
         custody.truncation_ruled_out_through = max(custody.truncation_ruled_out_through, through)
-        if testimony.policy:
-            return  # a C2SP witness tells only of the present
+        if waiting_since := seconds_at(written_at.get(through + 1)):
+            gaps.append(time.time() - waiting_since)
+    if gaps:
+        custody.longest_gap_seconds = round(max(0, *gaps), 3)
 
-    # A gap ends when a quorum has seen the ledger anew. The first runs from the ledger's opening.
-    last_seen: dict[str, float] = {}
-    since, longest = opened, None
-    for time, witness in sorted((time, witness) for witness, _, time in testimony.sightings if time):
-        last_seen[witness] = time
-        if renewed := reached(last_seen):
-            longest = max(longest or 0, time - (since or time))
-            since = renewed
-    custody.longest_gap_seconds = custody.longest_gap_seconds if longest is None else round(longest, 3)
+
+def _gaps(testimony: Testimony, written_at: dict[int, object]) -> Iterator[float]:
+    """Between one witnessing by a quorum and the next, and from a row's writing until one covers it."""
+    times: dict[str, float] = {}
+    sizes: dict[str, float] = {}
+    last_time = last_size = 0.0
+    for moment, witness, size in sorted(
+        (at, witness, size) for witness, size, at in testimony.sightings if at
+    ):
+        times[witness], sizes[witness] = moment, max(size, sizes.get(witness, 0))
+        if renewed := _reached(testimony, times):
+            yield moment - (last_time or moment)
+            last_time = renewed
+        if (covered := _reached(testimony, sizes)) > last_size:
+            yield moment - (seconds_at(written_at.get(int(last_size) + 1)) or moment)
+            last_size = covered
+
+
+def _reached(testimony: Testimony, by_witness: dict[str, float]) -> float:
+    policy = testimony.policy
+    return (
+        policy.reached(by_witness)
+        if policy and policy.quorum != "none"
+        else max(by_witness.values(), default=0)
+    )

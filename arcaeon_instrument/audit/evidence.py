@@ -53,6 +53,11 @@ class Evidence:
     signed_sizes: list[int] = field(default_factory=list)
     unchecked_cosigners: set[str] = field(default_factory=set)
 
+    written_at: dict[int, object] = field(default_factory=dict)  # the `ts` of each row after a witnessed one
+
+    def rows_after_sightings(self) -> set[int]:
+        return {sighting.size + 1 for testimony in self.testimonies for sighting in testimony.sightings}
+
     def hear(self, statements: list[Statement], policy: Policy | None) -> None:
         testimony = Testimony(policy, live=True)
         self.testimonies.append(testimony)

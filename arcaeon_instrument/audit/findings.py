@@ -23,7 +23,9 @@ class Unfinished:
 class Findings:
     signed_sizes: list[int] = field(default_factory=list)  # of the checkpoints, in order
     keys: dict[str, int] = field(default_factory=dict)  # the first line of each `key` row
-    retired_through: int = 0
+    retirements: dict[int, int] = field(default_factory=dict)  # by line: the generation that it retires
+    closed_at: int = 0
+    last_line: int = 0
     retired_broken: list[int] = field(default_factory=list)
     opening: Row = field(default_factory=dict)  # the `ledger.open` row
     calls: int = 0
@@ -42,9 +44,12 @@ class Findings:
 
     @property
     def alteration(self) -> str | None:
+        if 0 < self.closed_at < self.last_line:
+            return f"line {self.closed_at + 1}: it was added after the ledger had ended"
         return f"line {self.first_altered}: its content has been altered" if self.first_altered else None
 
     def take(self, row: Row, line: int, content: Content | None) -> None:
+        self.last_line = line
         op, call = row.get("op"), row.get("call")
         if op == "tool.start" and type(call) is str:
             self.calls += 1
@@ -57,10 +62,12 @@ class Findings:
             self.calls_in_gaps += calls if type(calls := row.get("calls")) is int else 0
         elif op == "recovered":
             self._recovered(row, line)
+        elif op == "ledger.close" and self.opening:
+            self.closed_at = self.closed_at or line
         elif op == "key":
             self.keys.setdefault(str(row.get("vkey")), line)
         elif op == "retired" and type(generation := row.get("generation")) is int:
-            self.retired_through = max(self.retired_through, generation)
+            self.retirements[line] = generation
             self.retired_broken += [generation] if row.get("broken") else []
         elif op == "ledger.open" and line == 1:
             self.opening = row

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from arcaeon_instrument.audit.evidence import Evidence
 from arcaeon_instrument.audit.ledger_check import Opener
+from arcaeon_instrument.errors import WitnessError
 from arcaeon_instrument.ledger.checkpoint_records import records_in
 from arcaeon_instrument.proof.checkpoints import Checkpoint
 from arcaeon_instrument.proof.notes import BadNote, Note
@@ -30,8 +31,25 @@ class Hearing:
             namespaces[name.partition("@")[0]].append(name)
         self._heard = [self._ask(witness, namespaces) for witness in witnesses]
 
+    def require_answers(self) -> None:
+        for heard in self._heard:
+            if heard.failure:
+                raise WitnessError(f"the witness {heard.label} could not be asked: {heard.failure}")
+
     def statements(self) -> list[Statement]:
         return [said for heard in self._heard for each in heard.by_ledger.values() for said in each]
+
+    def saw_it_grow_after(self, ledger: str, moment: float) -> bool:
+        for heard in self._heard:
+            # A C2SP witness tells only of the present, so not of when it first saw those rows.
+            said = [] if heard.policy else heard.by_ledger.get(ledger, [])
+            for store in {each.store for each in said}:
+                before = max(
+                    (s.size for s in said if s.store == store and (s.time or 0) <= moment), default=0
+                )
+                if any(each.size > before for each in said if each.store == store):
+                    return True
+        return False
 
     def tell(
         self, evidence: Evidence, ledger: str, store: str | None, counts: Callable[[Statement], bool]

@@ -85,12 +85,14 @@ class LedgerCheck:
         walk = ChainWalk(snapshot.chunks, strict=self._strict)
         tree, pins = TreeCheck(evidence.claims), PinCheck(evidence.pins)
         findings = report.findings = Findings(evidence.signed_sizes)
-        self.size, rows = snapshot.size, 0
+        self.size, rows, timed = snapshot.size, 0, evidence.rows_after_sightings()
         for lines in split_lines(snapshot.chunks()):
             for row in walk.over(lines):
                 findings.take(row, walk.line, content)
                 if (rows := rows + 1) == pins.due:
                     pins.meet(walk)
+                if rows in timed:
+                    evidence.written_at[rows] = row.get("ts")
             tree.take(lines)
             self.first_fault = walk.first_break or tree.mismatch or findings.alteration
             self.done += (work := sum(map(len, lines)) + len(lines))

@@ -17,6 +17,7 @@ BOUNDS = {
     "key_not_in_policy": "the trust policy has no key for it",
     "not_in_store": "a witness has pins under this name, but the store has no such ledger",
     "retired": "it has been retired; --since leaves it out",
+    "successor_missing": "it has ended, but the generation after it is not here",
     "unknown_to_a_witness": "a witness that was asked has no record of it",
     "unsigned": "a trust policy was given, but no checkpoint signs it",
     "unwitnessed": "the witnesses that were named have not vouched for it",

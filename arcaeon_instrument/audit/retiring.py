@@ -2,43 +2,53 @@
 
 from contextlib import closing
 
+from arcaeon_instrument.audit.succession import opening_of
 from arcaeon_instrument.audit.verifier import Verifier, ledgers_of
 from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.proof.notary import Notary, newest_record
 from arcaeon_instrument.store.protocol import Store
 
 
-def retirable(store: Store, last: LedgerName) -> dict[LedgerName, bool]:
-    """The generations up to `last` that are not retired yet, and whether each is broken."""
-    newest = ledgers_of(store, last.namespace)[-1]
-    if last >= newest:
-        raise InvalidInputError(
-            f"{newest} is the generation in use; `rotate` first, and retire only earlier ones"
-        )
-    reports = Verifier(namespace=last.namespace).store(store)
-    if any(report.is_missing and (LedgerName.parse(report.name) or last) > last for report in reports):
-        raise InvalidInputError(
-            f"a generation after {last} is missing, so its content cannot be told apart; retire it too"
-        )
-    named = ((LedgerName.parse(report.name), report) for report in reports if "retired" not in report.bounds)
-    return {name: report.verdict.ok is False for name, report in named if name and name <= last}
+class Retirement:
+    """Works out what retiring every generation through `last` means. Only `carry_out` changes anything."""
 
+    def __init__(self, store: Store, last: LedgerName) -> None:
+        self._store, self._last = store, last
+        newest = ledgers_of(store, last.namespace)[-1]
+        if last >= newest:
+            raise InvalidInputError(
+                f"{newest} is the generation in use; `rotate` first, and retire earlier ones"
+            )
+        reports = Verifier(namespace=last.namespace).store(store)
+        named = [(name, report) for report in reports if (name := LedgerName.parse(report.name))]
+        # Those that are not retired yet, and whether each is broken.
+        self.generations = {
+            name: report.verdict.ok is False
+            for name, report in named
+            if name <= last and "retired" not in report.bounds
+        }
+        self._later_are_whole = all(report.verdict for name, report in named if name > last)
 
-def retire(store: Store, last: LedgerName, generations: dict[LedgerName, bool]) -> None:
-    """The record is signed before anything is removed, and says which generations were broken."""
-    rows = []
-    for name, broken in generations.items():
-        record = newest_record(store, name)
-        checkpoint = record and record.checkpoint
-        rows.append(
-            {"op": "retired", "generation": name.generation, "checkpoint": checkpoint, "broken": broken}
-        )
-    with closing(store.writer(last.namespace)) as writer:
-        notary = Notary(store, writer)
-        notary.require_key()
-        if rows:
-            writer.append([Entry(row) for row in rows])
-        notary.checkpoint()
-    store.remove_through(last)
+    def carry_out(self) -> None:
+        """The record is signed before anything is removed."""
+        store, last = self._store, self._last
+        with closing(store.writer(last.namespace)) as writer:
+            notary = Notary(store, writer)
+            notary.require_key()
+            if self.generations:
+                writer.append([Entry(self._row(name)) for name in self.generations])
+            notary.checkpoint()
+        next_began = str(opening_of(store, last.next()).get("ts", ""))[:10]
+        store.remove_through(last, unsure_from=None if self._later_are_whole else next_began)
+
+    def _row(self, name: LedgerName) -> Row:
+        record = newest_record(self._store, name)
+        return {
+            "op": "retired",
+            "generation": name.generation,
+            "checkpoint": record and record.checkpoint,
+            "broken": self.generations[name],
+        }

@@ -1,5 +1,6 @@
 """What the generations of a namespace say about each other."""
 
+import time
 from contextlib import suppress
 
 from arcaeon_instrument.audit.custody import seconds_at
@@ -12,12 +13,30 @@ from arcaeon_instrument.proof.notes import BadNote
 from arcaeon_instrument.store.protocol import Store
 from arcaeon_instrument.store.snapshots import first_row
 
+_ROTATION_SECONDS = 2
+
 
 def opening_of(store: Store, name: LedgerName) -> Row:
     with suppress(OSError), store.snapshot(name) as snapshot:
         row = first_row(snapshot) or {}
         return row if row.get("op") == "ledger.open" else {}
     return {}
+
+
+def exists(store: Store, name: LedgerName) -> bool:
+    try:
+        with store.snapshot(name):
+            return True
+    except FileNotFoundError:
+        return False
+
+
+def appears(store: Store, name: LedgerName) -> bool:
+    """A rotation that is under way opens its next generation within moments."""
+    deadline = time.monotonic() + _ROTATION_SECONDS
+    while not (found := exists(store, name)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return found
 
 
 def hear_successor(evidence: Evidence, name: LedgerName, opening: Row) -> None:
@@ -42,7 +61,10 @@ def reconcile(reports: dict[LedgerName, LedgerReport], *, strict: bool) -> None:
             report.faults.clear()
             report.leave_unchecked("retired", strict=strict)
             continue
-        retired[name.namespace] = max(retired.get(name.namespace, 0), found.retired_through)
+        signed = (
+            number for line, number in found.retirements.items() if line <= report.custody.signed_through
+        )
+        retired[name.namespace] = max([retired.get(name.namespace, 0), *signed])
         earlier = reports.get(LedgerName(name.namespace, name.generation - 1))
         if earlier:
             found.ends_of_earlier -= {

@@ -9,8 +9,15 @@ from arcaeon_instrument.audit.custody import seconds_at
 from arcaeon_instrument.audit.evidence import Evidence
 from arcaeon_instrument.audit.hearing import Hearing
 from arcaeon_instrument.audit.ledger_check import LedgerCheck, Source
-from arcaeon_instrument.audit.report import LedgerReport
-from arcaeon_instrument.audit.succession import ended_before, hear_successor, opening_of, reconcile
+from arcaeon_instrument.audit.report import MISSING, LedgerReport
+from arcaeon_instrument.audit.succession import (
+    appears,
+    ended_before,
+    exists,
+    hear_successor,
+    opening_of,
+    reconcile,
+)
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.names import LedgerName
@@ -59,17 +66,36 @@ class Verifier:
         expected, elsewhere = self._named_outside(hearing, openings)
         reports, left_out = {}, []
         for name in sorted({*names, *expected}):
-            if self.since is not None and ended_before(self.since, name, openings):
+            # A ledger's own times are its holder's word, so a witness can overrule them.
+            if (
+                (since := self.since) is not None
+                and ended_before(since, name, openings)
+                and not hearing.saw_it_grow_after(str(name), since)
+            ):
                 left_out.append(name)
             else:
                 evidence = self._evidence(hearing, str(name), openings.get(name, {}))
                 hear_successor(evidence, name, openings.get(name.next(), {}))
-                reports[name] = self._run(Source.in_store(store, name), evidence)
+                reports[name] = self._in_store(
+                    store, name, evidence, has_successor=name.next() in {*names, *expected}
+                )
         reconcile(reports, strict=self.strict)
         for name in left_out:
             if name.next() in reports:
                 reports[name.next()].notes.append("Earlier generations were left out, as was asked.")
         return [*map(self._required, reports.values()), *map(self._not_in_store, sorted(elsewhere))]
+
+    def _in_store(
+        self, store: Store, name: LedgerName, evidence: Evidence, *, has_successor: bool
+    ) -> LedgerReport:
+        report = self._run(Source.in_store(store, name), evidence)
+        if not report.verdict and not report.is_missing and not exists(store, name):
+            return LedgerReport(
+                str(name), VerifyResult(ok=None), faults=[MISSING]
+            )  # it was retired meanwhile
+        if report.findings.closed_at and not has_successor and not appears(store, name.next()):
+            report.leave_unchecked("successor_missing", strict=self.strict)
+        return report
 
     def _file(self, path: Path) -> LedgerReport:
         """One that is in its place in a store is checked with the store's other evidence."""

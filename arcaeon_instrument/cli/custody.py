@@ -1,10 +1,12 @@
 """`key`, `pin`, `rotate` and `retire`: looking after a store."""
 
 from contextlib import closing
+from functools import partial
 
 import click
 
-from arcaeon_instrument.audit import retiring
+from arcaeon_instrument.audit.hearing import Hearing
+from arcaeon_instrument.audit.retiring import Retirement
 from arcaeon_instrument.audit.succession import opening_of
 from arcaeon_instrument.audit.verifier import ledgers_of
 from arcaeon_instrument.cli.output import (
@@ -15,10 +17,11 @@ from arcaeon_instrument.cli.output import (
     print_json,
     say,
     store_option,
+    warn,
 )
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 from arcaeon_instrument.ledger.names import LedgerName, checked_namespace
-from arcaeon_instrument.proof.checkpoints import Origin
+from arcaeon_instrument.proof.checkpoints import Checkpoint, Origin
 from arcaeon_instrument.proof.notary import Notary, newest_record, signer_for
 from arcaeon_instrument.proof.witnesses.choosing import witnesses_named
 from arcaeon_instrument.proof.witnesses.hosted import HostedWitness
@@ -47,7 +50,7 @@ def key(store: str | None, namespace: str | None, witness: str | None, as_json: 
         if origin := Origin.of(opening_of(opened, name)):
             keys.append(str(signer_for(seed, origin).key))
             if (record := newest_record(opened, name)) and record.vkey != keys[-1]:
-                click.echo(f"Warning: {name} was last signed with another key: {record.vkey!a}", err=True)
+                warn(f"{name} was last signed with another key: {record.vkey}")
     cosigner = HostedWitness(witness).cosigning_key() if witness else None
     if witness and not cosigner:
         raise InvalidInputError("that server takes only pins, so it has no key for a policy")
@@ -76,6 +79,7 @@ def pin(named: tuple[str, ...], store: str | None, namespace: str | None, as_jso
     """Sign what the store holds now, and publish it once."""
     opened, witnesses, failed = open_store(store), witnesses_named(named), False
     before = ledgers_of(opened, namespace)
+    opened.require_original()
     for each in dict.fromkeys(name.namespace for name in before):
         try:
             with closing(opened.writer(each)) as writer:
@@ -90,8 +94,10 @@ def pin(named: tuple[str, ...], store: str | None, namespace: str | None, as_jso
             try:
                 rows = publish(opened, name, witness)
             except (ArcaeonError, OSError) as error:
-                failed = True
-                complain(f"{name} was not published to {witness.label}: {error}")
+                # An ended generation cannot be put right, so it must not fail every later run.
+                in_use = name == opened.newest(name.namespace)
+                failed = failed or in_use
+                (complain if in_use else warn)(f"{name} was not published to {witness.label}: {error}")
             else:
                 result = {"ledger": str(name), "witness": witness.label, "rows": rows}
                 print_json(result) if as_json else say(
@@ -101,25 +107,51 @@ def pin(named: tuple[str, ...], store: str | None, namespace: str | None, as_jso
 
 
 def _is_worth_publishing(store: Store, name: LedgerName) -> bool:
-    """Not one that is gone, or was left for its damage."""
-    return bool(newest_record(store, name)) and opening_of(store, name.next()).get("reason") in (
-        None,
-        "rotated",
+    """Not one that is gone or was left for its damage, nor one that was started for that and is still unused."""
+    record = newest_record(store, name)
+    if record is None or opening_of(store, name.next()).get("reason") not in (None, "rotated"):
+        return False
+    return (
+        opening_of(store, name).get("reason") in (None, "rotated")
+        or Checkpoint.in_note(record.checkpoint).size > 2
     )
 
 
 @click.command()
 @click.argument("namespace", required=False)
+@click.option("--new-key", is_flag=True, help="The signing seed has been replaced on purpose.")
+@click.option(
+    "--witness",
+    "named",
+    multiple=True,
+    metavar="WHERE",
+    help="After a restore: skip past what it saw.",
+)
 @store_option
 @json_option
-def rotate(namespace: str | None, store: str | None, as_json: bool) -> None:
+def rotate(
+    namespace: str | None, new_key: bool, named: tuple[str, ...], store: str | None, as_json: bool
+) -> None:
     """End the generation of NAMESPACE, or of every one, and start the next. Agents may be running."""
     opened = open_store(store)
-    for each in dict.fromkeys(name.namespace for name in ledgers_of(opened, namespace)):
-        with closing(opened.writer(each)) as writer:
-            ended = Notary(opened, writer).rotate()
-        result = {"ended": str(ended), "started": str(ended.next())}
-        print_json(result) if as_json else say(f"{ended} has ended; new rows go to {ended.next()}.")
+    names = ledgers_of(opened, namespace)
+    opened.require_original()
+    hearing = Hearing(
+        witnesses_named(named), {str(name): partial(opened.checkpoints, name) for name in names}
+    )
+    hearing.require_answers()
+    seen = list(filter(None, {LedgerName.parse(said.ledger) for said in hearing.statements()}))
+    for ended in {name.namespace: name for name in names}.values():
+        with closing(opened.writer(ended.namespace)) as writer:
+            notary = Notary(opened, writer, may_change_key=new_key)
+            if (lost := max([ended, *(name for name in seen if name[0] == ended[0])])) > ended:
+                opened.skip_past(lost)
+                started = notary.checkpoint().name
+            else:
+                ended = notary.rotate()
+                started = ended.next()
+        result = {"ended": str(ended), "started": str(started)}
+        print_json(result) if as_json else say(f"{ended} has ended; new rows go to {started}.")
 
 
 @click.command()
@@ -133,12 +165,12 @@ def rotate(namespace: str | None, store: str | None, as_json: bool) -> None:
 def retire(namespace: str, through: int, dry_run: bool, store: str | None, as_json: bool) -> None:
     """Delete the oldest generations of NAMESPACE with their content, and record that in the ledger."""
     opened = open_store(store)
-    last = LedgerName(checked_namespace(namespace), through)
-    generations = retiring.retirable(opened, last)
+    retirement = Retirement(opened, LedgerName(checked_namespace(namespace), through))
+    opened.require_original()
     if not dry_run:
-        retiring.retire(opened, last, generations)
-    for name, broken in generations.items():
+        retirement.carry_out()
+    for name, broken in retirement.generations.items():
         said = f"{name} {'would be' if dry_run else 'is'} retired{'. It was broken' if broken else ''}."
         print_json({"ledger": str(name), "broken": broken, "removed": not dry_run}) if as_json else say(said)
-    if not (generations or as_json):
+    if not (retirement.generations or as_json):
         say("Those generations are retired already.")

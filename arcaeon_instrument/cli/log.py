@@ -6,7 +6,15 @@ from typing import get_args
 import click
 
 from arcaeon_instrument.audit.calls import DETAILS, CallLog, Filter
-from arcaeon_instrument.cli.output import FAILED, complain, counted, json_option, print_json, store_option
+from arcaeon_instrument.cli.output import (
+    FAILED,
+    complain,
+    counted,
+    json_option,
+    print_json,
+    store_option,
+    warn,
+)
 from arcaeon_instrument.ledger.entries import Status
 from arcaeon_instrument.store.folder import open_store
 
@@ -44,10 +52,7 @@ def log(
 
         print_calls(calls)
     if calls.missing_content:
-        click.echo(
-            f"Warning: {counted(calls.missing_content, 'envelope')} missing, so some values show as absent.",
-            err=True,
-        )
+        warn(f"{counted(calls.missing_content, 'envelope')} missing, so some values show as absent.")
     for broken in calls.breaks:
         complain(f"this record is broken: {broken}")
     return FAILED if calls.breaks else 0

@@ -40,6 +40,10 @@ def complain(text: str) -> None:
     click.echo(f"Error: {printable(text)}", err=True)
 
 
+def warn(text: str) -> None:
+    click.echo(f"Warning: {printable(text)}", err=True)
+
+
 def print_json(value: Any) -> None:
     sys.stdout.write(json.dumps(value) + "\n")
 

@@ -49,7 +49,8 @@ def _sign_new_rows(store: Store, namespace: str | None) -> None:
             record = newest_record(store, name)
             with store.snapshot(name) as snapshot:
                 has_new_rows = snapshot.size > (record.length if record else 0)
-            if has_new_rows and store.subject_key():
+            if has_new_rows:
+                store.require_original()
                 with closing(store.writer(name.namespace)) as writer:
                     Notary(store, writer).checkpoint()
 

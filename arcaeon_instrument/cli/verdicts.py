@@ -89,6 +89,8 @@ def _signing(report: LedgerReport) -> Iterator[str]:
     )
     yield f"Signed through row {custody.signed_through:,} by {'+'.join(custody.signed_by.split('+')[:2])}."
     yield f"That key {source}."
+    if later := report.chain.rows - custody.signed_through:
+        yield f"Not signed by it yet: {counted(later, 'row')}."
 
 
 def _witnessing(report: LedgerReport) -> Iterator[str]:

@@ -1,9 +1,10 @@
-"""An exporter with a clock of its own, so that it works with no spans and no pipeline."""
+"""An exporter with clocks of its own, so that it works with no spans and no pipeline."""
 
 import logging
 import math
 import threading
-from abc import abstractmethod
+import time
+from collections.abc import Callable
 
 from opentelemetry.sdk.trace.export import SpanExporter
 
@@ -14,6 +15,8 @@ from arcaeon_instrument.recording.options import from_environment
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
 
 SHUTDOWN_SECONDS = 5.0
+
+Work = Callable[[bool], bool]  # does one round, forced or not, and says whether all is well
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -29,45 +32,30 @@ def positive(option: str, given: float | None, default: float) -> float:
     raise InvalidInputError(f"{option} is {value!r}; it has to be a number above zero")
 
 
-class PeriodicExporter(SpanExporter):
-    """All slow work is on its thread. Whoever waits for that does so for a bounded time."""
+class _Clock:
+    """A thread that does its work on every tick, and when asked to."""
 
-    def __init__(self, recorder: Recorder, tick_seconds: float) -> None:
-        self.recorder = checked_recorder(recorder)
-        self._tick_seconds = tick_seconds
-        self._stopping = False
-
-    def _start(self) -> None:
-        self.after_fork()
-        reset_after_fork(self)
-        exits.add(self.shutdown)
-
-    def after_fork(self) -> None:
+    def __init__(self, work: Work, tick_seconds: float) -> None:
+        self._work, self._tick_seconds = work, tick_seconds
         self._changed = threading.Condition()
         self._asked = self._answered = 0
-        self._succeeded = True
-        self._running = not self._stopping and start_thread(self._loop, f"arcaeon-{type(self).__name__}")
+        self._succeeded, self._stopping = True, False
+        self._stopping = not start_thread(self._loop, "arcaeon-exporter")
 
-    @abstractmethod
-    def _work(self, *, forced: bool) -> bool:
-        """One round. Whether all is well."""
-
-    def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        """Do a round now. False if it failed, or is not over in time."""
-        return self._round(timeout_millis / 1000, last=False)
-
-    def shutdown(self) -> None:
-        exits.discard(self.shutdown)
-        self._round(SHUTDOWN_SECONDS, last=True)
-
-    def _round(self, seconds: float, *, last: bool) -> bool:
+    def ask(self, *, last: bool) -> int:
+        """Gives a number to wait for, or 0 if it has stopped."""
         with self._changed:
-            if self._stopping or not self._running:
-                return False
+            if self._stopping:
+                return 0
             self._stopping = last
-            self._asked = asked = self._asked + 1
+            self._asked += 1
             self._changed.notify_all()
-            return self._changed.wait_for(lambda: self._answered >= asked, seconds) and self._succeeded
+            return self._asked
+
+    def wait(self, asked: int, deadline: float) -> bool:
+        with self._changed:
+            done = self._changed.wait_for(lambda: self._answered >= asked, deadline - time.monotonic())
+            return bool(asked) and done and self._succeeded
 
     def _loop(self) -> None:
         last = False
@@ -76,10 +64,42 @@ class PeriodicExporter(SpanExporter):
                 self._changed.wait_for(lambda: self._asked > self._answered, self._tick_seconds)
                 asked, last = self._asked, self._stopping
             try:
-                succeeded = self._work(forced=asked > self._answered)
+                succeeded = self._work(asked > self._answered)
             except Exception:
                 succeeded = False
-                logger.exception("%s failed, and will try again", type(self).__name__)
+                logger.exception("An exporter failed, and will try again")
             with self._changed:
                 self._answered, self._succeeded = asked, succeeded
                 self._changed.notify_all()
+
+
+class PeriodicExporter(SpanExporter):
+    """Each piece of slow work has its own thread. Whoever waits for them does so for a bounded time."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = checked_recorder(recorder)
+        self._stopping = False
+
+    def _start(self, works: list[Work], tick_seconds: float) -> None:
+        self._works, self._tick_seconds = works, tick_seconds
+        self.after_fork()
+        reset_after_fork(self)
+        exits.add(self.shutdown)
+
+    def after_fork(self) -> None:
+        self._clocks = [] if self._stopping else [_Clock(work, self._tick_seconds) for work in self._works]
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        """Do a round now. False if it failed, or is not over in time."""
+        return not self._stopping and self._round(timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        exits.discard(self.shutdown)
+        self._stopping = True
+        self._round(SHUTDOWN_SECONDS)
+
+    def _round(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        asked = [(clock, clock.ask(last=self._stopping)) for clock in self._clocks]
+        results = [clock.wait(number, deadline) for clock, number in asked]
+        return all(results)

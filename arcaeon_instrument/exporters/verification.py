@@ -14,7 +14,7 @@ from arcaeon_instrument.audit.custody import seconds_at
 from arcaeon_instrument.audit.evidence import Evidence
 from arcaeon_instrument.audit.ledger_check import LedgerCheck, Source
 from arcaeon_instrument.audit.report import MISSING
-from arcaeon_instrument.audit.succession import hear_successor, opening_of
+from arcaeon_instrument.audit.succession import exists, hear_successor, opening_of
 from arcaeon_instrument.errors import DamagedLedgerError
 from arcaeon_instrument.exporters.following import Follower
 from arcaeon_instrument.exporters.metrics import about, metrics_for
@@ -23,7 +23,6 @@ from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.proof.notes import BadNote
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.recorder import Recorder
-from arcaeon_instrument.store.protocol import Store
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -50,12 +49,12 @@ class VerificationExporter(PeriodicExporter):
         budget_bytes: int | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        super().__init__(recorder, positive("verify_every_seconds", every_seconds, 5))
+        super().__init__(recorder)
         self._budget = positive("verify_budget_bytes", budget_bytes, 1 << 20)
         self._on_break = on_break
         self._metrics = metrics_for(meter_provider)
         self._broken: dict[LedgerName, Break] = {}
-        self._start()
+        self._start([self._work], positive("verify_every_seconds", every_seconds, 5))
 
     def after_fork(self) -> None:
         self._following = threading.RLock()
@@ -76,7 +75,7 @@ class VerificationExporter(PeriodicExporter):
             return SpanExportResult.FAILURE
         return SpanExportResult.FAILURE if self._broken else SpanExportResult.SUCCESS
 
-    def _work(self, *, forced: bool) -> bool:
+    def _work(self, forced: bool) -> bool:
         is_well = self.export(()) is SpanExportResult.SUCCESS
         if not self._stopping:
             sweep, self._sweep, left = self._sweep or self._recheck_everything(), None, self._budget
@@ -126,7 +125,7 @@ class VerificationExporter(PeriodicExporter):
                     if check.first_fault:
                         break
                     yield work
-                if check.report.is_missing or (check.first_fault and not _exists(store, name)):
+                if check.report.is_missing or (check.first_fault and not exists(store, name)):
                     self._report_missing(channels[name.namespace], name)
                 elif check.first_fault and not check.first_fault.startswith("unreadable"):
                     self._report(channels[name.namespace], name, check.first_fault)
@@ -152,11 +151,3 @@ class VerificationExporter(PeriodicExporter):
                 self._on_break(found)
         except Exception as error:
             logger.error("on_break raised %r", error)
-
-
-def _exists(store: Store, name: LedgerName) -> bool:
-    try:
-        with store.snapshot(name):
-            return True
-    except FileNotFoundError:
-        return False

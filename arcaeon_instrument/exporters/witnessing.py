@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan
@@ -51,35 +52,36 @@ class WitnessExporter(PeriodicExporter):
     ) -> None:
         self._every_seconds = positive("witness_every_seconds", every_seconds, 60)
         self._every_rows = positive("witness_every_rows", every_rows, 1000)
-        super().__init__(recorder, min(_TICK_SECONDS, self._every_seconds))
-        self._witnesses = witnesses_named(witness)
-        if not self._witnesses:
+        super().__init__(recorder)
+        witnesses = witnesses_named(witness)
+        if not witnesses:
             raise InvalidInputError("a WitnessExporter needs a witness")
         self._standings: dict[tuple[Channel, Witness], _Standing] = {}
         metrics_for(meter_provider).publishers.add(self)
-        self._start()
+        self._start(
+            [partial(self._work, each) for each in witnesses], min(_TICK_SECONDS, self._every_seconds)
+        )
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         """Never waits for a witness. It fails while the last attempt to publish has."""
-        return SpanExportResult.SUCCESS if self._is_well() else SpanExportResult.FAILURE
+        failing = any(standing.failure for standing in list(self._standings.values()))
+        return SpanExportResult.FAILURE if failing else SpanExportResult.SUCCESS
 
     def standing(self) -> Iterator[tuple[str, str, int, float]]:
         for (channel, witness), standing in list(self._standings.items()) if not self._stopping else ():
             unwitnessed = channel.rows_written - standing.rows_then
             yield channel.namespace, witness.label, unwitnessed, time.monotonic() - standing.answered
 
-    def _is_well(self) -> bool:
-        return not any(standing.failure for standing in list(self._standings.values()))
-
-    def _work(self, *, forced: bool) -> bool:
+    def _work(self, witness: Witness, forced: bool) -> bool:
+        is_well = True
         for channel in self.recorder.channels:
-            for witness in self._witnesses:
-                standing = self._standings.setdefault((channel, witness), _Standing())
-                fresh = 0 if standing.failure else channel.rows_written - standing.rows_then
-                is_first = fresh and not standing.generation
-                if forced or is_first or fresh >= self._every_rows or time.monotonic() >= standing.due:
-                    self._attempt(channel, witness, standing)
-        return self._is_well()
+            standing = self._standings.setdefault((channel, witness), _Standing())
+            fresh = 0 if standing.failure else channel.rows_written - standing.rows_then
+            is_first = fresh and not standing.generation
+            if forced or is_first or fresh >= self._every_rows or time.monotonic() >= standing.due:
+                self._attempt(channel, witness, standing)
+            is_well = is_well and not standing.failure
+        return is_well
 
     def _attempt(self, channel: Channel, witness: Witness, standing: _Standing) -> None:
         started, rows = time.monotonic(), channel.rows_written

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.checkpoint_file import locked_checkpoints
 from arcaeon_instrument.store.content import DayFiles
+from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE
 from arcaeon_instrument.store.layout import Layout
 from arcaeon_instrument.store.protocol import CheckpointLog, Content, Snapshot, Store, Writer
 from arcaeon_instrument.store.removal import remove_through
@@ -47,7 +49,7 @@ class FolderStore:
             self._layout.newest(namespace)
 
     def check_keys(self) -> None:
-        with suppress(OSError):
+        if os.environ.get(SIGNING_KEY_VARIABLE):
             self.signing_seed()
 
     def writer(self, namespace: str) -> Writer:
@@ -75,8 +77,18 @@ class FolderStore:
             self._layout.make_cache()
         return self._layout.tree_cache(name)
 
-    def remove_through(self, last: LedgerName) -> None:
-        remove_through(self._layout, last)
+    def remove_through(self, last: LedgerName, *, unsure_from: str | None) -> None:
+        remove_through(self._layout, last, unsure_from)
+
+    def skip_past(self, lost: LedgerName) -> None:
+        with locks.locked(self._layout.lock):
+            self._layout.mark(max(lost, self._layout.newest(lost.namespace) or lost))
+
+    def require_original(self) -> None:
+        if not self._layout.has_identity():
+            raise InvalidInputError(
+                f"{self.location} has no private/store.json; run this where the agent writes"
+            )
 
     def signing_seed(self, *, create: bool = False) -> bytes | None:
         return self._layout.signing_seed(create=create)

@@ -82,6 +82,9 @@ class Layout:
         make_folder(self.ledgers)
         make_folder(self.private, PRIVATE_FOLDER)
 
+    def has_identity(self) -> bool:
+        return os.access(self._identity, os.R_OK)
+
     def identity(self) -> Identity:
         """Made on first use. Hold the store's lock."""
         if not self._identity.exists():

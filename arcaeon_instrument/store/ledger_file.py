@@ -13,7 +13,7 @@ from arcaeon_instrument.ledger.chain import GENESIS, body_of_record, seal
 from arcaeon_instrument.ledger.declaring import declaration_for
 from arcaeon_instrument.ledger.verdict import Head, VerifyResult, unreadable
 from arcaeon_instrument.ledger.walk import ChainWalk
-from arcaeon_instrument.store.chainfile import ChainFile
+from arcaeon_instrument.store.chainfile import ChainFile, Closed
 from arcaeon_instrument.store.files import SHARED_FILE, make_folder, sync_folder, write_whole
 from arcaeon_instrument.store.locks import holding, holding_ledger
 from arcaeon_instrument.store.protocol import Snapshot
@@ -42,6 +42,8 @@ class Ledger:
         try:
             while (chain := self._try_append(body)) is None:
                 pass
+        except Closed:
+            raise LedgerWriteError(f"{self.path} has ended; append to its next generation") from None
         except LedgerWriteError:
             raise
         except OSError as error:
@@ -70,8 +72,11 @@ class Ledger:
     def _try_append(self, body: bytes) -> str | None:
         """None if the file was replaced while this waited for its lock."""
         make_folder(self.path.absolute().parent)
+        is_signed = self.path.with_suffix(".checkpoints").exists()
         with (
-            closing(ChainFile(self.path, self._keep_torn, create_mode=SHARED_FILE)) as ledger,
+            closing(
+                ChainFile(self.path, self._keep_torn, create_mode=SHARED_FILE, closable=is_signed)
+            ) as ledger,
             holding(ledger.lock_fd, self.path),
             holding_ledger(ledger.file.fd, self.path),
         ):

@@ -97,8 +97,17 @@ class Store(Protocol):
     def tree_cache(self, name: LedgerName, *, create: bool = False) -> Path:
         """A local file that may be absent, stale or false."""
 
-    def remove_through(self, last: LedgerName) -> None:
-        """Remove this generation and all before it, with their checkpoints and content."""
+    def remove_through(self, last: LedgerName, *, unsure_from: str | None) -> None:
+        """Remove this generation and all before it, with their checkpoints and content.
+
+        From the day `unsure_from`, later generations may have lost rows, so unbound content is kept.
+        """
+
+    def skip_past(self, lost: LedgerName) -> None:
+        """Never use this generation or an earlier one again."""
+
+    def require_original(self) -> None:
+        """Refuse a copy that came without its private part. Writing would make it another store."""
 
     def content(self, namespace: str) -> AbstractContextManager[Content | None]:
         """None if this copy of the store came without its private part."""

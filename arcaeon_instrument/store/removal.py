@@ -1,9 +1,11 @@
 """Removing whole generations, with their content."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.ledger.entries import place_of_envelope
+from arcaeon_instrument.ledger.entries import Place, place_of_envelope
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.store import locks
@@ -14,34 +16,41 @@ from arcaeon_instrument.store.snapshots import snapshot_of
 _BLANKS = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 
 
-def remove_through(layout: Layout, last: LedgerName) -> None:
+def remove_through(layout: Layout, last: LedgerName, unsure_from: str | None) -> None:
     """Their content is all that comes before later generations', so this can run again after a crash."""
     names = [name for name in layout.listed() if name.namespace == last.namespace]
+    old = [name for name in names if name <= last]
     with locks.locked(locks.lock_path(layout.ledger(last))):  # so that every envelope so far has its row
-        today = clock.now()[:10]
-        old_bytes = {path.stem: path.stat().st_size for path in layout.days(last.namespace)}
-    still_bound = _first_offsets(layout, [name for name in names if name > last])
-    for name in (name for name in names if name <= last):
+        keep_days_from = min(clock.now()[:10], "9" if unsure_from is None else unsure_from)
+        ends = {path.stem: path.stat().st_size for path in layout.days(last.namespace)}
+    if unsure_from is not None:
+        own: dict[str, int] = {}
+        for place in _places(layout, old):
+            own[place.day] = max(place.offset + place.length, own.get(place.day, 0))
+        ends = {day: min(end, own.get(day, 0)) if day >= unsure_from else end for day, end in ends.items()}
+    still_bound = set()
+    for place in _places(layout, [name for name in names if name > last]):
+        still_bound.add(place.day)
+        if place.day in ends:
+            ends[place.day] = min(ends[place.day], place.offset)
+
+    for name in old:
         checkpoints = layout.checkpoints(name)
         lock = checkpoints.with_name(f"{checkpoints.name}.lock")
         for path in (layout.ledger(name), checkpoints, lock, layout.tree_cache(name)):
             path.unlink(missing_ok=True)
     sync_folder(layout.ledgers)
-    for day, size in old_bytes.items():
-        if day in still_bound or day >= today:
-            _blank(layout.day(last.namespace, day), min(size, still_bound.get(day, size)))
+    for day, end in ends.items():
+        if day in still_bound or day >= keep_days_from:
+            _blank(layout.day(last.namespace, day), end)
         else:
             layout.day(last.namespace, day).unlink()
 
 
-def _first_offsets(layout: Layout, names: list[LedgerName]) -> dict[str, int]:
-    """For each day, where these ledgers' content begins."""
-    first: dict[str, int] = {}
+def _places(layout: Layout, names: list[LedgerName]) -> Iterator[Place]:
     for name in names:
-        with snapshot_of(layout.ledger(name)) as snapshot:
-            for place in filter(None, map(place_of_envelope, ChainWalk(snapshot.chunks, strict=True))):
-                first[place.day] = min(place.offset, first.get(place.day, place.offset))
-    return first
+        with suppress(FileNotFoundError), snapshot_of(layout.ledger(name)) as snapshot:
+            yield from filter(None, map(place_of_envelope, ChainWalk(snapshot.chunks, strict=True)))
 
 
 def _blank(path: Path, end: int) -> None:

@@ -1,8 +1,24 @@
+import json
+import shutil
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
+import pytest
 import tampering
-from helpers import calls, cli, ledger_of, record, reports, rows, start_python, stored_bytes, verdict
+from helpers import (
+    calls,
+    checkpoints_of,
+    cli,
+    content_of,
+    ledger_of,
+    record,
+    reports,
+    rows,
+    start_python,
+    stored_bytes,
+    verdict,
+)
 
 from arcaeon_instrument import Ledger, record_tool
 
@@ -81,3 +97,98 @@ def test_after_damage_an_operator_can_verify_what_followed_and_retire_the_rest(s
     assert "It was broken" in cli("retire", "billing", "--through", 1).stdout
     done = cli("verify")
     assert done.returncode == 3 and "Generation 1 was broken when it was retired" in done.stdout
+
+
+def forge(store, name, row):
+    lines = [*ledger_of(store, name).read_bytes().splitlines(), json.dumps(row)]
+    ledger_of(store, name).write_bytes(b"".join(tampering.reminted(lines)))
+
+
+def test_nothing_can_be_added_to_an_ended_generation(store):
+    record(store)
+    cli("rotate")
+    assert "has ended" in cli("append", ledger_of(store), "{}").stderr and verdict(store)
+    forge(store, "billing", {"op": "tool.start", "call": "1", "tool": "forged"})
+    assert "after the ledger had ended" in verdict(store).first_break and cli("log").returncode == 1
+
+
+def test_an_ended_generation_shows_that_the_next_was_dropped(store):
+    record(store)
+    cli("rotate")
+    tampering.drop(store, "billing@2")
+    assert verdict(store).verified_scope == "bounded_successor_missing"
+
+
+def test_only_a_signed_row_retires_a_generation(store):
+    record(store)
+    cli("rotate")
+    tampering.drop(store, "billing")
+    forge(store, "billing@2", {"op": "retired", "generation": 1})
+    assert verdict(store).first_break == "billing: the ledger's file is missing"
+
+
+def test_a_witness_overrules_a_backdated_generation(store, monkeypatch):
+    record(store)
+    cli("pin", "--witness", "pins.jsonl")
+    ledger_of(store).unlink()
+    checkpoints_of(store).unlink()
+    monkeypatch.setattr(time, "time_ns", lambda: 10**18)
+    record(store)
+    cli("pin", "--witness", "pins.jsonl")
+    assert cli("verify", "--since", "2020-01-01").returncode == 0
+    assert cli("verify", "--since", "2020-01-01", "--witness", "pins.jsonl").returncode == 1
+
+
+def test_retiring_keeps_the_content_of_a_later_generation_that_is_damaged(store):
+    record(store)
+    cli("rotate")
+    record(store, 3)
+    backup = ledger_of(store, "billing@2").read_bytes()
+    tampering.rewrite(ledger_of(store, "billing@2"), lambda lines: lines[:1])
+    record(store)
+    assert cli("retire", "billing", "--through", 1).returncode == 0
+    ledger_of(store, "billing@2").write_bytes(backup)
+    assert [+report.findings.content for report in reports(store)] == [{}, {"intact": 6}, {"intact": 2}]
+    assert content_of(store).read_bytes().count(b"salt") == 8
+
+
+def test_a_generation_that_is_retired_while_it_is_checked_is_no_break(store):
+    record(store, 400)
+    cli("rotate")
+    once = [("retire", "billing", "--through", 1)]
+    result = verdict(store, progress=lambda _, done, __: done and once and cli(*once.pop()))
+    assert not once and result.verified_scope == "bounded_retired"
+
+
+@pytest.mark.parametrize("command", [["pin", "--witness", "pins.jsonl"], ["rotate"]])
+def test_an_auditors_copy_is_not_made_into_another_store(store, command):
+    record(store)
+    shutil.rmtree(store / "private")
+    before = stored_bytes(store)
+    assert "where the agent writes" in cli(*command).stderr and stored_bytes(store) == before
+
+
+def test_after_a_lost_seed(store, witness, namespace):
+    record(store, 1, namespace)
+    cli("pin", "--witness", witness.url)
+    (store / "private" / "signing.key").unlink()
+    assert (cli("rotate").returncode, cli("rotate", "--new-key").returncode) == (1, 0)
+    assert cli("pin", "--witness", witness.url).returncode == 0
+    Path("policy").write_text(cli("key").stdout)
+    assert [
+        cli("verify", "--witness", witness.url, *more).returncode for more in ([], ["--trust", "policy"])
+    ] == [3, 0]
+
+
+def test_after_restoring_an_older_backup(store, witness, namespace):
+    record(store, 1, namespace)
+    shutil.copytree(store, "backup")
+    for command in (["rotate"], ["rotate"], ["pin", "--witness", witness.url]):
+        cli(*command)
+    shutil.rmtree(store)
+    shutil.copytree("backup", store)
+    assert cli("rotate", "--witness", witness.url).stdout.endswith(f"go to {namespace}@4.\n")
+    record(store, 1, namespace)
+    assert cli("pin", "--witness", witness.url).returncode == 0
+    since = ["--since", datetime.now(UTC).isoformat()]
+    assert [cli("verify", "--witness", witness.url, *more).returncode for more in ([], since)] == [1, 0]

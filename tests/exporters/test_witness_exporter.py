@@ -1,7 +1,8 @@
 import threading
+from pathlib import Path
 
 import pytest
-from helpers import eventually, reports, respond, rows, run_python, verdict, web_server
+from helpers import eventually, record, reports, respond, rows, run_python, verdict, web_server
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -18,6 +19,8 @@ from arcaeon_instrument import (
     record_tool,
 )
 from arcaeon_instrument.cli.main import commands
+from arcaeon_instrument.proof.notes import COSIGNER, Signer
+from arcaeon_instrument.proof.trust import Policy
 
 NEVER = 10**6
 
@@ -147,3 +150,23 @@ def test_it_recovers_when_the_witness_does(store, recorder, exporting, tmp_path)
 def test_wrong_settings_are_refused_at_once(recorder, options):
     with pytest.raises(ValueError, match="witness"):
         WitnessExporter(recorder, **options)
+
+
+def test_a_witness_that_hangs_starves_no_other(store, witness, namespace, pins, monkeypatch):
+    monkeypatch.setattr("arcaeon_instrument.proof.witnesses.quorum._GRACE_SECONDS", 0)
+    recorder, released = Recorder(namespace, store=store), threading.Event()
+    record(store, 1, namespace)
+    commands.main(["pin", "--witness", witness.url], standalone_mode=False)
+    with web_server(lambda request: (released.wait(30), respond(request, b"", 503))) as hung:
+        stranger = Signer("hung", COSIGNER, bytes(32)).key
+        members = f"witness a {stranger} {hung}\nwitness b {witness.vkey} {witness.url}\n"
+        Path("policy").write_text(f"{members}group g any a b\nquorum g\n")
+        record_tool(id, recorder=recorder)(1)
+        exporter = WitnessExporter(recorder, [HostedWitness(hung, timeout=60), "policy", pins])
+        trust = Policy.read("policy")
+        eventually(
+            lambda: pinned(pins, namespace) == reports(store, trust=trust)[0].custody.witnessed_through == 6,
+            8,
+        )
+        released.set()
+        exporter.shutdown()

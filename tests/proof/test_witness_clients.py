@@ -6,11 +6,12 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import tampering
-from helpers import checkpoints_of, cli, record, reports, respond, verdict, web_server
+from helpers import checkpoints_of, cli, ledger_of, record, reports, respond, verdict, web_server
 from witnesses import Litewitness, WitnessProcess
 
-from arcaeon_instrument import WitnessStore
+from arcaeon_instrument import Ledger, WitnessStore
 from arcaeon_instrument.cli.main import commands
+from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.proof.notes import COSIGNER, Key
 from arcaeon_instrument.proof.trust import Policy
 
@@ -140,3 +141,22 @@ def test_a_witness_that_cannot_be_asked_is_never_a_green(store, witness, namespa
     Path("pins.jsonl").write_text(Path("pins.jsonl").read_text().replace('"rows": 4', '"rows": 3'))
     assert cli("verify", "--witness", "pins.jsonl").returncode == 1
     assert "is not a witness" in cli("pin", "--witness", "witness.example.com").stderr
+
+
+def test_a_gap_lasts_until_a_witnessing_covers_the_rows(store, monkeypatch):
+    pins, start = WitnessStore("pins.jsonl"), int(time.time()) - 1000
+
+    def at(seconds):
+        monkeypatch.setattr(time, "time_ns", lambda: (start + seconds) * 10**9)
+
+    at(0)
+    record(store)
+    stale = Ledger(ledger_of(store)).head()
+    record(store)
+    for seconds in (0, 100, 200):
+        at(seconds)
+        pins.record("billing", stale, received_at=clock.now())
+    assert reports(store, witnesses=[pins])[0].custody.longest_gap_seconds >= 1000
+    at(300)
+    commands.main(["pin", "--witness", "pins.jsonl"], standalone_mode=False)
+    assert reports(store, witnesses=[pins])[0].custody.longest_gap_seconds == 300

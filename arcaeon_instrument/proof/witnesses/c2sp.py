@@ -29,7 +29,7 @@ class Cosigner:
         for _ in range(_ATTEMPTS):
             old = self._sizes.get(origin, 0)
             if old > size:
-                del self._sizes[origin]  # it is asked afresh next time
+                self._sizes.pop(origin, None)  # it is asked afresh next time
                 raise Ahead(old)
             proof = offer.with_tree(partial(LedgerTree.consistency, old=old)) if 0 < old < size else []
             answer = self._add(Consistency(old, proof, offer.note))
@@ -55,7 +55,7 @@ class Cosigner:
     def statement(
         self, by: str, ledger: str, held: Callable[[str, int | None], Note | None]
     ) -> Statement | None:
-        """What it holds of a ledger now. Asking changes nothing there."""
+        """What it holds of a ledger now. Asking never moves it to another checkpoint."""
         if (note := held(ledger, None)) is None:
             return None
         for _ in range(_ATTEMPTS):

@@ -14,22 +14,8 @@ class NameRule(NamedTuple):
 
 # Every name with a rule has one of these in it, so text without them needs no closer look.
 STEMS = (
-    *("pass", "pw", "secret", "token", "key", "auth", "cred", "cookie", "jwt", "bearer"),
-    *(
-        "cvv",
-        "cvc",
-        "otp",
-        "pin",
-        "card",
-        "cc_n",
-        "ccn",
-        "mnemonic",
-        "phrase",
-        "security",
-        "sig",
-        "sessid",
-        "sessionid",
-    ),
+    *("pass", "pw", "sec", "token", "key", "auth", "cred", "cookie", "jwt", "bearer"),
+    *("cv", "otp", "pin", "card", "cc_n", "ccn", "mnemonic", "phrase", "sig", "sessi"),
 )
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")

@@ -43,9 +43,10 @@ class Rules:
 
     def suspects(self, texts: Collection[str], known: Iterable[str]) -> Collection[str]:
         """Those that need a close look. Most values have none, and one search of them all shows it."""
-        if self.rewriters:
-            return texts
         joined = "\n".join(texts)
+        # A few long texts are nearly always suspects, and looking twice would double the cost.
+        if self.rewriters or len(joined) > 2048 * len(texts):
+            return texts
         lowered = joined.lower()
         hints = [hint for hint in self._hints if hint in lowered]
         if known:
