@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from arcaeon_instrument.errors import UnverifiedLedgerError as UnverifiedLedgerError
     from arcaeon_instrument.errors import WitnessError as WitnessError
     from arcaeon_instrument.errors import WitnessRefusedError as WitnessRefusedError
+    from arcaeon_instrument.exporters.sealing import SealExporter as SealExporter
     from arcaeon_instrument.exporters.verification import Break as Break
     from arcaeon_instrument.exporters.verification import VerificationExporter as VerificationExporter
     from arcaeon_instrument.exporters.witnessing import WitnessExporter as WitnessExporter
@@ -62,6 +63,7 @@ _EXPORTS = {
         "WitnessError",
         "WitnessRefusedError",
     ),
+    "exporters.sealing": ("SealExporter",),
     "exporters.verification": ("Break", "VerificationExporter"),
     "exporters.witnessing": ("WitnessExporter",),
     "proof.witnesses.arcaeon_api": ("WitnessVerdict", "publish_head", "verify_against_witness"),

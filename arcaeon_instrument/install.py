@@ -12,12 +12,14 @@ from arcaeon_instrument.capture.langchain.hook import everywhere
 from arcaeon_instrument.capture.otel.processor import LedgerSpanProcessor
 from arcaeon_instrument.capture.otel.provider import global_processor
 from arcaeon_instrument.errors import LedgerWriteError
+from arcaeon_instrument.exporters.sealing import SealExporter
 from arcaeon_instrument.exporters.verification import Break, VerificationExporter
 from arcaeon_instrument.exporters.witnessing import WitnessExporter
 from arcaeon_instrument.proof.witnesses.choosing import Named, witnesses_named
 from arcaeon_instrument.recording.default import default_namespace, install_default
 from arcaeon_instrument.recording.masking.rules import Rule
 from arcaeon_instrument.recording.options import Durability, OnFailure, from_environment
+from arcaeon_instrument.recording.prices import PriceTable
 from arcaeon_instrument.recording.recorder import Recorder
 
 _switching = threading.RLock()
@@ -37,10 +39,14 @@ def instrument(
     on_failure: OnFailure | None = None,
     content: bool | None = None,
     redact: Rule | Iterable[Rule] | None = None,
+    prices: PriceTable | None = None,
+    calendars: str | Iterable[str] | None = None,
+    tsa: str | None = None,
 ) -> Recorder:
     """Record every LangChain tool call, `execute_tool` span and `@record_tool` call in this process.
 
-    It also verifies the ledgers as it goes, and publishes them to `witness`. The other options are
+    It also verifies the ledgers as it goes, publishes them to `witness`, and seals each day, anchored
+    at `calendars` and `tsa`. The other options are
     `Recorder`'s. Calling it again replaces the recorder; no call is recorded twice.
     """
     recorder = Recorder(
@@ -53,11 +59,13 @@ def instrument(
         on_failure=on_failure,
         content=content,
         redact=redact,
+        prices=prices,
     )
     named = (from_environment("witness") or "").split() if witness is None else witness
     witnesses = witnesses_named(named)
     exporters: list[SpanExporter] = [WitnessExporter(recorder, witnesses)] if witnesses else []
     exporters.append(VerificationExporter(recorder, on_break=on_break))
+    exporters.append(SealExporter(recorder, calendars=calendars, tsa=tsa))
     _switch_to(recorder, exporters)
     return recorder
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from arcaeon_instrument.audit.envelopes import checked
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import place_of_envelope
+from arcaeon_instrument.ledger.runs import holds_its_leaf
 from arcaeon_instrument.store.protocol import Content
 
 _MOST_MISSING_REMEMBERED = 200_000  # far more than a power cut takes
@@ -25,6 +26,7 @@ class Findings:
     keys: dict[str, int] = field(default_factory=dict)  # the first line of each `key` row
     retirements: dict[int, int] = field(default_factory=dict)  # by line: the generation that it retires
     closed_at: int = 0
+    false_leaf: int = 0
     last_line: int = 0
     retired_broken: list[int] = field(default_factory=list)
     opening: Row = field(default_factory=dict)  # the `ledger.open` row
@@ -44,6 +46,8 @@ class Findings:
 
     @property
     def alteration(self) -> str | None:
+        if self.false_leaf:
+            return f"line {self.false_leaf}: a run's record does not match its leaf"
         if 0 < self.closed_at < self.last_line:
             return f"line {self.closed_at + 1}: it was added after the ledger had ended"
         return f"line {self.first_altered}: its content has been altered" if self.first_altered else None
@@ -64,6 +68,8 @@ class Findings:
             self._recovered(row, line)
         elif op == "ledger.close" and self.opening:
             self.closed_at = self.closed_at or line
+        elif op == "run.end" and self.opening and not holds_its_leaf(row):
+            self.false_leaf = self.false_leaf or line
         elif op == "key":
             self.keys.setdefault(str(row.get("vkey")), line)
         elif op == "retired" and type(generation := row.get("generation")) is int:

@@ -1,7 +1,7 @@
 """Checking a call's proof, offline."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,17 +16,19 @@ from arcaeon_instrument.proof.notes import LOG, BadNote, Key, Note
 from arcaeon_instrument.proof.tree import check_inclusion, leaf_hash
 from arcaeon_instrument.proof.trust import Policy
 
+T = TypeVar("T")
+
 
 class Check(NamedTuple):
     ok: bool | None  # None if it could not be made
     what: str
 
 
-def read_proof(data: bytes) -> CallProof:
+def read_proof(data: bytes, shape: type[T]) -> T:
     if is_wide_text(data):
         raise InvalidInputError("the proof is UTF-16 or UTF-32; save it as UTF-8, as `prove --out` does")
     try:
-        return msgspec.convert(parse(without_bom(data)), CallProof)
+        return msgspec.convert(parse(without_bom(data)), shape)
     except (UnreadableJSON, msgspec.ValidationError) as error:
         raise InvalidInputError(f"this is not a proof from `prove`: {error}") from None
 
@@ -34,7 +36,7 @@ def read_proof(data: bytes) -> CallProof:
 def check_proof(proof: CallProof, trust: Policy | None) -> list[Check]:
     rows = [row_in(_encoded(each.row)) or {} for each in proof.rows]
     checks = [
-        check for proven, row in zip(proof.rows, rows, strict=True) for check in _row(proven, row, trust)
+        check for proven, row in zip(proof.rows, rows, strict=True) for check in check_row(proven, row, trust)
     ]
     checks.append(
         Check(
@@ -50,7 +52,7 @@ def check_proof(proof: CallProof, trust: Policy | None) -> list[Check]:
     return list(dict.fromkeys(checks))
 
 
-def _row(proven: ProvenRow, row: Row, trust: Policy | None) -> Iterator[Check]:
+def check_row(proven: ProvenRow, row: Row, trust: Policy | None) -> Iterator[Check]:
     try:
         position, path, note = Inclusion.parse(proven.proof)
         origin, size, root = Checkpoint.in_note(note)

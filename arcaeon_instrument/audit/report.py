@@ -13,6 +13,8 @@ MISSING = "the ledger's file is missing"
 BOUNDS = {
     "checkpoints_missing": "its checkpoints are missing, so it may have been cut or remade",
     "damage_seen": "a writer found it changed or gone, and went on in the next generation",
+    "days_missing": "the store has sealed more days than are here",
+    "openings_missing": "ledgers/days is incomplete, so some seals could not be held against the ledgers",
     "key_changed": "its signing key has changed, and nobody vouches for the new one; give --trust",
     "key_not_in_policy": "the trust policy has no key for it",
     "not_in_store": "a witness has pins under this name, but the store has no such ledger",

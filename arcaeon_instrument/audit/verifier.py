@@ -10,6 +10,7 @@ from arcaeon_instrument.audit.evidence import Evidence
 from arcaeon_instrument.audit.hearing import Hearing
 from arcaeon_instrument.audit.ledger_check import LedgerCheck, Source
 from arcaeon_instrument.audit.report import MISSING, LedgerReport
+from arcaeon_instrument.audit.seals import Seals
 from arcaeon_instrument.audit.succession import (
     appears,
     ended_before,
@@ -58,12 +59,14 @@ class Verifier:
         return self.store(open_store(path.resolve().parent if is_inner else path))
 
     def store(self, store: Store) -> list[LedgerReport]:
+        seals = Seals(store, strict=self.strict)
         names = ledgers_of(store, self.namespace)
         hearing = Hearing(self.witnesses, {str(name): partial(store.checkpoints, name) for name in names})
         if self.witnesses:
             names = ledgers_of(store, self.namespace)  # a witness may know of one that has begun meanwhile
         openings = {name: opening_of(store, name) for name in names}
         expected, elsewhere = self._named_outside(hearing, openings)
+        expected |= {name for name in seals.claims if self.namespace in (None, name.namespace)}
         reports, left_out = {}, []
         for name in sorted({*names, *expected}):
             # A ledger's own times are its holder's word, so a witness can overrule them.
@@ -75,6 +78,7 @@ class Verifier:
                 left_out.append(name)
             else:
                 evidence = self._evidence(hearing, str(name), openings.get(name, {}))
+                evidence.claims += seals.claims.get(name, ())
                 hear_successor(evidence, name, openings.get(name.next(), {}))
                 reports[name] = self._in_store(
                     store, name, evidence, has_successor=name.next() in {*names, *expected}
@@ -83,7 +87,11 @@ class Verifier:
         for name in left_out:
             if name.next() in reports:
                 reports[name.next()].notes.append("Earlier generations were left out, as was asked.")
-        return [*map(self._required, reports.values()), *map(self._not_in_store, sorted(elsewhere))]
+        return [
+            *map(self._required, reports.values()),
+            *map(self._not_in_store, sorted(elsewhere)),
+            *filter(None, [seals.report]),
+        ]
 
     def _in_store(
         self, store: Store, name: LedgerName, evidence: Evidence, *, has_successor: bool

@@ -7,11 +7,13 @@ from arcaeon_instrument.capture.claims import claims
 from arcaeon_instrument.capture.live_spans import scope_of_spans
 from arcaeon_instrument.recording.events import Request
 from arcaeon_instrument.recording.execution import Execution
+from arcaeon_instrument.recording.runs import innermost_run
 
 
 def start_execution(request: Request, parent: Execution | None) -> Execution:
     execution = Execution(request.tool, request.via, parent)
     execution.arguments = request.arguments
+    execution.run = innermost_run(request.run, parent.run if parent else None)
     tallies.count(execution, request)
     if request.via != "otel":
         if (span := get_current_span()) is not INVALID_SPAN:

@@ -13,8 +13,11 @@ from arcaeon_instrument.errors import ArcaeonError
 _COMMANDS = {
     "verify": "verify",
     "log": "log",
+    "run": "runs",
+    "seal": "runs",
     "prove": "proofs",
     "verify-proof": "proofs",
+    "verify-anchor": "proofs",
     "key": "custody",
     "pin": "custody",
     "rotate": "custody",

@@ -1,73 +1,192 @@
-"""`prove` and `verify-proof`."""
+"""`prove`, `verify-proof` and `verify-anchor`."""
 
+import re
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import click
 import msgspec
 
+from arcaeon_instrument.audit.anchor_check import AnchorTrust, check_anchors
 from arcaeon_instrument.audit.call_proofs import CallProof, NotSigned, prove_call
-from arcaeon_instrument.audit.proof_check import check_proof, read_proof
+from arcaeon_instrument.audit.proof_check import Check, check_proof, read_proof
+from arcaeon_instrument.audit.run_check import DayGiven, check_run
+from arcaeon_instrument.audit.run_proofs import RunProof, prove_run
 from arcaeon_instrument.audit.verifier import ledgers_of
-from arcaeon_instrument.cli.output import exit_code, json_option, print_json, say, store_option, trust_option
-from arcaeon_instrument.errors import ArcaeonError
+from arcaeon_instrument.cli.output import (
+    exit_code,
+    json_option,
+    print_json,
+    printable,
+    store_option,
+    trust_option,
+)
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
-from arcaeon_instrument.proof.notary import Notary, newest_record
+from arcaeon_instrument.proof.checkpoints import Origin
+from arcaeon_instrument.proof.notary import Notary, has_unsigned_rows, signer_for
 from arcaeon_instrument.proof.trust import Policy
 from arcaeon_instrument.store.folder import open_store
 from arcaeon_instrument.store.protocol import Store
+from arcaeon_instrument.store.shelves import FolderShelf
+
+T = TypeVar("T")
 
 _LABELS = {True: ("PASS", "green"), False: ("FAIL", "red"), None: ("NOT CHECKED", "yellow")}
+_FILE = click.Path(path_type=Path, exists=True, dir_okay=False)
+_header_option = click.option(
+    "--block-header",
+    "headers",
+    multiple=True,
+    metavar="HEX",
+    help="A Bitcoin block's 80-byte header, from a source that you trust.",
+)
+_root_option = click.option(
+    "--tsa-root", type=_FILE, help="The timestamp authority's root certificates, in PEM."
+)
 
 
 @click.command()
-@click.option(
-    "--call", required=True, metavar="ID", help="As `log --json` shows it; eight digits are enough."
-)
+@click.argument("run_id", required=False)
+@click.option("--call", metavar="ID", help="Prove this call instead of a run.")
 @click.option("--content", is_flag=True, help="Also disclose the call's arguments, result and subject.")
+@click.option("--verify", "then_verify", is_flag=True, help="Also check the proof, on standard error.")
+@click.option(
+    "--base-url", default="days", envvar="ARCAEON_BASE_URL", help="Where you publish the days folder."
+)
 @click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Default: standard output.")
 @click.option("--namespace", help="Look only there.")
 @store_option
-def prove(call: str, content: bool, out: Path | None, namespace: str | None, store: str | None) -> None:
-    """Write one call's rows, with the proof that a signed checkpoint holds them."""
+def prove(
+    run_id: str | None,
+    call: str | None,
+    content: bool,
+    then_verify: bool,
+    base_url: str,
+    out: Path | None,
+    namespace: str | None,
+    store: str | None,
+) -> int:
+    """Write the proof of a run, or of one call. `log --json` shows ids; eight digits are enough."""
+    if (run_id is None) == (call is None) or (content and call is None):
+        raise click.UsageError("give either RUN_ID or --call ID; only a call has --content")
     opened = open_store(store)
-    proof: CallProof | None = None
-    with suppress(NotSigned):
-        proof = prove_call(opened, call, namespace=namespace, content=content)
-    if proof is None or not any('"op": "tool.end"' in each.row for each in proof.rows):
-        _sign_new_rows(opened, namespace)
-        proof = prove_call(opened, call, namespace=namespace, content=content)
+    proof: CallProof | RunProof
+    if call is not None:
+        proof = _once_signed(
+            opened, namespace, lambda: prove_call(opened, call, namespace=namespace, content=content)
+        )
+    else:
+        proof = _once_signed(
+            opened, namespace, lambda: prove_run(opened, run_id or "", namespace=namespace, base_url=base_url)
+        )
     text = msgspec.json.format(msgspec.json.encode(proof)) + b"\n"
     out.write_bytes(text) if out else click.echo(text, nl=False)
+    return _report(_own_checks(opened, proof), as_json=False, err=True) if then_verify else 0
 
 
-def _sign_new_rows(store: Store, namespace: str | None) -> None:
-    """If the key is here. A reader's copy of a store is left as it is."""
+def _once_signed(store: Store, namespace: str | None, find: Callable[[], T]) -> T:
+    """If rows that it needs may be unsigned, and the key is here, sign them. A reader's copy is left as it is."""
+    with suppress(NotSigned):
+        proof = find()
+        if not isinstance(proof, CallProof) or any('"op": "tool.end"' in each.row for each in proof.rows):
+            return proof
     for name in {name.namespace: name for name in ledgers_of(store, namespace)}.values():
         with suppress(ArcaeonError, OSError):
-            record = newest_record(store, name)
-            with store.snapshot(name) as snapshot:
-                has_new_rows = snapshot.size > (record.length if record else 0)
-            if has_new_rows:
+            if has_unsigned_rows(store, name):
                 store.require_original()
                 with closing(store.writer(name.namespace)) as writer:
                     Notary(store, writer).checkpoint()
+    return find()
+
+
+def _own_checks(store: Store, proof: CallProof | RunProof) -> list[Check]:
+    """The store's holder trusts the keys that its own seed gives."""
+    rows = proof.rows if isinstance(proof, CallProof) else filter(None, [proof.inclusion])
+    origins = list(filter(None, (Origin.parse(each.vkey.partition("+")[0]) for each in rows)))
+    seed = store.signing_seed()
+    trust = (
+        Policy({str(each): [signer_for(seed, each).key] for each in origins}, quorum="none") if seed else None
+    )
+    if isinstance(proof, CallProof):
+        return check_proof(proof, trust)
+    days = store.shelf("days")
+    day = DayGiven(days.read(f"{proof.date}.json") or b"", days) if proof.sealed else None
+    return check_run(proof, day, trust, AnchorTrust())
 
 
 @click.command()
 @click.argument("proof", type=click.File("rb"))
+@click.argument("day_file", type=_FILE, required=False)
 @trust_option
+@_header_option
+@_root_option
 @json_option
-def verify_proof(proof: BinaryIO, trust: Path | None, as_json: bool) -> int:
-    """Check a PROOF from `prove`, offline."""
-    checks = check_proof(read_proof(proof.read(MAX_ROW_BYTES + 1)), Policy.read(trust) if trust else None)
+def verify_proof(
+    proof: BinaryIO,
+    day_file: Path | None,
+    trust: Path | None,
+    headers: tuple[str, ...],
+    tsa_root: Path | None,
+    as_json: bool,
+) -> int:
+    """Check a PROOF from `prove` or from RunVouch, offline. Earlier days and anchors go beside DAY_FILE."""
+    data, policy = proof.read(MAX_ROW_BYTES + 1), Policy.read(trust) if trust else None
+    if "run_id" in read_proof(data, dict):
+        day = DayGiven(day_file.read_bytes(), FolderShelf(day_file.parent)) if day_file else None
+        if (headers or tsa_root) and not day:
+            raise click.UsageError("an anchor is of a day, so give DAY_FILE too")
+        return _report(
+            check_run(read_proof(data, RunProof), day, policy, _anchor_trust(headers, tsa_root)),
+            as_json=as_json,
+        )
+    if day_file or headers or tsa_root:
+        raise click.UsageError("only a run's proof has a day file and anchors")
+    return _report(check_proof(read_proof(data, CallProof), policy), as_json=as_json)
+
+
+@click.command()
+@click.argument("file", type=_FILE)
+@_header_option
+@_root_option
+@json_option
+def verify_anchor(file: Path, headers: tuple[str, ...], tsa_root: Path | None, as_json: bool) -> int:
+    """Check the .ots and .tsr beside FILE, offline."""
+    beside = FolderShelf(file.parent)
+    ots, tsr = (
+        beside.read(f"{file.name}.{kind}") or beside.read(f"{file.stem}.{kind}") for kind in ("ots", "tsr")
+    )
+    checks = list(check_anchors(file.read_bytes(), ots, tsr, _anchor_trust(headers, tsa_root)))
+    return _report(checks or [Check(False, f"there is an .ots or a .tsr beside {file}")], as_json=as_json)
+
+
+def _anchor_trust(headers: tuple[str, ...], tsa_root: Path | None) -> AnchorTrust:
+    if not all(re.fullmatch(r"\s*[0-9a-fA-F]{160}\s*", header) for header in headers):
+        raise InvalidInputError(
+            "a block header is 160 hex digits, as `bitcoin-cli getblockheader HASH false` prints"
+        )
+    return AnchorTrust(
+        [bytes.fromhex(header) for header in headers], tsa_root.read_bytes() if tsa_root else None
+    )
+
+
+def _report(checks: list[Check], *, as_json: bool, err: bool = False) -> int:
     results = {check.ok for check in checks}
     ok = False if False in results else None if None in results else True
     if as_json:
         print_json({"ok": ok, "checks": [check._asdict() for check in checks]})
-    else:
-        for check in checks:
-            label, colour = _LABELS[check.ok]
-            say(f"{label}  {check.what}", colour)
+        return exit_code(ok)
+    for check in checks:
+        label, colour = _LABELS[check.ok]
+        click.secho(f"{label} {printable(check.what)}", fg=colour, err=err)
+    click.echo(
+        {
+            True: "VERIFIED",
+            False: "NOT VERIFIED",
+            None: "INCOMPLETE: no check failed, but some were not made",
+        }[ok],
+        err=err,
+    )
     return exit_code(ok)

@@ -5,6 +5,7 @@ from datetime import timedelta
 from itertools import islice
 
 from arcaeon_instrument.audit.report import BOUNDS, LedgerReport
+from arcaeon_instrument.audit.seals import DAYS
 from arcaeon_instrument.cli.output import counted, say
 
 _MOST_NAMED = 5
@@ -18,7 +19,7 @@ def print_reports(reports: list[LedgerReport]) -> None:
     verdicts = [report.verdict.ok for report in reports]
     if len(reports) > 1:
         broken, bounded = verdicts.count(False), verdicts.count(None)
-        say(f"{len(reports)} ledgers: {verdicts.count(True)} verified, {bounded} in part, {broken} broken.")
+        say(f"{len(reports)} checked: {verdicts.count(True)} verified, {bounded} in part, {broken} broken.")
     if any(
         report.verdict.ok is not False
         and report.chain.rows
@@ -34,6 +35,10 @@ def _headline(report: LedgerReport) -> tuple[str, str]:
     size = counted(verdict.rows, "row")
     if report.findings.calls:
         size += f", {counted(report.findings.calls, 'call')}"
+    if report.name == DAYS and verdict.ok is not False:
+        return (
+            (f"{DAYS}: verified.", "green") if verdict.ok else (f"{DAYS}: verified only in part.", "yellow")
+        )
     if verdict.ok:
         return f"{report.name}: verified. {size}.", "green"
     if verdict.ok is False:

@@ -1,14 +1,14 @@
 """Rows with content. The content goes into a salted envelope, and the row binds that by its digest."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-from arcaeon_instrument.ledger.canonical import Row, plain_body
+from arcaeon_instrument.ledger.canonical import Row, chain_body, plain_body
 from arcaeon_instrument.ledger.chain import seal
 from arcaeon_instrument.ledger.digests import RAW_BYTES
 from arcaeon_instrument.ledger.subjects import pseudonym
@@ -19,6 +19,7 @@ UNKNOWN_TOOL = "<unknown>"  # in a row, for a name that only a model gave
 Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
 
 _encode = msgspec.json.Encoder().encode
+_HAVE_FLOATS = ("run.end", "run.usage")
 _DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 
@@ -42,6 +43,8 @@ class Entry(NamedTuple):
     data: bytes | None = None
     subject: Subject | None = None
     salt: str = ""  # 128 random bits in hex, if there is `data`
+    written: Callable[[bytes], object] | None = None  # is shown the row's line once that is in the ledger
+    late: Callable[[str], Row] | None = None  # gives more fields, from the store's id, as the row is written
 
 
 class Place(NamedTuple):
@@ -54,22 +57,23 @@ class Place(NamedTuple):
 
 
 def encode_entries(
-    entries: Sequence[Entry], *, chain: str, ts: str, offset: int, subject_key: bytes
+    entries: Sequence[Entry], *, chain: str, ts: str, offset: int, subject_key: bytes, store: str
 ) -> tuple[bytes, bytes, str]:
     """The rows, the envelopes that go at `offset` of the day's content, and the new chain value."""
     lines: list[bytes] = []
     envelopes: list[bytes] = []
-    for fields, data, subject, salt in entries:
-        row = {**fields, "ts": ts}
+    for fields, data, subject, salt, _, late in entries:
+        row = {**fields, **late(store), "ts": ts} if late else {**fields, "ts": ts}
+        encode = plain_body if row["op"] not in _HAVE_FLOATS else chain_body
         if subject:
             row["subject"] = pseudonym(subject_key, subject.id)
         if data is None:
-            body = plain_body(row)
+            body = encode(row)
         else:
             named = subject.id if subject and subject.keep_id else row.get("subject")
             envelope = _encode(_Envelope(salt, row.get("call"), named, row["op"], Raw(data)))
             digest = sha256(envelope).hexdigest()
-            body = _binding(ts, digest, len(envelope), offset).encode() + plain_body(row)[1:]
+            body = _binding(ts, digest, len(envelope), offset).encode() + encode(row)[1:]
             envelopes += (envelope, b"\n")
             offset += len(envelope) + 1
         line, chain = seal(chain, body)

@@ -14,7 +14,7 @@ from arcaeon_instrument.store.files import BINARY, PRIVATE_FILE, read_at, sync_f
 BLOCK_LEVEL = 8
 BLOCK_ROWS = 1 << BLOCK_LEVEL
 
-_CALL = re.compile(rb'"call": "([0-9a-f]{8})')
+_CALL = re.compile(rb'"(?:call|op": "run\.end", .*?, "run)": "([0-9a-f]{8})')
 _CALLS_BYTES = 4 * BLOCK_ROWS
 _FIXED_BYTES = 8 + _CALLS_BYTES
 _BLOCKS_PER_SEARCH = 4096
@@ -22,7 +22,7 @@ _BLOCKS_PER_SEARCH = 4096
 
 class Block(NamedTuple):
     end: int  # the offset after its last line
-    calls: bytes  # the first four bytes of each call id in it
+    calls: bytes  # the first four bytes of the id of each call, and of each run that ends, in it
     nodes: list[bytes]  # its own root, then that of each larger subtree that it completes
 
     def packed(self) -> bytes:
@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 
 def calls_in(entries: list[bytes]) -> bytes:
-    return unhexlify(b"".join(dict.fromkeys(_CALL.findall(b"".join(entries)))))[:_CALLS_BYTES]
+    return unhexlify(b"".join(dict.fromkeys(_CALL.findall(b"\n".join(entries)))))[:_CALLS_BYTES]
 
 
 def _offset(block: int) -> int:

@@ -101,9 +101,9 @@ class LedgerTree:
             raise Mismatch(f"{self._name} has been altered near row {old:,}")
         return proof
 
-    def positions_of(self, call: str) -> Iterator[int]:
-        """Of the rows that mention a call whose id starts with these eight or more hex digits."""
-        start, text = bytes.fromhex(call[:8]), f'"call": "{call}'.encode()
+    def positions_of(self, field: str, call: str) -> Iterator[int]:
+        """Of the rows whose `call`, or ending `run`, starts with these eight or more hex digits."""
+        start, text = bytes.fromhex(call[:8]), f'"{field}": "{call}'.encode()
         new = (number for number, block in zip(count(self.cached), self.new_blocks) if start in block.calls)
         for number in (*self._cache.mentioning(start, self.cached), *new, self.size // BLOCK_ROWS):
             yield from (

@@ -38,6 +38,15 @@ def newest_record(store: Store, name: LedgerName) -> CheckpointRecord | None:
         return None
 
 
+def has_unsigned_rows(store: Store, name: LedgerName) -> bool:
+    record = newest_record(store, name)
+    try:
+        with store.snapshot(name) as snapshot:
+            return snapshot.size > (record.length if record else 0)
+    except FileNotFoundError:
+        return False
+
+
 class Notary(NamedTuple):
     """An agent signs with whatever key it has, to protect new rows. A command may not change the key."""
 

@@ -24,7 +24,7 @@ logger = logging.getLogger("arcaeon_instrument")
 
 class Channel:
     def __init__(self, store: Store, namespace: str, *, durable: bool) -> None:
-        self.namespace = namespace
+        self.store, self.namespace = store, namespace
         self.destination = (store.location, namespace)
         self.durable = durable
         self.rows_written = 0  # by this recorder; threads may undercount it slightly

@@ -36,6 +36,7 @@ class Request:
     conversation: object = None
     injected: dict[str, Any] | None = None  # passed in by the host: never stored, and masked if quoted
     secret_names: frozenset[str] = frozenset()  # arguments that the tool's schema declares as secret
+    run: Any = None  # the `Run` that the host says it is in
     tool_exists: bool = True  # if not, its name is whatever a model wrote, and so is content
     observed_after: bool = False
     at_ns: int | None = None

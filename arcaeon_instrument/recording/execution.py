@@ -36,7 +36,7 @@ class Execution:
             "parent",
             "parent_id",
         ),
-        *("records", "scope", "sources", "span_id", "target", "tool", "via"),
+        *("records", "run", "scope", "sources", "span_id", "target", "tool", "via"),
     )
 
     def __init__(self, tool: str, via: Via, parent: "Execution | None") -> None:
@@ -56,6 +56,7 @@ class Execution:
         self.observers: set[object] = set()  # each sees it once, so to see it again is to see a new one
         self.target: object = None  # the function or the tool object that is running
         self.arguments: Any = None
+        self.run: Any = None
         self.span_id = 0  # the span that describes it
 
     def end(self, outcome: Outcome) -> None:

@@ -2,19 +2,31 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, LedgerWriteError
 from arcaeon_instrument.ledger.names import checked_namespace
 from arcaeon_instrument.recording.call import Call, refusal
 from arcaeon_instrument.recording.channel import Channel
-from arcaeon_instrument.recording.events import Outcome, Request
+from arcaeon_instrument.recording.events import Outcome, Request, outcome_of
 from arcaeon_instrument.recording.execution import Execution, Record
+from arcaeon_instrument.recording.masking.masker import Masker
 from arcaeon_instrument.recording.masking.rules import Rule, Rules
-from arcaeon_instrument.recording.options import Durability, OnFailure, from_environment, resolve_options
-from arcaeon_instrument.recording.rows import Rows
+from arcaeon_instrument.recording.options import (
+    Durability,
+    OnFailure,
+    checked_label,
+    from_environment,
+    resolve_options,
+)
+from arcaeon_instrument.recording.payloads import envelope_data
+from arcaeon_instrument.recording.prices import PriceTable, read_prices
+from arcaeon_instrument.recording.rows import Rows, row_label
+from arcaeon_instrument.recording.runs import OwnRun, current_run, innermost_run
 from arcaeon_instrument.recording.scope import Scope, current_scope
+from arcaeon_instrument.recording.values import error_text
 from arcaeon_instrument.store.folder import open_store
 
 logger = logging.getLogger("arcaeon_instrument")
@@ -38,6 +50,7 @@ class Recorder:
         on_failure: OnFailure | None = None,
         content: bool | None = None,
         redact: Rule | Iterable[Rule] | None = None,
+        prices: PriceTable | None = None,
     ) -> None:
         self.namespace = checked_namespace(namespace)
         self._options = resolve_options(
@@ -46,10 +59,28 @@ class Recorder:
         if redact is None:
             redact = [name.strip() for name in (from_environment("redact") or "").split(",") if name.strip()]
         self._rules = Rules(redact)
+        self.prices = read_prices(from_environment("prices") if prices is None else prices)
         self.store = open_store(store)
         self.store.check_keys()
         self._channels: dict[str, Channel] = {}
         self._channel(namespace)
+
+    @contextmanager
+    def run(self, agent: str) -> Iterator[OwnRun]:
+        """Make the calls and model usage inside the block one run, whose record can be proved."""
+        run = self.open_run(checked_label("agent", agent), "python", current_scope().namespace)
+        token = current_run.set(run)
+        try:
+            yield run
+        except BaseException as error:
+            if isinstance(error, SystemExit) and not error.code:
+                run.end("ok")
+            run.end(outcome_of(error).status, error=error_text(error))
+            raise
+        finally:
+            run.end("ok")
+            with suppress(ValueError):  # a generator may be closed from another context than its own
+                current_run.reset(token)
 
     def flush(self) -> None:
         """Return once every row so far is on disk and signed. Raises `LedgerWriteError` if not on disk."""
@@ -76,6 +107,20 @@ class Recorder:
     @property
     def channels(self) -> list[Channel]:
         return list(self._channels.values())
+
+    @property
+    def fails_closed(self) -> bool:
+        return self._options.fails_closed
+
+    def open_run(self, agent: str, source: str, namespace: str | None) -> OwnRun:
+        channel = self._channel(self.namespace)
+        with suppress(InvalidInputError):  # its calls will be refused, by name
+            channel = self._channel(namespace or self.namespace)
+
+        def encode(values: dict[str, Any]) -> bytes:
+            return envelope_data(values, Masker(self._rules), content=self._options.content)
+
+        return OwnRun(channel, row_label(agent), source, encode, innermost_run())
 
     @property
     def is_behind(self) -> bool:
@@ -116,7 +161,7 @@ class Recorder:
             if record.destination == channel.destination:
                 record.learn(request, scope)
                 return record, False
-        rows = Rows(execution.id, self._options, self._rules)
+        rows = Rows(execution.id, self._options, self._rules, execution.run, self.store.location)
         call = Call(execution, request, scope, rows, channel, self._options.fails_closed)
         execution.records.append(call)
         return call, True

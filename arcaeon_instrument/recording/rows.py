@@ -15,6 +15,7 @@ from arcaeon_instrument.recording.masking.rules import BUILT_IN, Rules
 from arcaeon_instrument.recording.masking.text import marker
 from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
 from arcaeon_instrument.recording.payloads import envelope_data
+from arcaeon_instrument.recording.runs import Run
 from arcaeon_instrument.recording.scope import Scope
 from arcaeon_instrument.recording.values import Copier, storable
 
@@ -28,19 +29,9 @@ _QUOTED_INPUT = re.compile(r"input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
 class Rows:
     """Makes the rows of one call."""
 
-    __slots__ = (
-        "_call",
-        "_injected",
-        "_masker",
-        "_options",
-        "_rules",
-        "_salts",
-        "_start_data",
-        "_subject",
-        "_tool",
-    )
-
-    def __init__(self, call: str, options: Options, rules: Rules) -> None:
+    def __init__(self, call: str, options: Options, rules: Rules, run: Run | None, store: str) -> None:
+        self._run = run
+        self._written = run.take if run and run.location == store else None
         self._call = call
         self._options = options
         self._rules = rules
@@ -55,10 +46,10 @@ class Rows:
         options = self._options
         values: dict[str, Any] = {} if request.arguments is ABSENT else {"arguments": request.arguments}
         if request.tool_exists:
-            self._tool = _label(request.tool)
+            self._tool = row_label(request.tool)
         else:
             values["tool"] = request.tool
-        principal = _label(scope.principal or options.principal or f"agent://{namespace}")
+        principal = row_label(scope.principal or options.principal or f"agent://{namespace}")
         row: Row = {
             "op": "tool.start",
             "call": self._call,
@@ -69,6 +60,8 @@ class Rows:
                 principal, options.capability_version, request.schema_hash, options.time_source
             ),
         }
+        if self._run:
+            row["run"] = self._run.id
         if parent:
             row["parent"] = parent
         if request.observed_after:
@@ -87,7 +80,7 @@ class Rows:
         self.concerns(scope.subject)
         data = envelope_data(values, self._masker, content=options.content)
         self._start_data = data if self._injected else b""
-        return Entry(row, data, self._subject, self._salts[:32])
+        return Entry(row, data, self._subject, self._salts[:32], self._written)
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
         """`values` holds whatever else came to light during the call."""
@@ -98,6 +91,8 @@ class Rows:
             "status": outcome.status,
             "duration_us": max(0, duration_ns // 1000),
         }
+        if self._run:
+            row["run"] = self._run.id
         if outcome.reason:
             row["reason"] = outcome.reason
         if outcome.result is not ABSENT:
@@ -112,7 +107,7 @@ class Rows:
             data = envelope_data(values, self._masker, content=self._options.content)
         except (MemoryError, RecursionError):
             data = b'{"result":"<not recorded: too large>"}'
-        return Entry(row, data, self._subject, self._salts[32:])
+        return Entry(row, data, self._subject, self._salts[32:], self._written)
 
     def hide(self, injected: dict[str, Any] | None) -> None:
         self._injected = self._injected or injected
@@ -135,7 +130,7 @@ class Rows:
 
 
 @lru_cache(maxsize=1024)
-def _label(text: str) -> str:
+def row_label(text: str) -> str:
     """A name for a row, where nothing can be erased later."""
     return Masker(BUILT_IN).text(storable(str(text)))[:MAX_LABEL_CHARACTERS]
 

@@ -125,7 +125,12 @@ class Appender:
     def _write(self, entries: Sequence[Entry], content: AppendFile, chain: str, ts: str) -> None:
         offset = content.size
         rows, envelopes, chain = encode_entries(
-            entries, chain=chain, ts=ts, offset=offset, subject_key=self._identity.subject_key
+            entries,
+            chain=chain,
+            ts=ts,
+            offset=offset,
+            subject_key=self._identity.subject_key,
+            store=self._identity.store,
         )
         before = self._ledger.file.size
         content.append(envelopes)
@@ -135,6 +140,9 @@ class Appender:
             if os.fstat(self._ledger.file.fd).st_size == before:  # else some row binds these envelopes
                 content.roll_back(offset)
             raise
+        for at, entry in enumerate(entries):
+            if entry.written:
+                entry.written(rows.split(b"\n")[at])
 
     def _open_content(self, chain: str, ts: str) -> tuple[str, AppendFile]:
         """Open the day's file, and first name any content that a crash took."""
@@ -156,7 +164,9 @@ class Appender:
                 batches = [lost[at : at + _LOST_PER_ROW] for at in range(0, len(lost) or 1, _LOST_PER_ROW)]
                 reason = "content_lost" if lost else "content_missing"
                 entries = [Entry({"op": "recovered", "reason": reason, "lost": batch}) for batch in batches]
-                rows, _, chain = encode_entries(entries, chain=chain, ts=ts, offset=0, subject_key=b"")
+                rows, _, chain = encode_entries(
+                    entries, chain=chain, ts=ts, offset=0, subject_key=b"", store=""
+                )
                 self._ledger.append(rows, chain)
             if gone:
                 content.resize(bound)  # new envelopes must not land where older rows point

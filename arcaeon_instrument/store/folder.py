@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.names import LedgerName
@@ -13,8 +14,17 @@ from arcaeon_instrument.store.checkpoint_file import locked_checkpoints
 from arcaeon_instrument.store.content import DayFiles
 from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE
 from arcaeon_instrument.store.layout import Layout
-from arcaeon_instrument.store.protocol import CheckpointLog, Content, Snapshot, Store, Writer
+from arcaeon_instrument.store.protocol import (
+    CheckpointLog,
+    Content,
+    RunOwners,
+    Shelf,
+    Snapshot,
+    Store,
+    Writer,
+)
 from arcaeon_instrument.store.removal import remove_through
+from arcaeon_instrument.store.shelves import FolderShelf, owners_in
 from arcaeon_instrument.store.snapshots import snapshot_of
 from arcaeon_instrument.store.writer import FolderWriter
 
@@ -103,6 +113,19 @@ class FolderStore:
                 yield files
         else:
             yield None
+
+    def shelf(self, which: Literal["days", "openings", "spool"]) -> Shelf:
+        layout = self._layout
+        folders = {"days": layout.root / "days", "openings": layout.ledgers / "days", "spool": layout.spool}
+        return FolderShelf(folders[which], private=which == "spool")
+
+    def sealing(self) -> AbstractContextManager[None]:
+        return locks.locked(self._layout.private / "seal.lock")
+
+    def owners(self) -> RunOwners:
+        if not self._layout.private.is_dir():
+            self._layout.make_folders()
+        return owners_in(self._layout.spool / "owners")
 
     def subject_key(self) -> bytes | None:
         return self._layout.subject_key()

@@ -31,6 +31,7 @@ class Layout:
         self.private = root / "private"
         self.lock = self.private / "lock"
         self.content = self.private / "content"
+        self.spool = self.private / "spool"
         self._identity = self.private / "store.json"
         self._subject_key = self.private / "subject.key"
         self._signing_key = self.private / "signing.key"

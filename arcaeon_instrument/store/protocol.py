@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from arcaeon_instrument.ledger.checkpoint_records import CheckpointRecord
 from arcaeon_instrument.ledger.entries import Entry, Place
@@ -70,6 +70,27 @@ class Content(Protocol):
         """The bytes at that place, unchecked. None if nothing is left there."""
 
 
+class Shelf(Protocol):
+    """Small named files, each written whole or not at all."""
+
+    def names(self) -> list[str]: ...
+
+    def read(self, name: str) -> bytes | None: ...
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+
+class RunOwners(Protocol):
+    """Tells a run that was killed from one that is slow."""
+
+    def own(self) -> tuple[str, int]:
+        """This process's name, and a descriptor that keeps it alive in whoever inherits that."""
+
+    def is_gone(self, owner: str) -> bool: ...
+
+    def tidy(self) -> None: ...
+
+
 class Store(Protocol):
     @property
     def location(self) -> str:
@@ -111,6 +132,13 @@ class Store(Protocol):
 
     def content(self, namespace: str) -> AbstractContextManager[Content | None]:
         """None if this copy of the store came without its private part."""
+
+    def shelf(self, which: Literal["days", "openings", "spool"]) -> Shelf:
+        """`days` can be published, `openings` goes with the ledgers, and `spool` is private."""
+
+    def sealing(self) -> AbstractContextManager[None]: ...
+
+    def owners(self) -> RunOwners: ...
 
     def subject_key(self) -> bytes | None: ...
 

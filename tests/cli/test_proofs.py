@@ -26,7 +26,7 @@ def proof(store):
 def test_a_proof_is_checked_without_the_store_and_needs_a_trusted_key(store, proof):
     shutil.rmtree(store)
     assert (check(proof, "--trust", "policy").returncode, check(proof).returncode) == (0, 3)
-    assert "NOT CHECKED  whose key" in check(proof).stdout
+    assert "NOT CHECKED whose key" in check(proof).stdout
     assert check({**proof, "rows": proof["rows"][:1]}, "--trust", "policy").returncode == 3
     record(store)
     Path("policy").write_text(cli("key").stdout)

@@ -2,12 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 from uuid import UUID
 
 from arcaeon_instrument.capture.langchain.running import RunningTool
 from arcaeon_instrument.capture.tallies import Asked, Tally
 from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.recording.runs import OwnRun, Run
 from arcaeon_instrument.recording.scope import Scope, current_scope
 
 MOST_CHAINS = 100_000  # a model call that is cancelled never reports its end
@@ -30,7 +32,9 @@ class Chain:
         self.recorders: list[Recorder] = []
         self.tools: list[RunningTool] = []
         self.graph: Any = parent.graph if parent else None
-        self.is_graph = False
+        self.frame: FrameType | None = None  # that of the graph, if this chain is one
+        self.run: Run | None = parent.run if parent else None
+        self.own_run: OwnRun | None = None
         self.node: Node | None = parent.node if parent else None
         self.own_node: Node | None = None
         # Shared by everything under one root: the tools on offer, and which model asked for each call.

@@ -41,10 +41,9 @@ def starting_retriever() -> tuple[FrameType | None, dict[str, Any]]:
     return _starting(_nearest(("invoke", "ainvoke"), BaseRetriever.__module__))
 
 
-def starting_graph() -> Any:
-    """The compiled graph, if the chain that is starting is one."""
-    frame = _nearest(("stream", "astream"), "langgraph.pregel.main")
-    return _starting(frame)[1].get("self")
+def starting_graph() -> tuple[FrameType | None, dict[str, Any]]:
+    """If the chain that is starting is a compiled graph."""
+    return _starting(_nearest(("stream", "astream"), "langgraph.pregel.main"))
 
 
 def has_returned(frame: FrameType) -> bool:

@@ -12,7 +12,7 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import LLMResult
 
-from arcaeon_instrument.capture.langchain import frames, outcomes, unseen
+from arcaeon_instrument.capture.langchain import frames, outcomes, runs, unseen
 from arcaeon_instrument.capture.langchain.chains import Chain, Node, chains, start_chain
 from arcaeon_instrument.capture.langchain.requests import retriever_request, tool_request
 from arcaeon_instrument.capture.langchain.running import RunningTool, ending_tool, start_tool
@@ -89,9 +89,11 @@ def _describe_retriever(_: Any, query: Any, details: dict[str, Any]) -> _Start:
 
 def _begin(start: _Start, details: dict[str, Any], *, awaited: bool) -> tuple[RunningTool, Request]:
     frame, target, request = start
+    chain = chains.get(details.get("parent_run_id"))
+    request.run = chain and chain.run
     tool = start_tool(details["run_id"], frame, request, awaited=awaited)
     tool.execution.target = target
-    if chain := chains.get(details.get("parent_run_id")):
+    if chain:
         request.model = chain.models.get(request.tool_call_id)
         chain.tools = [*(other for other in chain.tools if other.frame), tool]
         if chain.node:
@@ -145,35 +147,49 @@ class LedgerCallbackHandler(BaseCallbackHandler):
                 chain.node.left_to_subgraphs.update(requests)
             scope = scope_in(chain.metadata, METADATA_KEYS)
             chain.node = chain.own_node = Node(details.get("name") or "", requests, scope)
-        elif (graph := frames.starting_graph()) is not None:
-            chain.graph, chain.is_graph = graph, True
+        else:
+            chain.frame, variables = frames.starting_graph()
+            chain.graph = variables.get("self", chain.graph)
+        is_root = details.get("parent_run_id") not in chains
+        runs.join_or_open(chain, details.get("name") or "chain", may_open=is_root)
 
     @_never_raises
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
-        if not ((chain := _end_chain(run_id)) and (node := chain.node)):
+        if not (chain := _end_chain(run_id)):
+            return
+        runs.close(chain, outputs, None)
+        if not (node := chain.node):
             return
         if chain.own_node and node.unserved:
             _record_unseen(chain, unseen.answered_without_running(chain, node, outputs))
-        elif chain.is_graph and node.tally.requests:
+        elif chain.frame and node.tally.requests:
             node.left_to_subgraphs.update(message.tool_call_id for message in outcomes.tool_messages(outputs))
 
     @_never_raises
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        _end_chain(run_id, error)
+        if chain := _end_chain(run_id, error):
+            runs.close(chain, None, error)
+
+    @_never_raises
+    def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
+        self.on_chat_model_start(serialized, prompts, run_id=run_id, **details)
 
     @_never_raises
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **details: Any) -> None:
         if chain := start_chain(self.recorder, run_id, details):
             chain.offered.update(unseen.offered_names(details.get("invocation_params")))
+            runs.join_or_open(chain, "model", may_open=False)
 
     @_never_raises
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if chain := _end_chain(run_id):
+            runs.count_usage(chain, response)
             _record_unseen(chain, unseen.in_model_reply(chain, response))
 
     @_never_raises
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        _end_chain(run_id, error)
+        if chain := _end_chain(run_id, error):
+            runs.count_usage(chain, None)
 
 
 def _end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None:
@@ -190,5 +206,6 @@ def _end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None
 def _record_unseen(chain: Chain, calls: unseen.Unseen) -> None:
     for request, outcome in calls:
         execution = Execution(request.tool, "langchain", enclosing())
+        execution.run = chain.run
         for recorder in chain.recorders:
             recorder.observe(execution, request, outcome)

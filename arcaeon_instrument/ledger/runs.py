@@ -1,0 +1,122 @@
+"""A run's record, as RunVouch defines it, worked out from the run's rows."""
+
+from datetime import datetime
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from arcaeon_instrument.ledger.canonical import Row, c14n
+from arcaeon_instrument.ledger.entries import place_of_envelope
+
+
+def leaf_of(record: Row) -> str:
+    return sha256(c14n(record)).hexdigest()
+
+
+def holds_its_leaf(row: Row) -> bool:
+    """Whether a `run.end` row's record, id and leaf agree."""
+    try:
+        record = row["record"]
+        return bool(record["run_id"] == row["run"] and row["leaf"] == leaf_of(record))
+    except (KeyError, TypeError, ValueError):
+        return False
+
+
+def seconds(timestamp: Any) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+class Event(msgspec.Struct, array_like=True):
+    tool: str
+    input_hash: str | None
+    ok: bool
+    ts: float
+
+
+class Usage(msgspec.Struct):
+    """Unknown is not zero: one part without a price makes the whole cost unknown."""
+
+    tokens: int = 0
+    cost: float = 0.0
+    reports: int = 0
+    lacks_tokens: bool = False
+    lacks_cost: bool = False
+
+    def add(self, tokens: int | None, cost: float | None) -> None:
+        self.tokens += tokens or 0
+        self.cost += cost or 0
+        self.reports += 1
+        self.lacks_tokens |= tokens is None
+        self.lacks_cost |= cost is None
+
+
+class Ending(msgspec.Struct):
+    status: str
+    ended: float
+    output_bytes: int | None = None
+    evidence: dict[str, Row] = {}
+    exit: int | None = None
+    cost: float | None = None  # the caller's word on the whole run
+
+
+class RunSoFar(msgspec.Struct):
+    run: str
+    agent: str
+    source: str
+    started: float
+    last_seen: float
+    owner: str | None = None
+    namespace: str = ""
+    events: dict[str, Event] = {}
+    usage: Usage = msgspec.field(default_factory=Usage)
+
+    @staticmethod
+    def opened_by(row: Row, namespace: str) -> "RunSoFar":
+        started = seconds(row["at"])
+        return RunSoFar(
+            str(row["run"]),
+            str(row["agent"]),
+            str(row["source"]),
+            started,
+            started,
+            row.get("owner"),
+            namespace,
+        )
+
+    def take(self, row: Row) -> None:
+        """Rows of several ledgers may come in any order."""
+        op = row["op"]
+        if op == "tool.start":
+            place = place_of_envelope(row)
+            event = Event(str(row["tool"]), place.digest[-64:] if place else None, False, seconds(row["at"]))
+            self.events.setdefault(row["call"], event)
+        elif op == "tool.end" and row["call"] in self.events:
+            self.events[row["call"]].ok = row["status"] == "ok"
+        elif op == "run.usage":
+            self.usage.add(row["tokens"], row["cost"])
+        self.last_seen = max(self.last_seen, seconds(row["ts"]))
+
+    def end_fields(self, store: str, ending: Ending) -> Row:
+        usage = self.usage
+        events = [event for _, event in sorted(self.events.items(), key=lambda item: (item[1].ts, item[0]))]
+        known_cost = None if usage.lacks_cost or not usage.reports else round(usage.cost, 10)
+        record = {
+            "run_id": self.run,
+            "agent": self.agent,
+            "account_id": store,
+            "started": self.started,
+            "ended": max(self.started, ending.ended),
+            "status": ending.status,
+            "cost": known_cost if ending.cost is None else ending.cost,
+            "tokens": None if usage.lacks_tokens and not usage.tokens else usage.tokens,
+            "tool_calls": len(events),
+            "output_bytes": ending.output_bytes,
+            "evidence": ending.evidence,
+            "evidence_ok": int(all(check["ok"] for check in ending.evidence.values())),
+            "source": self.source,
+            "tool_events_hash": sha256(c14n(list(map(msgspec.structs.astuple, events)))).hexdigest(),
+        }
+        if ending.exit is not None:
+            record["exit"] = ending.exit
+        return {"record": record, "leaf": leaf_of(record)}

@@ -1,0 +1,1 @@
+"""Day seals, in RunVouch's format, and their anchors."""
