@@ -107,7 +107,7 @@ def pin(named: tuple[str, ...], store: str | None, namespace: str | None, as_jso
 
 
 def _is_worth_publishing(store: Store, name: LedgerName) -> bool:
-    """Not one that is gone or was left for its damage, nor one that was started for that and is still unused."""
+    """Not one that is gone or was left for its damage, nor an unused one that was started for that."""
     record = newest_record(store, name)
     if record is None or opening_of(store, name.next()).get("reason") not in (None, "rotated"):
         return False

@@ -88,7 +88,7 @@ def prove(
 
 
 def _once_signed(store: Store, namespace: str | None, find: Callable[[], T]) -> T:
-    """If rows that it needs may be unsigned, and the key is here, sign them. A reader's copy is left as it is."""
+    """Sign rows that it may need, if the key is here. A reader's copy is left as it is."""
     with suppress(NotSigned):
         proof = find()
         if not isinstance(proof, CallProof) or any('"op": "tool.end"' in each.row for each in proof.rows):

@@ -26,7 +26,6 @@ from arcaeon_instrument.recording.prices import PriceTable, read_prices
 from arcaeon_instrument.recording.rows import Rows, row_label
 from arcaeon_instrument.recording.runs import OwnRun, current_run, innermost_run
 from arcaeon_instrument.recording.scope import Scope, current_scope
-from arcaeon_instrument.recording.values import error_text
 from arcaeon_instrument.store.folder import open_store
 
 logger = logging.getLogger("arcaeon_instrument")
@@ -75,7 +74,7 @@ class Recorder:
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
                 run.end("ok")
-            run.end(outcome_of(error).status, error=error_text(error))
+            run.end(outcome_of(error).status, error=error)
             raise
         finally:
             run.end("ok")

@@ -99,7 +99,7 @@ class OwnRun(Run):
     def count_usage(self, channel: Channel, tokens: int | None, cost: float | None) -> None:
         self.so_far.usage.add(tokens, cost)
 
-    def end(self, status: str, *, error: str | None = None, exit_code: int | None = None) -> None:
+    def end(self, status: str, *, error: BaseException | None = None, exit_code: int | None = None) -> None:
         """Only the first end counts. Never raises."""
         was_over, self.is_over = self.is_over, True
         open_runs.pop(self, None)
@@ -109,7 +109,9 @@ class OwnRun(Run):
         ending = Ending(
             status, time.time_ns() // 1000 / 1e6, size, dict(self._evidence), exit_code, amount(self.cost)
         )
-        private = {name: value for name, value in (("error", error), ("evidence", self._sources)) if value}
+        # Only the error's type: its message may quote secrets that just its own call knew for such.
+        named = (("error", None if error is None else type(error).__name__), ("evidence", self._sources))
+        private = {name: value for name, value in named if value}
         # The record is made as the row is written, after any calls that are still held.
         entry = Entry(
             {"op": "run.end", "run": self.id}, late=lambda store: self.so_far.end_fields(store, ending)

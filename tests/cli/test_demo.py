@@ -10,7 +10,7 @@ from arcaeon_instrument.demo.billing import API_KEY
 def test_the_demo(tmp_path):
     done = cli("demo", "--folder", "shop")
     store = tmp_path / "shop" / "agent-audit"
-    assert done.returncode == 0 and "create_agent" in done.stdout and "BROKEN at line 9" in done.stdout
+    assert done.returncode == 0 and "create_agent" in done.stdout and "BROKEN at line 12" in done.stdout
     assert outline(store) == [
         ("charge_card", "error"),
         ("list_invoices", "ok"),

@@ -31,7 +31,8 @@ def returned(output: Any, variables: Variables) -> Outcome:
         return of_message(content)
     if output is not content and (inspect.isgenerator(content) or inspect.isasyncgen(content)):
         return Outcome("not_run", reason="never_iterated")  # the model got its repr
-    if is_command(content) or (type(content) is list and content and output is content):
+    first = content[0] if type(content) is list and content else content
+    if is_command(first) or type(first) is ToolMessage:
         for message in tool_messages(content):
             if message.status == "error":
                 return Outcome("error", result=content, error=message.content)

@@ -45,7 +45,7 @@ def close(chain: Chain, output: Any, error: BaseException | None) -> None:
             run.output_bytes = _size_of_answer(output)
             run.end("paused" if waits else "ok")
         else:
-            run.end(outcome.status, error=outcome.error if isinstance(outcome.error, str) else None)
+            run.end(outcome.status, error=error)
 
 
 def count_usage(chain: Chain, reply: LLMResult | None) -> None:

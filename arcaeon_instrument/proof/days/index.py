@@ -65,7 +65,7 @@ class Anchors:
             require_anchors_extra()
 
     def bring_up_to_date(self, store: Store) -> tuple[dict[str, Listed], list[str]]:
-        """List new days, stamp those that lack a stamp, and upgrade pending ones. Gives the index and failures."""
+        """List new days, stamp unstamped ones, and upgrade pending ones. Also gives what failed."""
         shelf, failures = store.shelf("days"), {}
         with store.sealing():
             known = read_index(shelf)

@@ -40,7 +40,9 @@ class Connection:
         except ValueError:
             parts = urlsplit("")
         if parts.scheme not in ("http", "https") or not parts.netloc or "@" in parts.netloc or parts.query:
-            raise InvalidInputError("a service's URL is http:// or https://, with no password and no query")
+            raise InvalidInputError(
+                "the URL of a witness or timestamp service is http:// or https://, with no password and no query"
+            )
         if key and not (key.isascii() and key.isprintable()):
             raise InvalidInputError("a witness's key is one line of ASCII")
         self.url = url.rstrip("/")
