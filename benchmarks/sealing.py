@@ -22,9 +22,8 @@ def run(folder: Path) -> None:
         for number in range(RUNS):
             with recorder.run("billing") as last:
                 refund(number)
-        print(
-            f"\nA run with one call takes {(time.perf_counter() - started) / RUNS * 1e6:.0f} microseconds to record."
-        )
+        each = (time.perf_counter() - started) / RUNS * 1e6
+        print(f"\nA run with one call takes {each:.0f} microseconds to record.")
     command = ("-m", "arcaeon_instrument")
     steps = {
         "verify": ["verify"],

@@ -18,8 +18,8 @@ from langgraph.types import Command, interrupt
 from arcaeon_instrument import Recorder, context, instrument, record_tool
 from arcaeon_instrument.demo.script import ScriptedModel
 
-KEYS = """run_id agent account_id started ended status cost tokens tool_calls output_bytes evidence evidence_ok
-    source tool_events_hash"""
+KEYS = """run_id agent account_id started ended status cost tokens tool_calls output_bytes evidence
+    evidence_ok source tool_events_hash"""
 SUM = ("add", {"a": 1, "b": 2})
 
 

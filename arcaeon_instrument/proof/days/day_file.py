@@ -18,7 +18,8 @@ NOTHING_BEFORE = "0" * 64
 SPEC = (
     "leaf = sha256(canonical JSON of a run's record); node = sha256(left hex + right hex), "
     "an odd node pairing with itself; chain_hash = sha256(prev:date:root); "
-    "prev_file = sha256(the day file before); ledgers_root = RFC 6962 root over each ledger's salted checkpoint"
+    "prev_file = sha256(the day file before); "
+    "ledgers_root = RFC 6962 root over each ledger's salted checkpoint"
 )
 _DAY_FILE = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})\.json")
 

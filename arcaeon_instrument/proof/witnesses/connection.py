@@ -41,7 +41,7 @@ class Connection:
             parts = urlsplit("")
         if parts.scheme not in ("http", "https") or not parts.netloc or "@" in parts.netloc or parts.query:
             raise InvalidInputError(
-                "the URL of a witness or timestamp service is http:// or https://, with no password and no query"
+                "the URL of a witness or timestamp service is http(s)://, with no password or query"
             )
         if key and not (key.isascii() and key.isprintable()):
             raise InvalidInputError("a witness's key is one line of ASCII")
