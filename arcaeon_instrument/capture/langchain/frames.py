@@ -32,9 +32,19 @@ def _starting(frame: FrameType | None) -> tuple[FrameType | None, dict[str, Any]
     return (frame, variables) if variables.get("run_manager") is None else (None, {})
 
 
-def starting_tool() -> tuple[FrameType | None, dict[str, Any]]:
-    """The frame of `BaseTool.run` or `arun`, and its variables."""
-    return _starting(_nearest(("run", "arun"), BaseTool.__module__))
+def starting_tool(*, input_is_enough: bool) -> tuple[FrameType | None, dict[str, Any]]:
+    """The frame of `BaseTool.run` or `arun`, and its variables, or at least its `self` and `tool_input`."""
+    frame = _nearest(("run", "arun"), BaseTool.__module__)
+    # Its caller, `invoke`, has those two and few others, so it is much cheaper to read.
+    caller = frame.f_back if frame and input_is_enough else None
+    if (
+        frame
+        and caller
+        and caller.f_globals is frame.f_globals
+        and "tool_input" in (variables := caller.f_locals)
+    ):
+        return frame, variables
+    return _starting(frame)
 
 
 def starting_retriever() -> tuple[FrameType | None, dict[str, Any]]:

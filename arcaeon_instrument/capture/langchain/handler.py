@@ -77,7 +77,8 @@ class _Gate:
 
 
 def _describe_tool(serialized: Any, text: Any, details: dict[str, Any]) -> _Start:
-    frame, variables = frames.starting_tool()
+    # Old releases pass no call id, and neither does code that calls a handler by hand.
+    frame, variables = frames.starting_tool(input_is_enough="tool_call_id" in details)
     name = (serialized or {}).get("name") or details.get("name") or "tool"
     return frame, variables.get("self"), tool_request(name, text, details, variables)
 

@@ -37,9 +37,8 @@ class Rules:
         return names.rule_for(name[-100:])
 
     def any_sign_in(self, text: bytes) -> bool:
-        return (
-            bool(self.rewriters) or _has_any(text.decode().lower(), self._hints) or shapes.has_any_run(text)
-        )
+        has_hint = any(map(text.decode().lower().__contains__, self._hints))
+        return has_hint or bool(self.rewriters) or shapes.has_any_run(text)
 
     def suspects(self, texts: Collection[str], known: Iterable[str]) -> Collection[str]:
         """Those that need a close look. Most values have none, and one search of them all shows it."""
