@@ -8,6 +8,8 @@ from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.proof.days.anchors import Anchors
+from arcaeon_instrument.proof.days.sealing import seal
 from arcaeon_instrument.proof.notary import Notary, newest_record
 from arcaeon_instrument.store.protocol import Store
 
@@ -35,6 +37,8 @@ class Retirement:
     def carry_out(self) -> None:
         """The record is signed before anything is removed."""
         store, last = self._store, self._last
+        seal(store)  # their runs get their leaves while the rows are still here
+        Anchors().bring_up_to_date(store)
         with closing(store.writer(last.namespace)) as writer:
             notary = Notary(store, writer)
             notary.require_key()

@@ -1,6 +1,7 @@
 """A store's day seals: their own soundness, and what they say that each ledger held."""
 
 from collections import defaultdict
+from hashlib import sha256
 
 import msgspec
 
@@ -11,6 +12,7 @@ from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.verdict import VerifyResult
 from arcaeon_instrument.proof.checkpoints import Checkpoint, Origin
 from arcaeon_instrument.proof.days.day_file import Day, Opening, day_after, days_on, ledgers_root
+from arcaeon_instrument.proof.days.index import read_index
 from arcaeon_instrument.proof.notes import Note
 from arcaeon_instrument.store.protocol import Store
 
@@ -23,9 +25,10 @@ class Seals:
     def __init__(self, store: Store, *, strict: bool) -> None:
         self.claims: dict[LedgerName, list[Claim]] = defaultdict(list)
         self.report: LedgerReport | None = None
+        index = read_index(store.shelf("days"))  # first, since it is written last
         opened = days_on(store.shelf("openings"))
         sealed = days_on(store.shelf("days"))
-        if not (sealed or opened[1:]):  # one day's openings are written just before its file
+        if not (index or sealed or opened[1:]):  # one day's openings are written just before its file
             return
         self.report = report = LedgerReport(DAYS, VerifyResult(ok=True))
         before, runs, unopened = None, 0, False
@@ -37,6 +40,8 @@ class Seals:
                 in_order = day.date == date and (not number or day_after(sealed[number - 1]) == date)
                 if not (in_order and day.prev_file and day.follows(before)):
                     failed.append("day file follows the one before")
+                if date in index and index[date].sha256 != sha256(data).hexdigest():
+                    failed.append("day file is the one that the index lists")
                 before = data
                 if (openings := store.shelf("openings").read(f"{date}.json")) is None:
                     unopened = True
@@ -45,6 +50,9 @@ class Seals:
                 report.faults += (f"{date} fails a check: {what}" for what in failed)
             except (InvalidInputError, msgspec.MsgspecError, UnicodeError) as error:
                 report.faults.append(f"{date}: {error}")
+        report.faults += (
+            f"{date} is in the index, but its file is missing" for date in sorted({*index} - {*sealed})
+        )
         if unopened:
             report.leave_unchecked("openings_missing", strict=strict)
         if len(set(opened) - set(sealed)) > 1:

@@ -61,7 +61,8 @@ def _run() -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         code = commands.main(prog_name="arcaeon-instrument", standalone_mode=False)
-        sys.stdout.flush()
+        if sys.stdout:  # it may have been closed
+            sys.stdout.flush()
         return int(code or 0)
     except click.ClickException as error:
         error.show()

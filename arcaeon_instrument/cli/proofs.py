@@ -58,6 +58,8 @@ _root_option = click.option(
 )
 @click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Default: standard output.")
 @click.option("--namespace", help="Look only there.")
+@_header_option
+@_root_option
 @store_option
 def prove(
     run_id: str | None,
@@ -67,6 +69,8 @@ def prove(
     base_url: str,
     out: Path | None,
     namespace: str | None,
+    headers: tuple[str, ...],
+    tsa_root: Path | None,
     store: str | None,
 ) -> int:
     """Write the proof of a run, or of one call. `log --json` shows ids; eight digits are enough."""
@@ -84,7 +88,11 @@ def prove(
         )
     text = msgspec.json.format(msgspec.json.encode(proof)) + b"\n"
     out.write_bytes(text) if out else click.echo(text, nl=False)
-    return _report(_own_checks(opened, proof), as_json=False, err=True) if then_verify else 0
+    return (
+        _report(_own_checks(opened, proof, _anchor_trust(headers, tsa_root)), as_json=False, err=True)
+        if then_verify
+        else 0
+    )
 
 
 def _once_signed(store: Store, namespace: str | None, find: Callable[[], T]) -> T:
@@ -102,7 +110,7 @@ def _once_signed(store: Store, namespace: str | None, find: Callable[[], T]) -> 
     return find()
 
 
-def _own_checks(store: Store, proof: CallProof | RunProof) -> list[Check]:
+def _own_checks(store: Store, proof: CallProof | RunProof, anchors: AnchorTrust) -> list[Check]:
     """The store's holder trusts the keys that its own seed gives."""
     rows = proof.rows if isinstance(proof, CallProof) else filter(None, [proof.inclusion])
     origins = list(filter(None, (Origin.parse(each.vkey.partition("+")[0]) for each in rows)))
@@ -114,7 +122,7 @@ def _own_checks(store: Store, proof: CallProof | RunProof) -> list[Check]:
         return check_proof(proof, trust)
     days = store.shelf("days")
     day = DayGiven(days.read(f"{proof.date}.json") or b"", days) if proof.sealed else None
-    return check_run(proof, day, trust, AnchorTrust())
+    return check_run(proof, day, trust, anchors if day else AnchorTrust())
 
 
 @click.command()

@@ -21,7 +21,8 @@ from arcaeon_instrument.cli.output import (
 )
 from arcaeon_instrument.errors import LedgerWriteError, RecordingError
 from arcaeon_instrument.proof.days import sealing
-from arcaeon_instrument.proof.days.index import Anchors, Listed
+from arcaeon_instrument.proof.days.anchors import Anchors
+from arcaeon_instrument.proof.days.index import Listed
 from arcaeon_instrument.recording.commands import check_file, run_command, version_of
 from arcaeon_instrument.recording.default import default_namespace
 from arcaeon_instrument.recording.recorder import Recorder

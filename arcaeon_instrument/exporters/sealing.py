@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from arcaeon_instrument.errors import ArcaeonError
 from arcaeon_instrument.exporters.periodic import PeriodicExporter, positive
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.proof.days.index import Anchors
+from arcaeon_instrument.proof.days.anchors import Anchors
 from arcaeon_instrument.proof.days.sealing import first_open_day, seal
 from arcaeon_instrument.recording.options import from_environment
 from arcaeon_instrument.recording.recorder import Recorder

@@ -36,7 +36,7 @@ class Subject(NamedTuple):
     keep_id: bool  # if not, the envelope has the pseudonym in its place
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct):
     """A row that still lacks `ts`, `chain`, `artefact` and `subject`, with its envelope's `data` as JSON."""
 
     row: Row
@@ -62,8 +62,9 @@ def encode_entries(
     """The rows, the envelopes that go at `offset` of the day's content, and the new chain value."""
     lines: list[bytes] = []
     envelopes: list[bytes] = []
-    for fields, data, subject, salt, _, late in entries:
-        row = {**fields, **late(store), "ts": ts} if late else {**fields, "ts": ts}
+    for entry in entries:
+        data, subject = entry.data, entry.subject
+        row = {**entry.row, **entry.late(store), "ts": ts} if entry.late else {**entry.row, "ts": ts}
         encode = plain_body if row["op"] not in _HAVE_FLOATS else chain_body
         if subject:
             row["subject"] = pseudonym(subject_key, subject.id)
@@ -71,7 +72,7 @@ def encode_entries(
             body = encode(row)
         else:
             named = subject.id if subject and subject.keep_id else row.get("subject")
-            envelope = _encode(_Envelope(salt, row.get("call"), named, row["op"], Raw(data)))
+            envelope = _encode(_Envelope(entry.salt, row.get("call"), named, row["op"], Raw(data)))
             digest = sha256(envelope).hexdigest()
             body = _binding(ts, digest, len(envelope), offset).encode() + encode(row)[1:]
             envelopes += (envelope, b"\n")

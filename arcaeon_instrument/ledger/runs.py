@@ -35,20 +35,19 @@ class Event(msgspec.Struct, array_like=True):
 
 
 class Usage(msgspec.Struct):
-    """Unknown is not zero: one part without a price makes the whole cost unknown."""
+    """Unknown is not zero: one part that is unknown makes the sum unknown, and so does having no part."""
 
-    tokens: int = 0
-    cost: float = 0.0
+    tokens: int | None = 0
+    cost: float | None = 0.0
     reports: int = 0
-    lacks_tokens: bool = False
-    lacks_cost: bool = False
 
     def add(self, tokens: int | None, cost: float | None) -> None:
-        self.tokens += tokens or 0
-        self.cost += cost or 0
+        self.tokens = None if tokens is None or self.tokens is None else self.tokens + tokens
+        self.cost = None if cost is None or self.cost is None else self.cost + cost
         self.reports += 1
-        self.lacks_tokens |= tokens is None
-        self.lacks_cost |= cost is None
+
+    def totals(self) -> tuple[int | None, float | None]:
+        return (self.tokens, self.cost and round(self.cost, 10)) if self.reports else (None, None)
 
 
 class Ending(msgspec.Struct):
@@ -98,9 +97,8 @@ class RunSoFar(msgspec.Struct):
         self.last_seen = max(self.last_seen, seconds(row["ts"]))
 
     def end_fields(self, store: str, ending: Ending) -> Row:
-        usage = self.usage
+        tokens, known_cost = self.usage.totals()
         events = [event for _, event in sorted(self.events.items(), key=lambda item: (item[1].ts, item[0]))]
-        known_cost = None if usage.lacks_cost or not usage.reports else round(usage.cost, 10)
         record = {
             "run_id": self.run,
             "agent": self.agent,
@@ -109,7 +107,7 @@ class RunSoFar(msgspec.Struct):
             "ended": max(self.started, ending.ended),
             "status": ending.status,
             "cost": known_cost if ending.cost is None else ending.cost,
-            "tokens": None if usage.lacks_tokens and not usage.tokens else usage.tokens,
+            "tokens": tokens,
             "tool_calls": len(events),
             "output_bytes": ending.output_bytes,
             "evidence": ending.evidence,

@@ -1,7 +1,8 @@
 """What an observer tells the recorder about a call."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
+
+import msgspec
 
 from arcaeon_instrument.ledger.entries import Status
 from arcaeon_instrument.recording.scope import EMPTY, Scope
@@ -23,8 +24,7 @@ _CONTROL_FLOW: dict[str, Status] = {
 }
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     tool: str
     via: Via
     arguments: Any = ABSENT
@@ -44,8 +44,7 @@ class Request:
     span_id: int = 0
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(msgspec.Struct):
     status: Status
     result: Any = ABSENT
     error: Any = ABSENT

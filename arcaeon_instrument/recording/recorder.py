@@ -25,7 +25,7 @@ from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.recording.prices import PriceTable, read_prices
 from arcaeon_instrument.recording.rows import Rows, row_label
 from arcaeon_instrument.recording.runs import OwnRun, current_run, innermost_run
-from arcaeon_instrument.recording.scope import Scope, current_scope
+from arcaeon_instrument.recording.scope import EMPTY, Scope, current_scope
 from arcaeon_instrument.store.folder import open_store
 
 logger = logging.getLogger("arcaeon_instrument")
@@ -175,7 +175,8 @@ class Recorder:
         if parent := execution.parent:
             # What was set inside the enclosing call overrides it. What was only inherited does not.
             declared, ambient = declared.without(parent.sources[0]), ambient.without(parent.sources[1])
-        execution.scope = declared.over(ambient).over(execution.scope)
+        if declared is not EMPTY or ambient is not EMPTY:
+            execution.scope = declared.over(ambient).over(execution.scope)
         return execution.scope
 
     def _channel(self, namespace: str) -> Channel:

@@ -76,8 +76,9 @@ class Rows:
         if scope.approver:
             values["approver"] = scope.approver
         self._masker.declared = request.secret_names
-        self.hide(request.injected)
-        self.concerns(scope.subject)
+        self._injected = request.injected
+        if scope.subject:
+            self.concerns(scope.subject)
         data = envelope_data(values, self._masker, content=options.content)
         self._start_data = data if self._injected else b""
         return Entry(row, data, self._subject, self._salts[:32], self._written)

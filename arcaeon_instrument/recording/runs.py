@@ -1,8 +1,8 @@
 """Runs: the calls of one job, with a record that can be proved without them."""
 
-import math
 import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +32,7 @@ class Run:
         self.id = run_id
         self.began_ns = 0
         self.is_over = False
+        self.models_at_work: set[object] = set()
         self.location: str | None = None  # the store whose rows `take` is to be shown
 
     def take(self, line: bytes) -> None: ...
@@ -53,7 +54,8 @@ class OwnRun(Run):
         self.output_bytes: int | None = None
         self.paused = False
         self.channel = channel
-        self._encode, self._forks = encode, forks.depth
+        self._encode, self._forks, self._parent = encode, forks.depth, parent
+        self._usage_lock = threading.RLock()
         self._evidence: dict[str, Row] = {}
         self._sources: dict[str, Any] = {}
         row = {
@@ -77,7 +79,7 @@ class OwnRun(Run):
             raise InvalidInputError(f"tokens is a whole number that is not negative, not {tokens!r}")
         if cost is not None and amount(cost) is None:
             raise InvalidInputError(f"cost is a number that is not negative, not {cost!r}")
-        self.so_far.usage.add(tokens, amount(cost))
+        self.count_usage(self.channel, tokens, amount(cost))
 
     def add_evidence(self, source: Any, *, ok: bool = True) -> bool:
         """Put the digest of a file, URL or value in the record. One that cannot be read is a failed check."""
@@ -97,7 +99,8 @@ class OwnRun(Run):
         self.so_far.take(msgspec.json.decode(line))
 
     def count_usage(self, channel: Channel, tokens: int | None, cost: float | None) -> None:
-        self.so_far.usage.add(tokens, cost)
+        with self._usage_lock:
+            self.so_far.usage.add(tokens, cost)
 
     def end(self, status: str, *, error: BaseException | None = None, exit_code: int | None = None) -> None:
         """Only the first end counts. Never raises."""
@@ -105,6 +108,11 @@ class OwnRun(Run):
         open_runs.pop(self, None)
         if was_over or self._forks != forks.depth:
             return
+        if self.models_at_work:
+            self.count_usage(self.channel, None, None)
+        tokens, cost = self.so_far.usage.totals()
+        if self._parent and (self.so_far.usage.reports or self.cost is not None):
+            self._parent.count_usage(self.channel, tokens, cost if self.cost is None else amount(self.cost))
         size = self.output_bytes if type(self.output_bytes) is int else None
         ending = Ending(
             status, time.time_ns() // 1000 / 1e6, size, dict(self._evidence), exit_code, amount(self.cost)
@@ -117,14 +125,14 @@ class OwnRun(Run):
             {"op": "run.end", "run": self.id}, late=lambda store: self.so_far.end_fields(store, ending)
         )
         if private:
-            entry = entry._replace(data=self._encode(private), salt=os.urandom(16).hex())
+            entry.data, entry.salt = self._encode(private), os.urandom(16).hex()
         self.channel.write_or_hold([entry])
 
 
 def amount(value: Any) -> float | None:
     """None for anything that is not a sum of money."""
     try:
-        return float(value) if not isinstance(value, bool | str) and 0 <= float(value) < math.inf else None
+        return float(value) if not isinstance(value, bool | str) and 0 <= float(value) <= 1e15 else None
     except (TypeError, ValueError, OverflowError):
         return None
 

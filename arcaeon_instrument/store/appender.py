@@ -45,7 +45,7 @@ class Appender:
         self._content: AppendFile | None = None
         self._day = ""
 
-    def append(self, entries: Sequence[Entry], *, wait: bool) -> None:
+    def append(self, entries: Sequence[Entry], wait: bool) -> None:
         ledger = self._ledger
         try:
             locks.acquire(ledger.lock_fd, ledger.file.path, wait=wait)

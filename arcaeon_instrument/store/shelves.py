@@ -1,7 +1,6 @@
 """Small files that are written whole, and the locks that show which processes are alive."""
 
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,11 +12,11 @@ from arcaeon_instrument.store.files import (
     SHARED_FILE,
     SHARED_FOLDER,
     make_folder,
+    sync_file,
+    sync_folder,
     write_whole,
 )
 from arcaeon_instrument.store.protocol import WouldBlock
-
-_SECONDS_TO_TAKE_A_LOCK = 3600
 
 
 class FolderShelf:
@@ -41,43 +40,40 @@ class Owners:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._held: list[tuple[str, int]] = []
+        self._held: tuple[str, int] | None = None
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        """The parent's lock must go with the parent."""
-        held, self._held = self._held, []
-        for _, fd in held:
-            os.close(fd)
+        """A child gets a name of its own. It keeps the parent's lock, as it may carry a run on."""
+        self._held = None
 
     def own(self) -> tuple[str, int]:
         """This process's name, and the descriptor of its lock."""
-        if not (self._held and (self._folder / self._held[-1][0]).exists()):
+        if not (self._held and (self._folder / self._held[0]).exists()):
             make_folder(self._folder, PRIVATE_FOLDER)
             path = self._folder / os.urandom(16).hex()
-            locks.acquire(fd := locks.open_lock(path), path)
-            self._held.append((path.name, fd))
-        return self._held[-1]
+            fd = os.open(path, os.O_RDWR | os.O_CREAT, PRIVATE_FILE)
+            locks.acquire(fd, path)
+            os.write(fd, b"\n")  # only now does a free lock mean that its owner is gone
+            sync_file(fd)
+            sync_folder(self._folder)
+            self._held = (path.name, fd)
+        return self._held
 
-    def is_gone(self, owner: str) -> bool:
-        if not owner.isalnum():
-            return False
-        try:
-            with (self._folder / owner).open("rb") as file:
-                locks.acquire(file.fileno(), self._folder, wait=False)
-                locks.release(file.fileno())
-        except WouldBlock:
-            return False
-        except FileNotFoundError:
-            pass
-        return True
-
-    def tidy(self) -> None:
+    def gone(self) -> set[str]:
+        """An owner whose file is missing is not known to be gone."""
+        free = set()
         for name in FolderShelf(self._folder).names():
-            with suppress(OSError):
-                path = self._folder / name
-                if time.time() - path.stat().st_mtime > _SECONDS_TO_TAKE_A_LOCK and self.is_gone(name):
-                    path.unlink()
+            with suppress(OSError, WouldBlock), (self._folder / name).open("rb") as file:
+                if os.fstat(file.fileno()).st_size:
+                    locks.acquire(file.fileno(), self._folder, wait=False)
+                    locks.release(file.fileno())
+                    free.add(name)
+        return free
+
+    def forget(self, owners: set[str]) -> None:
+        for name in owners:
+            (self._folder / name).unlink(missing_ok=True)
 
 
 _owners: dict[Path, Owners] = {}

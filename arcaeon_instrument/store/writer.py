@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import methodcaller
 from typing import TypeVar
 
 from arcaeon_instrument.errors import LedgerWriteError
@@ -38,7 +39,7 @@ class FolderWriter:
         self._drop_files()
 
     def append(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
-        return self._with_files(lambda appender: appender.append(entries, wait=wait), wait=wait)[1]
+        return self._with_files(methodcaller("append", entries, wait), wait)[1]
 
     def settle(self) -> Settled:
         settled, mark = self._with_files(Appender.settle)
@@ -68,7 +69,7 @@ class FolderWriter:
                 self._close_files()
 
     def _with_files(
-        self, action: Callable[[Appender], T], *, wait: bool = True, damage: Damage | None = None
+        self, action: Callable[[Appender], T], wait: bool = True, damage: Damage | None = None
     ) -> tuple[T, int]:
         """Gives what `action` does, and a mark for `sync`."""
         if not self._append_lock.acquire(wait):

@@ -2,6 +2,7 @@ import asyncio
 import json
 from datetime import datetime
 from hashlib import sha256
+from uuid import uuid4
 
 import pytest
 from agents import HELLO, MODES, add, agent, asks, declining, drive
@@ -15,7 +16,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
-from arcaeon_instrument import Recorder, context, instrument, record_tool
+from arcaeon_instrument import LedgerCallbackHandler, Recorder, context, instrument, record_tool
 from arcaeon_instrument.demo.script import ScriptedModel
 
 KEYS = """run_id agent account_id started ended status cost tokens tool_calls output_bytes evidence
@@ -134,7 +135,7 @@ def test_cost_comes_from_the_provider_a_table_or_the_caller_and_unknown_is_not_f
         pass
     assert [(record["cost"], record["tokens"]) for record in records(store)] == [
         *[(0.000105, 14), (0.00002, 14), (None, None)],
-        *[(1.0001, 15), (None, 15), (0, 0), (None, 0)],
+        *[(1.0001, 15), (None, 15), (0, None), (None, None)],
     ]
     assert verdict(store) and their_verify(ledger_of(store)).ok is True
 
@@ -162,3 +163,26 @@ def test_a_block_is_a_run_across_namespaces_and_through_a_full_disk(store, recor
         and "secret-plan" not in ledger_of(store).read_text()
         and verdict(store)
     )
+
+
+def test_a_sum_with_an_unknown_part_is_unknown_and_nested_runs_add_up(store, instrumented):
+    with instrumented.run("outer") as outer:
+        outer.add_usage(tokens=1, cost=1)
+        with instrumented.run("inner") as inner:
+            inner.add_usage(tokens=2, cost=2)
+    with instrumented.run("partly") as run:
+        run.add_usage(tokens=1, cost=1)
+        run.add_usage()
+    with instrumented.run("cut short") as run:
+        run.add_usage(tokens=1, cost=1)
+        handler, model_call = LedgerCallbackHandler(instrumented), uuid4()
+        handler.on_chat_model_start({}, [], run_id=model_call)
+        with pytest.raises(ValueError, match="cost"):
+            run.add_usage(cost=1e308)
+    handler.on_llm_error(TimeoutError(), run_id=model_call)
+    assert [(each["tokens"], each["cost"]) for each in records(store)] == [
+        (2, 2),
+        (3, 3),
+        (None, None),
+        (None, None),
+    ]

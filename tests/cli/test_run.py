@@ -1,10 +1,14 @@
 import json
+import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import tampering
 from days import date, earlier, proof_of, records
 from helpers import (
     calls,
@@ -85,7 +89,9 @@ def test_evidence_is_checked_and_its_paths_stay_private(store):
     with web_server(lambda request: respond(request, b"page", 200 if request.path == "/up" else 404)) as url:
         files = [part for name in ("fresh", "stale", "absent") for part in ("--evidence-file", f"{name}.txt")]
         urls = ["--evidence-url", f"{url}/up", "--evidence-url", f"{url}/down?token=hunter22"]
-        done = cli("run", "job", *files, *urls, "--", "sh", "-c", "printf new >fresh.txt")
+        done = cli(
+            "run", "job", *files, *urls, "--", "sh", "-c", "printf new >fresh.txt; chmod 600 stale.txt"
+        )
     record = only_record(store)
     checks = list(record["evidence"].values())
     assert [check["ok"] for check in checks] == [True, False, False, True, False] and record[
@@ -167,3 +173,46 @@ def test_a_command_that_outlives_its_wrapper_keeps_the_run_open(store):
         wrapper.kill(), wrapper.wait()
         assert len(sealed()["open_runs"]) == 1
     eventually(lambda: sealed()["written_off"])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "{} /bin/echo hi >/dev/full 2>/dev/null; echo $?",
+        "{} touch made >&-; echo $?",
+        "{} sh -c '(sleep 0.5; echo late) & echo early' | cat",
+        "{} sh -c 'echo a; echo b >&2; echo c' 2>&1 | cat",
+        "{} yes | head -n 1",
+        "env -i {} /usr/bin/env | grep -v ARCAEON",
+        "echo 'echo bare' >script; chmod +x script; {} ./script",
+    ],
+)
+def test_a_command_behaves_as_it_does_by_itself(script):
+    alone, wrapped = (
+        subprocess.run(
+            script.format(prefix), shell=True, capture_output=True, timeout=60, env={"PATH": os.defpath}
+        )
+        for prefix in ("", shlex.join(RUN))
+    )
+    assert (wrapped.stdout, wrapped.stderr) == (alone.stdout, alone.stderr)
+
+
+def test_output_to_a_file_is_counted(store):
+    subprocess.run(f"echo old >log; {shlex.join(RUN)} echo four >>log 2>&1", shell=True, check=True)
+    assert only_record(store)["output_bytes"] == 5
+
+
+def test_a_run_is_not_written_off_while_its_lock_or_its_ledger_cannot_be_read(store):
+    owner = start_python(SLOW, stdin=subprocess.PIPE)
+    run = owner.stdout.readline().strip()
+    shutil.move(store / "private" / "spool" / "owners", "owners")
+    assert sealed()["open_runs"] == [run]
+    shutil.move("owners", store / "private" / "spool" / "owners")
+    owner.communicate("go on\n")
+    original = ledger_of(store, "default").read_bytes()
+    tampering.rewrite(ledger_of(store, "default"), tampering.edited)
+    assert [sealed()["written_off"] for _ in range(2)] == [{}, {}]
+    ledger_of(store, "default").write_bytes(original)
+    with earlier(-1):
+        assert seal(open_store(store)).days[0].n_runs == 1
+    assert proof_of(run)["record"]["status"] == "ok" and cli("prove", run, "--verify").returncode == 0

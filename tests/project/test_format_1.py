@@ -22,15 +22,15 @@ def sample(tmp_path):
 def standing(store):
     found = reports(store, trust=Policy.read("policy.txt"), witnesses=[WitnessStore("pins.jsonl")])
     return [
-        (report.name, report.verdict.verified_scope, report.custody.witnessed_through) for report in found
+        (report.name, report.verdict.verified_scope, report.custody.witnessed_through) for report in found[:3]
     ]
 
 
 def test_it_verifies_and_reads_as_it_did(store):
     assert standing(store) == [
         ("billing", "bounded_retired", 0),
-        ("billing@2", "full", 12),
-        ("billing@3", "full", 4),
+        ("billing@2", "full", 14),
+        ("billing@3", "full", 5),
     ]
     then = [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
     assert all(now.items() >= call.items() for now, call in zip(calls(store), then, strict=True))
@@ -45,4 +45,14 @@ def test_a_recorder_and_its_witness_carry_on_from_it(store, monkeypatch):
     record(store)
     with WitnessProcess(Path("witness")) as witness:
         assert cli("pin", "--witness", witness.url).returncode == 0
-    assert standing(store)[-1] == ("billing@3", "full", 6)
+    assert standing(store)[-1] == ("billing@3", "full", 7)
+
+
+def test_its_day_is_still_anchored_and_sealing_carries_on(store):
+    (day,) = (store / "days").glob("2*.json")
+    said = cli(
+        "verify-proof", "run-proof.json", day, "--trust", "policy.txt", "--tsa-root", "tsa-root.pem"
+    ).stdout
+    assert "PASS anchored by the timestamp authority" in said and "pending" in said and "FAIL" not in said
+    assert list(json.loads(cli("seal", "--json").stdout)["written_off"].values()) == ["killed"]
+    assert reports(store)[-1].verdict.ok is True

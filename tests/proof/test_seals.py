@@ -85,7 +85,8 @@ def test_a_removed_day_is_not_sealed_again(store):
     record_runs(store, days_ago=2)
     cli("seal")
     (store / "days" / f"{date(1)}.json").unlink()
-    assert "restore it" in cli("seal").stderr
+    shutil.rmtree(store / "private" / "spool")
+    assert "restore it" in cli("seal").stderr and verdict(store).ok is False
     shutil.rmtree(store / "days")
     assert verdict(store).verified_scope == "bounded_days_missing"
 
@@ -168,6 +169,9 @@ def test_openssl_accepts_our_token_and_so_does_verify_proof(store, tmp_path):
     runs = record_runs(store, days_ago=3) + record_runs(store, days_ago=1)
     with authority(tmp_path / "ours") as url, authority(tmp_path / "other"):
         assert cli("seal", "--tsa", url).returncode == 0
+        (store / "days" / f"{date(1)}.tsr").unlink()
+        assert cli("seal", "--tsa", url).returncode == 0
+    assert cli("prove", runs[0], "--verify", "--tsa-root", "ours/root.pem").returncode == 0
     for run, ago in zip(runs, (3, 1), strict=True):
         file = store / "days" / f"{date(ago)}.json"
         theirs = [
@@ -192,3 +196,13 @@ def test_openssl_accepts_our_token_and_so_does_verify_proof(store, tmp_path):
         )
     file.write_bytes(file.read_bytes().replace(b"odd", b"old"))
     assert cli("verify-anchor", file, "--tsa-root", "ours/root.pem").returncode == 1
+
+
+def test_retiring_takes_no_runs_leaf(store):
+    record_runs(store, 2, days_ago=1), record_runs(store, 3)
+    cli("rotate"), cli("retire", "billing", "--through", 1)
+    with earlier(-1):
+        seal(open_store(store))
+    assert [day(store, ago)["n_runs"] for ago in (1, 0)] == [2, 3] and verdict(
+        store
+    ).verified_scope == "bounded_retired"

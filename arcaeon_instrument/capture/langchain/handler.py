@@ -179,7 +179,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **details: Any) -> None:
         if chain := start_chain(self.recorder, run_id, details):
             chain.offered.update(unseen.offered_names(details.get("invocation_params")))
-            runs.join_or_open(chain, "model", may_open=False)
+            runs.model_starts(chain)
 
     @_never_raises
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:

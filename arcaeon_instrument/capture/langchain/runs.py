@@ -34,6 +34,12 @@ def join_or_open(chain: Chain, name: str, *, may_open: bool) -> None:
         chain.run = chain.own_run = chain.recorders[0].open_run(str(agent), "langchain", namespace)
 
 
+def model_starts(chain: Chain) -> None:
+    join_or_open(chain, "model", may_open=False)
+    if chain.run:
+        chain.run.models_at_work.add(chain)
+
+
 def close(chain: Chain, output: Any, error: BaseException | None) -> None:
     outcome = outcome_of(error) if error else None
     if outcome and outcome.status == "paused" and isinstance(chain.run, OwnRun):
@@ -51,6 +57,7 @@ def close(chain: Chain, output: Any, error: BaseException | None) -> None:
 def count_usage(chain: Chain, reply: LLMResult | None) -> None:
     """A model call that failed may have been charged for, so its cost is unknown."""
     if chain.run:
+        chain.run.models_at_work.discard(chain)
         recorder = chain.recorders[0]
         for tokens, cost in _usage(reply, chain.metadata, recorder.prices) if reply else [(None, None)]:
             chain.run.count_usage(recorder.channels[0], tokens, cost)

@@ -10,6 +10,7 @@ from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.runs import RunSoFar, holds_its_leaf
 from arcaeon_instrument.proof.days.day_file import Day, days_on
+from arcaeon_instrument.proof.days.index import read_index
 from arcaeon_instrument.store.protocol import Store
 from arcaeon_instrument.store.run_rows import run_rows
 
@@ -27,7 +28,7 @@ class Gathered(msgspec.Struct):
     read_to: dict[str, int] = {}
     open_runs: dict[str, RunSoFar] = {}
     waiting: dict[str, tuple[str, str]] = {}  # ended and not sealed: each run's leaf and day
-    abandoned: set[str] = set()  # a second end of one of these makes no second leaf
+    written_off: set[str] = set()  # a second end of one of these makes no second leaf
 
     @staticmethod
     def load(store: Store) -> "Gathered":
@@ -56,9 +57,9 @@ class Gathered(msgspec.Struct):
     def drop_sealed(self, store: Store) -> None:
         """After a crash, day files may be ahead of this. They are never behind it, unless one was removed."""
         shelf, sealed = store.shelf("days"), days_on(store.shelf("days"))
-        if self.sealed_through and self.sealed_through not in sealed:
+        if lost := {self.sealed_through, *read_index(shelf)} - {"", *sealed}:
             raise InvalidInputError(
-                f"days/{self.sealed_through}.json is missing; restore it, since a sealed day never changes"
+                f"days/{max(lost)}.json is missing; restore it, since a sealed day never changes"
             )
         for day in sealed:
             if day > self.sealed_through:
@@ -74,11 +75,11 @@ class Gathered(msgspec.Struct):
                 if run not in self.waiting:
                     self.open_runs[run] = RunSoFar.opened_by(row, namespace)
             elif op == "run.end":
-                if holds_its_leaf(row) and run not in self.abandoned:
+                if holds_its_leaf(row) and run not in self.written_off:
                     self.open_runs.pop(run, None)
                     self.waiting.setdefault(run, (row["leaf"], day_of(row["record"]["ended"])))
-                    if row["record"]["status"] == "abandoned":
-                        self.abandoned.add(run)
+                    if row["record"]["status"] in ("killed", "abandoned"):
+                        self.written_off.add(run)
             elif run in self.open_runs:
                 self.open_runs[run].take(row)
             else:

@@ -1,7 +1,5 @@
-"""The index of sealed days, and getting each day its anchors. The index describes; only the files prove."""
+"""The index of sealed days. It describes; only the files prove."""
 
-import time
-from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
 from importlib.util import find_spec
@@ -9,12 +7,10 @@ from typing import Literal
 
 import msgspec
 
-from arcaeon_instrument.errors import InvalidInputError, WitnessError
-from arcaeon_instrument.ledger import clock
+from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.runs import seconds
-from arcaeon_instrument.proof.days.day_file import Day, day_after, days_on
-from arcaeon_instrument.proof.witnesses.connection import Connection
-from arcaeon_instrument.store.protocol import Shelf, Store
+from arcaeon_instrument.proof.days.day_file import Day, day_after
+from arcaeon_instrument.store.protocol import Shelf
 
 INDEX = "index.json"
 ON_TIME_SECONDS = 86_400
@@ -57,63 +53,13 @@ def read_index(shelf: Shelf) -> dict[str, Listed]:
     return {}
 
 
-class Anchors:
-    def __init__(self, calendars: Iterable[str] = (), authority: str | None = None) -> None:
-        self._calendars = [Connection(url) for url in calendars]
-        self._authority = Connection(authority) if authority else None
-        if self._calendars or self._authority:
-            require_anchors_extra()
-
-    def bring_up_to_date(self, store: Store) -> tuple[dict[str, Listed], list[str]]:
-        """List new days, stamp unstamped ones, and upgrade pending ones. Also gives what failed."""
-        shelf, failures = store.shelf("days"), {}
-        with store.sealing():
-            known = read_index(shelf)
-            index = {day: known.get(day) or _listed(shelf, day) for day in days_on(shelf)}
-            for listed in reversed(index.values()):
-                for kind, wanted in (("ots", self._calendars), ("tsr", self._authority)):
-                    if wanted:
-                        anchor = getattr(listed, kind) or Anchor()
-                        setattr(listed, kind, anchor)
-                        try:
-                            if kind not in failures:  # a service that is down is tried once
-                                self._anchor(shelf, listed.date, kind, anchor)
-                        except (WitnessError, InvalidInputError) as error:
-                            failures[kind] = f"{listed.date}.{kind} is {anchor.status}: {error}"
-            encoded = msgspec.json.encode(_Index(list(index.values()))) + b"\n"
-            if index and encoded != shelf.read(INDEX):
-                shelf.write(INDEX, encoded)
-        return index, list(failures.values())
-
-    def _anchor(self, shelf: Shelf, day: str, kind: str, anchor: Anchor) -> None:
-        if anchor.status in ("attested", "stamped"):
-            return
-        from arcaeon_instrument.proof.days import opentimestamps, rfc3161
-
-        data, held = shelf.read(f"{day}.json") or b"", shelf.read(f"{day}.{kind}")
-        if kind == "ots":
-            stamp = (
-                opentimestamps.upgrade(held, self._calendars)
-                if held
-                else opentimestamps.stamp(data, self._calendars)
-            )
-            status: Literal["pending", "attested", "stamped"] = (
-                "attested" if opentimestamps.attestations(stamp, data) else "pending"
-            )
-        else:
-            assert self._authority is not None
-            stamp, status = held or rfc3161.stamp(data, self._authority), "stamped"
-        if stamp != held:
-            shelf.write(f"{day}.{kind}", stamp)
-        if anchor.status == "missing":
-            anchor.at, anchor.late = (
-                clock.now_to_the_second(),
-                seconds_after(day, time.time_ns() / 1e9) > ON_TIME_SECONDS,
-            )
-        anchor.status = status
+def write_index(shelf: Shelf, index: dict[str, Listed]) -> None:
+    encoded = msgspec.json.encode(_Index(list(index.values()))) + b"\n"
+    if index and encoded != shelf.read(INDEX):
+        shelf.write(INDEX, encoded)
 
 
-def _listed(shelf: Shelf, date: str) -> Listed:
+def listed_for(shelf: Shelf, date: str) -> Listed:
     day = Day.parse(data := shelf.read(f"{date}.json") or b"")
     late_runs = sum(each.late for each in day.leaves)
     return Listed(date, day.root, day.chain_hash, day.n_runs, late_runs, sha256(data).hexdigest())

@@ -46,39 +46,35 @@ def seal(store: Store, abandon: Collection[str] = ()) -> Sealed:
     with store.sealing():
         today = clock.now()[:10]  # first: every row of an earlier day is then about to be signed
         gathered, result = Gathered.load(store), Sealed()
-        checkpoints = _gather(store, gathered)
+        gone = store.owners().gone()  # before the rows, which then hold every end that they wrote
+        checkpoints, unread = _gather(store, gathered)
         if unknown := set(abandon) - set(gathered.open_runs):
             raise InvalidInputError(
                 f"no open run has the id {unknown.pop()}; `seal` lists those that are open"
             )
-        owners = store.owners()
-        gone = {
-            owner
-            for owner in {run.owner for run in gathered.open_runs.values()}
-            if owner and owners.is_gone(owner)
-        }
-        if gone or abandon:
-            _gather(store, gathered)  # an owner may have ended its run just before it left
-            for run in gathered.open_runs.values():
-                if run.owner in gone or run.run in abandon:
-                    result.written_off[run.run] = "killed" if run.owner in gone else "abandoned"
+        for run in gathered.open_runs.values():
+            if run.owner in gone and run.namespace not in unread:  # else its end may be among the unread rows
+                result.written_off[run.run] = "killed"
+            elif run.run in abandon:
+                result.written_off[run.run] = "abandoned"
+        if result.written_off:
             _write_off(store, gathered, result.written_off)
-            checkpoints = _gather(store, gathered)
+            checkpoints, _ = _gather(store, gathered)
         if (first := first_open_day(store)) and first < today:
             result.days = _seal_days(store, gathered, first, today, checkpoints)
         gathered.save(store)
-        owners.tidy()
+        store.owners().forget(gone - {run.owner for run in gathered.open_runs.values()})
         result.still_open = list(gathered.open_runs.values())
         return result
 
 
-def _gather(store: Store, gathered: Gathered) -> list[Checkpoint]:
-    """Only signed rows are sealed, so each namespace is signed first."""
+def _gather(store: Store, gathered: Gathered) -> tuple[list[Checkpoint], set[str]]:
+    """Only signed rows are sealed, so each namespace is signed first. Also gives those with unread rows."""
     for name in {name.namespace: name for name in store.ledgers()}.values():
         if has_unsigned_rows(store, name):
             with closing(store.writer(name.namespace)) as writer:
                 Notary(store, writer).checkpoint()
-    checkpoints, lengths = [], {}
+    checkpoints, lengths, unread = [], {}, set()
     for name in store.ledgers():
         try:
             if record := newest_record(store, name):
@@ -86,10 +82,11 @@ def _gather(store: Store, gathered: Gathered) -> list[Checkpoint]:
                 if gathered.read_to.get(str(name)) != record.length:
                     lengths[name] = with_tree(store, name, signed, lambda tree: tree.length)
         except (ArcaeonError, FileNotFoundError) as error:
+            unread.add(name.namespace)
             logger.warning("Runs in %s that are not sealed yet cannot be: %s", name, error)
     gathered.read(store, lengths)
     gathered.drop_sealed(store)
-    return checkpoints
+    return checkpoints, unread
 
 
 def _write_off(store: Store, gathered: Gathered, statuses: dict[str, str]) -> None:
