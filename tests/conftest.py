@@ -6,6 +6,10 @@ from hypothesis import settings
 from witnesses import WitnessProcess
 
 from arcaeon_instrument import Recorder, uninstrument
+from arcaeon_instrument.recording import background
+
+# In this process, checkpoints come when a test asks for them. The clock has a test of its own.
+background.checkpoints.delay = 3600
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

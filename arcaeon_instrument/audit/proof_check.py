@@ -30,7 +30,7 @@ def read_proof(data: bytes, shape: type[T]) -> T:
     try:
         return msgspec.convert(parse(without_bom(data)), shape)
     except (UnreadableJSON, msgspec.ValidationError) as error:
-        raise InvalidInputError(f"this is not a proof from `prove`: {error}") from None
+        raise InvalidInputError(f"this is not a proof from `prove`: {error.__cause__ or error}") from None
 
 
 def check_proof(proof: CallProof, trust: Policy | None) -> list[Check]:

@@ -1,8 +1,9 @@
+import re
 import sqlite3
 from contextlib import closing
 
 from arcaeon.record.ledger import verify_file as their_verify
-from helpers import cli, ledger_of, outline, stored_bytes
+from helpers import cli, ledger_of, outline, rows, stored_bytes
 
 from arcaeon_instrument.demo.billing import API_KEY
 
@@ -10,7 +11,10 @@ from arcaeon_instrument.demo.billing import API_KEY
 def test_the_demo(tmp_path):
     done = cli("demo", "--folder", "shop")
     store = tmp_path / "shop" / "agent-audit"
-    assert done.returncode == 0 and "create_agent" in done.stdout and "BROKEN at line 12" in done.stdout
+    assert done.returncode == 0 and "create_agent" in done.stdout
+    edited = re.search(r"edits line (\d+) and turns the declined card", done.stdout)[1]
+    assert f"BROKEN at line {edited}: chain mismatch" in done.stdout
+    assert rows(store)[int(edited) - 1]["status"] == "error"
     assert outline(store) == [
         ("charge_card", "error"),
         ("list_invoices", "ok"),

@@ -88,3 +88,7 @@ def test_a_proof_carries_its_cosignatures(store, witness, namespace):
     Path("policy").write_text(cli("key", "--witness", witness.url).stdout)
     proofs = [json.loads(cli("prove", "--call", call["call"]).stdout) for call in calls(store)]
     assert [check(proof, "--trust", "policy").returncode for proof in proofs] == [0, 1]
+
+
+def test_a_proof_that_is_not_json_is_refused_with_the_place():
+    assert "line 1 column" in cli("verify-proof", "-", stdin=b'{"a": 1,}').stderr
