@@ -12,7 +12,7 @@ from arcaeon_instrument.recording.masking.names import NameRule, labels_an_ident
 from arcaeon_instrument.recording.masking.rules import Rules
 from arcaeon_instrument.recording.masking.shapes import Found, find_shapes
 from arcaeon_instrument.recording.masking.text import marker, masked
-from arcaeon_instrument.recording.values import CARD_SIZED, distinct, storable
+from arcaeon_instrument.recording.values import CARD_SIZED, Copier, distinct, storable
 
 _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
 _MOST_REMEMBERED = 64
@@ -30,16 +30,20 @@ _LABELS = (
     "setting",
 )
 _COMMAND = re.compile(r"(?:^|/)(?:curl|mysql[a-z]*|sshpass|redis-cli)$")
+# A value that stands apart from its name, or ASCII spelled as an escape.
+_HIDDEN_FROM_A_SEARCH = re.compile(r'alue\\{0,15}"|\\u00[2-7]')
+_DEEPEST_JSON = 4
+_MASK = re.compile(r"\[masked:\w+\]")
 _FLAG = re.compile(r"--[\w-]{1,60}")
 
 logger = logging.getLogger("arcaeon_instrument")
 
 
 class Masker:
-    __slots__ = ("_cleaned", "_known", "_rules", "declared")
+    __slots__ = ("_cleaned", "_depth", "_known", "_rules", "declared")
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, depth: int = 0) -> None:
+        self._rules, self._depth = rules, depth
         self.declared: frozenset[str] = frozenset()  # names that the tool itself calls secret
         self._known: dict[str, str] = {}  # each spelling of a secret, and its kind
         self._cleaned: dict[str, str] = {}  # for the value in hand: each text that changes
@@ -95,7 +99,22 @@ class Masker:
                 return marker("custom")
         encoded = text.encode()
         cleaned = self.binary(encoded, cards=cards)
-        return text if cleaned is encoded else cleaned.decode("utf-8", "replace")
+        text = text if cleaned is encoded else cleaned.decode("utf-8", "replace")
+        may_hide_more = text.lstrip()[:1] in ("{", "[") and _HIDDEN_FROM_A_SEARCH.search(text)
+        return self._json_in(text) if may_hide_more and self._depth < _DEEPEST_JSON else text
+
+    def _json_in(self, text: str) -> str:
+        """Text that is JSON is written anew only if reading it as JSON shows a secret."""
+        try:
+            parsed = json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+        copier, inner = Copier(self.binary), Masker(self._rules, self._depth + 1)
+        values = copier.copy_each({"json": parsed})
+        cleaned = inner.mask(values, copier.texts)
+        for secret, kind in inner._known.items():
+            self.remember(secret, kind)
+        return text if cleaned == values else json.dumps(cleaned["json"], ensure_ascii=False)
 
     def remember(self, value: Any, kind: str) -> None:
         """Mask the text in `value` wherever it turns up later, as in an error that quotes an argument."""
@@ -141,6 +160,8 @@ class Masker:
             return self._value(value, name)
         if rule.fits and not (type(value) in (str, int) and rule.fits(str(value))):
             return self._value(value, name)
+        if type(value) is str and _MASK.fullmatch(value):
+            return value
         self.remember(value, rule.kind)
         return marker(rule.kind)
 

@@ -97,7 +97,7 @@ _IN_CONTEXT = (
     (b"identified ", _SQL_PASSWORD, "password"),
     (b"@", _GO_DSN, "password"),
 )
-HINTS = (*dict.fromkeys(hint for hint, _, _ in _IN_CONTEXT), b"bearer", b"basic ", b"private key")
+HINTS = (*dict.fromkeys(hint for hint, _, _ in _IN_CONTEXT), b"bearer", b"basic ", b"private key", b"\\u00")
 
 
 def has_bare_shape(text: bytes) -> bool:
