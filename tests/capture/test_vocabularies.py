@@ -1,14 +1,20 @@
+import errno
 import json
 import random
+import subprocess
+import sys
+from unittest.mock import Mock
 
 import pytest
 from helpers import calls, cli, only_call, stored_bytes, verdict
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from traces import EXPECTED, SPANS, assert_as_expected, joined, made, replay, run_records, single_spans
 
 from arcaeon_instrument import LedgerSpanExporter, LedgerSpanProcessor, Recorder
 from arcaeon_instrument.capture.claims import claims
+from arcaeon_instrument.capture.otel import live
 from arcaeon_instrument.capture.received.intake import Intake
 from arcaeon_instrument.capture.received.otlp_json import spans_in_json
 from arcaeon_instrument.capture.received.sender import Sender
@@ -18,7 +24,8 @@ every_trace = pytest.mark.parametrize("name", EXPECTED)
 
 @pytest.fixture(autouse=True)
 def saved_span_ids_are_new():
-    claims._described.clear()
+    for recent in (claims._described, live.live_traces, live._ended_agents):
+        recent.clear()
 
 
 def take_in(store, *documents, **options):
@@ -31,8 +38,66 @@ def take_in(store, *documents, **options):
 
 @every_trace
 def test_through_the_processor(store, recorder, name):
-    replay(name, LedgerSpanProcessor(recorder))
-    assert_as_expected(store, name)
+    for _ in range(2):
+        replay(name, LedgerSpanProcessor(recorder))
+        assert_as_expected(store, name)
+
+
+def finished_spans(name):
+    replay(name, SimpleSpanProcessor(kept := InMemorySpanExporter()))
+    return list(kept.get_finished_spans())
+
+
+@every_trace
+@pytest.mark.parametrize("seed", range(4))
+def test_through_the_processor_shuffled_and_twice(store, recorder, name, seed):
+    spans = finished_spans(name) * 2
+    for _ in range(2):  # the second time, as after a restart
+        random.Random(seed).shuffle(spans)
+        processor = LedgerSpanProcessor(recorder)
+        for span in spans:
+            if seed % 2:
+                processor.on_start(span)
+            processor.on_end(span)
+        assert processor.force_flush()
+        assert_as_expected(store, name)
+    assert verdict(store)
+
+
+def test_replayed_spans_need_no_flush(store):
+    code = f"""
+import sys
+sys.path[:0] = {sys.path!r}
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from traces import replay
+from arcaeon_instrument import LedgerSpanProcessor, Recorder
+
+replay("strands.json", SimpleSpanProcessor(kept := InMemorySpanExporter()))
+processor = LedgerSpanProcessor(Recorder("billing"))
+for span in kept.get_finished_spans():
+    processor.on_end(span)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert_as_expected(store, "strands.json")
+
+
+def test_replayed_spans_wait_for_a_store_that_refuses_them(store, recorder, monkeypatch):
+    processor = LedgerSpanProcessor(recorder)
+    for span in finished_spans("strands.json"):
+        processor.on_end(span)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.write", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        assert not processor.force_flush()
+    assert processor.force_flush()
+    assert_as_expected(store, "strands.json")
+
+
+def test_a_span_that_was_under_way_before_the_processor_is_recorded_as_it_ends(store, recorder):
+    provider = TracerProvider(shutdown_on_exit=False)
+    with provider.get_tracer("test").start_as_current_span("execute_tool lookup"):
+        provider.add_span_processor(LedgerSpanProcessor(recorder))
+    assert only_call(store)["tool"] == "lookup"
 
 
 @every_trace

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import time
+from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
@@ -9,7 +11,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from arcaeon_instrument.capture.claims import claims
 from arcaeon_instrument.capture.live_spans import inherited, live_spans
 from arcaeon_instrument.capture.otel.finished import FinishedSpans
-from arcaeon_instrument.capture.otel.live import LiveNode, nodes
+from arcaeon_instrument.capture.otel.live import LiveNode, live_traces, nodes
 from arcaeon_instrument.capture.otel.observing import claimed_by_span, flushed, new_execution, record_finished
 from arcaeon_instrument.capture.spans.notes import CALLS, MCP
 from arcaeon_instrument.capture.spans.tree import SpanCall, call_of
@@ -17,6 +19,9 @@ from arcaeon_instrument.recording.events import Request, outcome_of
 from arcaeon_instrument.recording.execution import Execution, by_span, current_execution, still_running
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
 from arcaeon_instrument.recording.scope import EMPTY
+
+if TYPE_CHECKING:
+    from arcaeon_instrument.capture.otel.replayed import ReplayedSpans
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -27,6 +32,8 @@ class LedgerSpanProcessor(SpanProcessor):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = checked_recorder(recorder)
         self._finished = FinishedSpans(recorder)
+        self._replayed: ReplayedSpans | None = None
+        self._made_ns = time.time_ns()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -42,13 +49,16 @@ class LedgerSpanProcessor(SpanProcessor):
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         self._finished.release()
-        return flushed(self.recorder)
+        took_replayed = self._replayed is None or self._replayed.release()
+        return flushed(self.recorder) and took_replayed
 
     def shutdown(self) -> None:
         self.force_flush()
 
     def _start(self, span: Span) -> None:
         claims.wanted = True
+        if span.end_time is not None:
+            return  # it is being replayed
         if (node := nodes.get(span.context.span_id)) and node.live.span is span:
             if node.call and node.call.execution:  # another processor came first
                 self.recorder.observe(node.call.execution, _request(node.call))
@@ -89,7 +99,7 @@ class LedgerSpanProcessor(SpanProcessor):
     def _end(self, span: ReadableSpan) -> None:
         span_id = span.context.span_id
         if (node := nodes.pop(span_id, None)) is None:
-            self._finished.take([span], EMPTY)
+            self._end_unseen(span)
             return
         live_spans.pop(span_id, None)
         by_span.pop(span_id, None)
@@ -115,6 +125,17 @@ class LedgerSpanProcessor(SpanProcessor):
                 claims.describes(span_id, note.name, call.execution)
         node.end_run()
         node.call = node.waiting = None  # its values can go, though its children may outlive it
+
+    def _end_unseen(self, span: ReadableSpan) -> None:
+        was_under_way = (span.start_time or 0) < self._made_ns <= (span.end_time or 0)
+        if was_under_way or span.context.trace_id in live_traces:
+            self._finished.take([span], EMPTY)
+            return
+        if self._replayed is None:
+            from arcaeon_instrument.capture.otel.replayed import ReplayedSpans
+
+            self._replayed = ReplayedSpans(self.recorder)
+        self._replayed.take(span)
 
     def _end_call(self, call: SpanCall) -> None:
         node = _first(call)

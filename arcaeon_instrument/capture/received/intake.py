@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
+from itertools import islice
 
 import msgspec
 
@@ -77,12 +78,20 @@ class Intake:
                 if names := inbox.traces(sender.prefix, names[-1], _TRACES_AT_ONCE):
                     self._advance(inbox, {name: [] for name in names}, time.time(), is_final=True)
 
+    def finish_traces(self, names: Iterable[str]) -> None:
+        """`finish`, for these alone."""
+        left = iter(names)
+        while some := list(islice(left, _TRACES_AT_ONCE)):
+            with self.recorder.store.inbox() as inbox:
+                self._advance(inbox, {name: [] for name in some}, time.time(), is_final=True)
+
     def _advance(self, inbox: Inbox, arrivals: Arrivals, now: float, *, is_final: bool) -> None:
         kept: Arrivals = defaultdict(list)
         for parcel in inbox.take(arrivals):
             kept[parcel.trace] += _decode(parcel.notes)
         # The newest copy of a span counts, since an older one may have given up its content.
-        traces = [Trace(name, kept[name] + notes, now, is_final=is_final) for name, notes in arrivals.items()]
+        whole = ((name, kept[name] + notes) for name, notes in arrivals.items())
+        traces = [Trace(name, notes, now, is_final=is_final) for name, notes in whole if notes]
         namespaces = {namespace for trace in traces for namespace in trace.namespaces}
         receipts = inbox.receipts(namespaces, [each for trace in traces for each in trace.ids])
         written = self._write(each for trace in traces for each in trace.starts(self.recorder, receipts))
