@@ -36,6 +36,7 @@ class ChainWalk:
         self._read = read
         self._strict = strict
         self._result = VerifyResult(ok=None)
+        self._shapes = Shapes()
         self._torn = False
         self._wide = False
         self.line = 0  # the number of the last line walked
@@ -83,23 +84,29 @@ class ChainWalk:
 
     def finish(self) -> VerifyResult:
         """Walk the whole ledger and give the verdict."""
-        shapes, result = Shapes(), self._result
         for lines in split_lines(self._read()):
-            are_plain = max(map(len, lines)) <= MAX_ROW_BYTES and is_plain(b"".join(lines))
-            for line in lines:
-                # A shorter way still, since nobody wants the row. It too can only accept.
-                plain = are_plain or (len(line) <= MAX_ROW_BYTES and is_plain(line))
-                if plain and shapes.fit(line):
-                    chain = sha256(self.chain.encode() + line[:-SEAL_BYTES] + b"}").hexdigest()[:32]
-                    if line[-34:-2] == chain.encode():
-                        self.chain, self.line = chain, self.line + 1
-                        result.rows += 1
-                        result.chained += 1
-                        continue
-                for row in self.over([line]):
-                    if plain and self.last_break != self.line and "chain" in row:
-                        shapes.learn(line, row)
+            self.check(lines)
         return self.result()
+
+    def check(self, lines: list[bytes]) -> int:
+        """Walk these next lines, and give only the number of rows."""
+        shapes, result = self._shapes, self._result
+        before = result.rows
+        are_plain = max(map(len, lines)) <= MAX_ROW_BYTES and is_plain(b"".join(lines))
+        for line in lines:
+            # A shorter way still, since nobody wants the row. It too can only accept.
+            plain = are_plain or (len(line) <= MAX_ROW_BYTES and is_plain(line))
+            if plain and shapes.fit(line):
+                chain = sha256(self.chain.encode() + line[:-SEAL_BYTES] + b"}").hexdigest()[:32]
+                if line[-34:-2] == chain.encode():
+                    self.chain, self.line = chain, self.line + 1
+                    result.rows += 1
+                    result.chained += 1
+                    continue
+            for row in self.over([line]):
+                if plain and self.last_break != self.line and "chain" in row:
+                    shapes.learn(line, row)
+        return result.rows - before
 
     def result(self) -> VerifyResult:
         result = self._result

@@ -78,7 +78,7 @@ class LedgerTree:
         walk = ChainWalk(tuple, strict=True)
         walk.line, walk.chain = self.size, self.chain
         for lines in split_lines(self.snapshot.chunks(self.length, length)):
-            expected = self.size + sum(1 for _ in walk.over(lines))
+            expected = self.size + walk.check(lines)
             self._add(lines, None)
             if walk.last_break or self.size != expected:
                 raise DamagedLedgerError(f"{self._name} is broken at {walk.first_break or 'a blank line'}")

@@ -114,7 +114,7 @@ class Appender:
     def _catch_up(self, size: int | None, ts: str) -> tuple[str, AppendFile]:
         """Someone else has been at the files, or this is the first append. Check everything."""
         ledger, content, replayed_whole = self._ledger, self._content, True
-        self._syncer.interrupted()
+        self._syncer.interrupted(is_alone=size == ledger.tip[0])
         if content is None and size is not None:
             replayed_whole, size = replay(self._layout, self._name), ledger.file.size_now()
         if size is None or size < ledger.tip[0] or not ledger.is_in_place() or self._successor.exists():

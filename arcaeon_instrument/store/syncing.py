@@ -36,10 +36,10 @@ class Syncer:
                 if stretch and stretch.journal.add(offset, rows, content_offset, envelopes):
                     self._stretch = stretch
 
-    def interrupted(self) -> None:
-        """Someone else has appended, or the files themselves are about to be relied on."""
+    def interrupted(self, *, is_alone: bool = False) -> None:
+        """The next sync is of the files themselves. A writer that is still alone keeps its journal."""
         with self._lock:
-            self._stretch, self._syncs_alone = None, 0
+            self._stretch, self._syncs_alone = None, self._syncs_alone if is_alone else 0
 
     def sync(self) -> None:
         with self._lock:

@@ -54,6 +54,16 @@ def test_a_busy_writer_syncs_once_a_call_and_leaves_no_journal(store, agent, pow
     assert recorded("restarted") == agent.effects
 
 
+def test_a_checkpoint_does_not_cost_a_busy_writer_its_journal(store, agent, power):
+    before = journals(store)
+    agent.recorder.flush()
+    agent.act(2)
+    power.synced.clear()
+    agent.act(10)
+    assert power.synced == before * 10
+    assert_sound(power.cut("restarted"), agent.effects)
+
+
 def test_a_quiet_writer_makes_none(store, power):
     record(store, 5)
     assert not (store / "private" / "journal").exists()
