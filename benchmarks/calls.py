@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import peers
@@ -81,8 +82,13 @@ def run(folder: Path) -> None:
 
 
 def _large_results(folder: Path, recorder: Recorder) -> None:
-    prose = " ".join(random.Random(2).choices(Path(os.__file__).read_text("utf-8").split(), k=150_000))[
-        :1_000_000
+    rng = random.Random(2)
+    manual = "\n\n".join(topics.values()).split("\n\n")
+    prose = "\n\n".join(rng.choices(manual, k=10_000)).encode()[:1_000_000].decode(errors="ignore")
+    code = " ".join(rng.choices(Path(os.__file__).read_text("utf-8").split(), k=150_000))[:1_000_000]
+    payments = [
+        {"id": n, "sum": rng.randrange(10**5) / 100, "account": str(rng.getrandbits(50)), "lines": [n, n + 1]}
+        for n in range(12_500)
     ]
     records = _results()["1 MB of records"][0]
     print("\nMilliseconds for a 1 MB result. The floor is hashing, writing and syncing it.")
@@ -91,6 +97,8 @@ def _large_results(folder: Path, recorder: Recorder) -> None:
             ("prose", prose),
             ("digit-heavy JSON", records),
             ("the same, as text", json.dumps(records)),
+            ("words of source code, with dozens of secrets", code),
+            ("nested records, with dozens of card numbers", payments),
         ):
             data = (result if isinstance(result, str) else json.dumps(result)).encode()
             tool = record_tool(lambda result=result: result, recorder=recorder, name="large")

@@ -13,7 +13,7 @@ from arcaeon_instrument.ledger.canonical import Row, c14n
 from arcaeon_instrument.ledger.digests import JSON_C14N, RAW_BYTES, artefact, check_artefact
 from arcaeon_instrument.recording.masking.masker import Masker
 from arcaeon_instrument.recording.masking.rules import BUILT_IN
-from arcaeon_instrument.recording.values import storable
+from arcaeon_instrument.recording.texts import storable
 
 FETCH_CAP = 25 << 20
 

@@ -6,7 +6,7 @@ import msgspec
 
 from arcaeon_instrument.ledger.entries import Status
 from arcaeon_instrument.recording.scope import EMPTY, Scope
-from arcaeon_instrument.recording.values import error_text
+from arcaeon_instrument.recording.texts import error_text
 
 Via = Literal["langchain", "otel", "decorator", "proxy", "hook"]
 

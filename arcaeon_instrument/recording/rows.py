@@ -19,7 +19,8 @@ from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
 from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.recording.runs import Run
 from arcaeon_instrument.recording.scope import Scope
-from arcaeon_instrument.recording.values import Copier, storable
+from arcaeon_instrument.recording.texts import storable
+from arcaeon_instrument.recording.values import Copier
 
 # Parts of an agent's injected state that the model has seen anyway, or that only name things.
 _NOT_PRIVATE = frozenset({"messages", "tools", "tool_call_id", "metadata", "callbacks", "execution_info"})

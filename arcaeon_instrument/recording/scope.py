@@ -10,7 +10,7 @@ from uuid import UUID
 
 from arcaeon_instrument.ledger.names import checked_namespace
 from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, checked_label
-from arcaeon_instrument.recording.values import storable
+from arcaeon_instrument.recording.texts import storable
 
 
 class Scope(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any
 
 from arcaeon_instrument.recording.masking.masker import Masker
 from arcaeon_instrument.recording.masking.rules import BUILT_IN
-from arcaeon_instrument.recording.masking.shapes import Found
-from arcaeon_instrument.recording.masking.text import masked
+from arcaeon_instrument.recording.masking.text import Found, masked
 from arcaeon_instrument.recording.values import Copier
 
 MOST_VALUES = 100_000

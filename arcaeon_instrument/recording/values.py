@@ -1,7 +1,6 @@
 """A JSON copy of any Python value. It never raises, runs no iterator and changes nothing."""
 
 import base64
-import dataclasses
 import datetime
 import enum
 import math
@@ -10,9 +9,12 @@ import os
 import uuid
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set, ValuesView
+from itertools import chain, islice
 from typing import Any
 
+from arcaeon_instrument.recording.fields import declared_fields
 from arcaeon_instrument.recording.masking.text import marker
+from arcaeon_instrument.recording.texts import error_text, storable, type_name
 
 MAX_NESTING = 100
 MAX_VALUES = 5_000_000
@@ -23,30 +25,25 @@ CARD_SIZED = range(2 * 10**12, 7 * 10**18)
 _TOO_LARGE = "<not recorded: too large>"
 _CHARACTERS_PER_VALUE = MAX_CHARACTERS // MAX_VALUES
 _LARGEST_INTEGER = 10**400  # JSON readers refuse much longer ones
+_SMALLEST_INTEGER = -_LARGEST_INTEGER
+_LONGEST_KEY = 100
+_FEWEST_IN_A_TABLE = 8
 _SHOWN_AS_TEXT = (numbers.Number, uuid.UUID, datetime.timedelta)
-
-
-def storable(text: str) -> str:
-    """With any lone surrogate spelled out, since UTF-8 has no bytes for one."""
-    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
-
-
-def type_name(value: object) -> str:
-    return storable(type(value).__name__)
-
-
-def error_text(error: BaseException) -> str:
-    try:
-        message = str(error)
-    except Exception:
-        message = "<its message cannot be printed>"
-    return f"{type_name(error)}: {message}" if message else type_name(error)
 
 
 class Copier:
     """Makes one copy. `mask_binary` cleans bytes, which could not be searched once in base64."""
 
-    __slots__ = ("_ancestors", "_inside_object", "_leave_out", "_mask_binary", "_room", "secrets", "texts")
+    __slots__ = (
+        "_ancestors",
+        "_in_tables",
+        "_inside_object",
+        "_leave_out",
+        "_mask_binary",
+        "_room",
+        "secrets",
+        "texts",
+    )
 
     def __init__(
         self,
@@ -58,6 +55,7 @@ class Copier:
         self._leave_out = leave_out
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
+        self._in_tables: set[int] = set()  # the rows of the tables around, any of which may be an ancestor
         self._inside_object = False
         self.secrets: list[str] = []  # those that came in a type made for them
         self.texts: set[str] = set()  # all that could hold a secret: keys, strings and long numbers
@@ -87,7 +85,7 @@ class Copier:
         if kind is int:
             if value in CARD_SIZED:
                 self.texts.add(str(value))
-            return value if -_LARGEST_INTEGER < value < _LARGEST_INTEGER else self.copy(hex(value))
+            return value if _SMALLEST_INTEGER < value < _LARGEST_INTEGER else self.copy(hex(value))
         if kind is float:
             return (
                 value
@@ -104,7 +102,7 @@ class Copier:
         ancestors.add(identity)
         try:
             if kind is dict:
-                return self._members(list(value.items()))
+                return self._members(value.copy().items())  # another thread may be changing it
             return self._items(value) if kind is list else self._other(value)
         except Exception:
             return f"<{type_name(value)} that cannot be printed>"
@@ -112,35 +110,98 @@ class Copier:
             ancestors.discard(identity)
 
     def _items(self, values: Iterable[Any]) -> list[Any]:
-        items: list[Any] = []
-        for value in values:
-            if self._room < 0:
-                return [*items, _TOO_LARGE]
-            items.append(self.copy(value))
+        items, is_cut = self._within_room(values)
+        if len(items) < _FEWEST_IN_A_TABLE or not self._copy_table(items):
+            self._copy_values([items], enumerate)
+        if is_cut:
+            self._room = -1
+            items.append(_TOO_LARGE)
         return items
 
     def _members(self, pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        kept, is_cut = self._within_room(pairs)
         members: dict[str, Any] = {}
-        texts = self.texts
-        for key, value in pairs:
-            if self._room < 0:
-                return {**members, "...": _TOO_LARGE}
-            name = key if type(key) is str and len(key) < 100 and key.isascii() else self._name(key)
+        for key, value in kept:
+            name = key if type(key) is str and len(key) < _LONGEST_KEY and key.isascii() else self._name(key)
             if name in members:
                 name = distinct(name, members)
-            texts.add(name)
-            if name in self._leave_out:
-                continue
-            # The commonest members need no call of their own.
-            kind = type(value)
-            if kind is str and len(value) < _CHARACTERS_PER_VALUE and value.isascii():
-                texts.add(value)
-            elif kind is not int or not -(10**9) < value < 10**9:
-                members[name] = self.copy(value)
-                continue
-            members[name] = value
-            self._room -= 1
+            if name not in self._leave_out:
+                members[name] = value
+        self.texts.update(members)
+        self._copy_values([members], dict.items)
+        if is_cut:
+            self._room = -1
+            members["..."] = _TOO_LARGE
         return members
+
+    def _within_room(self, parts: Iterable[Any]) -> tuple[list[Any], bool]:
+        """Also whether there were too many. Then few enough are kept to leave room for what is in them."""
+        room = max(0, self._room)
+        kept = list(islice(parts, room + 1))
+        return (kept[: room // 16], True) if len(kept) > room else (kept, False)
+
+    def _copy_table(self, rows: list[Any]) -> bool:
+        """Large values are mostly many dicts or many lists, which can be checked all at once."""
+        kind = type(rows[0])
+        if (
+            kind not in (dict, list)
+            or set(map(type, rows)) != {kind}
+            or sum(map(len, rows)) > self._room - len(rows)
+        ):
+            return False
+        ids = set(map(id, rows))
+        if len(self._ancestors) >= MAX_NESTING or ids & self._ancestors or ids & self._in_tables:
+            return False
+        copies: list[Any] = list(map(kind.copy, rows))
+        if kind is dict:
+            if set(map(type, chain.from_iterable(copies))) - {str}:
+                return False
+            names: set[str] = set(chain.from_iterable(copies))
+            if not all(
+                len(name) < _LONGEST_KEY and name.isascii() and name not in self._leave_out for name in names
+            ):
+                return False
+            self.texts |= names
+        originals, rows[:] = rows[:], copies
+        self._room -= len(rows)
+        self._ancestors.add(id(originals))  # to count this level
+        self._in_tables |= ids
+        try:
+            self._copy_values(rows, dict.items if kind is dict else enumerate)
+        finally:
+            self._ancestors.discard(id(originals))
+            self._in_tables -= ids
+        return True
+
+    def _copy_values(
+        self, containers: list[Any], entries: Callable[[Any], Iterable[tuple[Any, Any]]]
+    ) -> None:
+        """In containers that are copies already. The commonest values need no call of their own."""
+        self._room -= sum(map(len, containers))
+        note_text, smallest_card = self.texts.add, CARD_SIZED.start
+        inner: dict[type, list[Any]] = {dict: [], list: []} if len(containers) > 1 else {}
+        for container in containers:
+            for key, value in entries(container):
+                kind = type(value)
+                if kind is str:
+                    if len(value) < _CHARACTERS_PER_VALUE and value.isascii():
+                        note_text(value)
+                        continue
+                elif kind is int:
+                    if _SMALLEST_INTEGER < value < smallest_card:
+                        continue
+                elif (kind is float and math.isfinite(value)) or value is None or kind is bool:
+                    continue
+                elif inner and (kind is dict or kind is list):
+                    inner[kind] += (container, key, value)
+                    continue
+                self._room += 1
+                container[key] = self.copy(value)
+        for found in filter(None, inner.values()):
+            self._room += len(values := found[2::3])
+            copies = values if self._copy_table(values) else map(self.copy, values)
+            for container, key, copy in zip(found[::3], found[1::3], copies, strict=True):
+                container[key] = copy
 
     def _name(self, key: Any) -> str:
         name = self.copy(key.decode("utf-8", "backslashreplace") if type(key) is bytes else key)
@@ -158,7 +219,7 @@ class Copier:
                 return self.copy(exact(value))
         if isinstance(value, bytes | bytearray | memoryview):
             return self._binary(bytes(value))
-        if (fields := _declared_fields(value)) is not None:
+        if (fields := declared_fields(value)) is not None:
             return self._members(fields)
         if isinstance(value, Mapping):
             return self._members(value.items())
@@ -206,22 +267,3 @@ def distinct(name: str, taken: Mapping[str, Any]) -> str:
     while name in taken:
         name = f"{name} ({len(taken) + 1})"
     return name
-
-
-def _declared_fields(value: Any) -> list[tuple[str, Any]] | None:
-    """The fields of a model or a record. One that its class keeps out of `repr` is kept out here."""
-    kind = type(value)
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return list(zip(kind._fields, value, strict=True))
-    if dataclasses.is_dataclass(kind):
-        shown = {field.name: field.repr for field in dataclasses.fields(kind)}
-    elif hasattr(kind, "__attrs_attrs__"):
-        shown = {field.name: field.repr for field in kind.__attrs_attrs__}
-    elif hasattr(kind, "__struct_fields__"):
-        shown = dict.fromkeys(kind.__struct_fields__, True)
-    elif hasattr(kind, "__pydantic_fields_set__"):
-        shown = {name: field.repr for name, field in kind.model_fields.items()}
-        shown |= dict.fromkeys(value.__pydantic_extra__ or (), True)
-    else:
-        return None
-    return [(name, getattr(value, name, None) if show else marker("hidden")) for name, show in shown.items()]

@@ -259,3 +259,16 @@ def test_a_pattern_given_as_text_is_refused():
 def test_the_short_way_for_small_values_masks_what_the_long_way_does(value, lead):
     value = {key: lead + each if isinstance(each, str) else each for key, each in value.items()}
     assert kept(value) == kept([value])[0]
+
+
+def test_a_key_that_is_all_hex_digits_is_no_hash():
+    assert kept("fc-" + "0123456789abcdef" * 2) == "[masked:api_key]"
+
+
+@pytest.mark.parametrize("secret", [*CARDS, API_KEY, JWT, f"password={SECRET}"])
+@pytest.mark.parametrize("filler", ["12 34 5", "plain words", "héllo\nwörld"])
+def test_one_secret_among_many_texts_is_masked_and_nothing_else(secret, filler):
+    rows = [{"note": f"{filler} {n}", "tags": [n, filler]} for n in range(300)]
+    rows[200]["tags"][1] = secret
+    shown = kept(rows)
+    assert "[masked:" in shown[200]["tags"].pop() and rows[200]["tags"].pop() and shown == rows

@@ -10,6 +10,8 @@ from pathlib import PurePosixPath
 import pydantic
 import pytest
 from helpers import API_KEY, content_of, only_call, stored_bytes, verdict
+from hypothesis import given
+from hypothesis import strategies as st
 
 from arcaeon_instrument import Recorder, digest_bytes, digest_json, record_tool
 from arcaeon_instrument.recording.values import Copier
@@ -131,3 +133,41 @@ def test_without_content_only_digests_are_kept(store):
         {"name": "Annabel", "password": "[masked:password]"}
     )
     assert b"Annabel" not in stored_bytes(store)
+
+
+_SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=60) | st.decimals()
+_KEYS = st.sampled_from(["a", "b", "é", 1, "1"])
+
+
+@given(
+    st.recursive(
+        _SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_KEYS, inner), max_leaves=8
+    ),
+    st.integers(0, 8),
+)
+def test_a_table_is_copied_as_its_rows_are_one_by_one(row, odd_one):
+    rows = [{"id": 4111111111111111 + n, "row": row} if n != odd_one else {"row": [row]} for n in range(12)]
+    together, apart = Copier(bytes), Copier(bytes)
+    assert together.copy(rows) == [apart.copy(each) for each in rows]
+    assert together.texts == apart.texts
+
+
+def test_rows_of_a_table_may_point_at_each_other():
+    rows = [{"id": n} for n in range(10)]
+    rows[0]["next"], rows[2]["self"], rows[3]["table"] = rows[1], rows[2], rows
+    first, _, looped, inside, *_ = Copier(bytes).copy(rows)
+    assert first == {"id": 0, "next": {"id": 1}} and inside == {"id": 3, "table": "<cycle>"}
+    assert looped == {"id": 2, "self": {"id": 2, "self": "<cycle>"}}
+
+
+def test_a_very_deep_table_is_cut(store, recorder):
+    rows = [[] for _ in range(10)]
+    for _ in range(500):
+        rows = [[row] for row in rows]
+    echo(recorder, rows)
+    assert "nested too deeply" in str(only_call(store)["result"]) and verdict(store)
+
+
+def test_a_list_with_too_many_values_keeps_its_start():
+    kept = Copier(bytes, most_values=1000).copy([{"n": [n]} for n in range(2000)])
+    assert kept[:2] == [{"n": [0]}, {"n": [1]}] and "too large" in kept[-1]

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
-from arcaeon_instrument.recording.masking.marks import Places
+from arcaeon_instrument.recording.masking.marks import Places, matches_at
 from arcaeon_instrument.recording.masking.names import NameRule
-from arcaeon_instrument.recording.masking.shapes import Found
+from arcaeon_instrument.recording.masking.text import Found
 
 _NAME_END = rb"[\w.-]{0,40}+"
 _SEPARATOR = rb"""(?:
@@ -35,6 +35,7 @@ _TAG_TEXT = re.compile(rb"<!\[CDATA\[[^<]{1,4096}+|[^<]{1,4096}+(?=</)")
 _SENTENCE = re.compile(rb"[A-Za-z][a-z]{0,14},? [A-Za-z]")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|digest|negotiate|apikey|bot|aws4-[\w-]{1,20}) ")
 _NO_SECRET = re.compile(rb"(?i)null|none|true|false|undefined|\*+|\$\{?\w+\}?|\[masked:\w+\]|\W{0,2}")
+_FLAG_SETTING_OR_PASSWORD = re.compile(rb"--|_|pass|pw|pin")
 _HEADERS = (b"authorization", b"cookie")
 _SECRET_IN_A_QUERY = re.compile(rb"key|sig|(?:[\w-]+[_-])?signature")
 
@@ -51,10 +52,10 @@ def find_assignments(
     stems: Iterable[bytes],
     rule_for: Callable[[str], NameRule | None],
 ) -> Iterator[Found]:
-    matches = [match for stem in stems for match in _matches(_after(stem), lowered, places[stem])]
+    matches = [match for stem in stems for match in matches_at(places[stem], _after(stem), lowered)]
     searched_to = rejected_to = 0
     for match in sorted(matches, key=re.Match.start):
-        if match.start() < searched_to:
+        if match.start() < searched_to or _is_a_plain_word(lowered, match):
             continue
         lead = _NAME_START.match(lowered[max(0, match.start() - 60) : match.start()][::-1])
         start = match.start() - (lead.end() if lead else 0)
@@ -87,12 +88,12 @@ def find_assignments(
             searched_to, rejected_to = found.start, max(rejected_to, found.end)
 
 
-def _matches(pattern: re.Pattern[bytes], text: bytes, starts: list[int]) -> Iterator[re.Match[bytes]]:
-    end = 0
-    for start in starts:
-        if start >= end and (match := pattern.match(text, start)):
-            end = match.end()
-            yield match
+def _is_a_plain_word(lowered: bytes, match: re.Match[bytes]) -> bool:
+    """With only a space after it, just a flag, a setting or a word for a password introduces a secret."""
+    if not match["spaced"] or match["verb"]:
+        return False
+    word = lowered[max(0, match.start() - 60) : match.end("rest")].rpartition(b" ")[2]
+    return not _FLAG_SETTING_OR_PASSWORD.search(word)
 
 
 def _is_secret(value: bytes, rule: NameRule) -> bool:

@@ -1,9 +1,10 @@
 """Finding where any of many words stands in a text, in one pass."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from ahocorasick_rs import BytesAhoCorasick
+from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 Places = dict[bytes, list[int]]
 
@@ -12,8 +13,8 @@ _STEP = 1 << 20  # a text of nothing but marks has several for each byte
 
 class Marks:
     def __init__(self, words: Iterable[bytes]) -> None:
-        self._words = list(dict.fromkeys(words))
-        self._find = BytesAhoCorasick(self._words).find_matches_as_indexes
+        self.words = list(dict.fromkeys(words))
+        self._find = BytesAhoCorasick(self.words, implementation=Implementation.DFA).find_matches_as_indexes
 
     def any_in(self, text: bytes) -> bool:
         return bool(self._find(text))
@@ -23,5 +24,18 @@ class Marks:
         for offset in range(0, len(text), _STEP):
             for word, start, _ in self._find(text[offset : offset + _STEP + 4096], overlapping=True):
                 if start < _STEP:
-                    places[self._words[word]].append(offset + start)
+                    places[self.words[word]].append(offset + start)
         return places
+
+
+def starts_of(words: Iterable[bytes], places: Places) -> list[int]:
+    return sorted(at for word in places.keys() & words for at in places[word])
+
+
+def matches_at(starts: Iterable[int], pattern: re.Pattern[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
+    """`finditer`, for a pattern that can start nowhere else."""
+    end = 0
+    for start in starts:
+        if start >= end and (match := pattern.match(text, start)):
+            end = match.end()
+            yield match

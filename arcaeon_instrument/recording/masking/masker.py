@@ -3,16 +3,19 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Set
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from arcaeon_instrument.recording.masking.assignments import find_assignments
+from arcaeon_instrument.recording.masking.cards import find_cards
+from arcaeon_instrument.recording.masking.keys import find_keys
 from arcaeon_instrument.recording.masking.names import NameRule, labels_an_identifier
 from arcaeon_instrument.recording.masking.rules import Rules
-from arcaeon_instrument.recording.masking.shapes import Found, find_shapes
-from arcaeon_instrument.recording.masking.text import marker, masked
-from arcaeon_instrument.recording.values import CARD_SIZED, Copier, distinct, storable
+from arcaeon_instrument.recording.masking.shapes import find_shapes
+from arcaeon_instrument.recording.masking.text import Found, marker, masked
+from arcaeon_instrument.recording.texts import storable
+from arcaeon_instrument.recording.values import CARD_SIZED, Copier, distinct
 
 _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
 _MOST_REMEMBERED = 64
@@ -29,19 +32,24 @@ _LABELS = (
     "parameter",
     "setting",
 )
+_SMALLEST_CARD = CARD_SIZED.start
+_VALUE_KEYS = ("value", "Value")
 _COMMAND = re.compile(r"(?:^|/)(?:curl|mysql[a-z]*|sshpass|redis-cli)$")
 # A value that stands apart from its name, or ASCII spelled as an escape. As one pattern, it is slow.
 _HIDDEN_FROM_A_SEARCH = (re.compile(r'alue\\{0,15}"'), re.compile(r"\\u00[2-7]"))
+_JSON_START = re.compile(r"\s*+[{\[]")
 _DEEPEST_JSON = 4
 _WORTH_KEEPING = 4096
 _MASK = re.compile(r"\[masked:\w+\]")
 _FLAG = re.compile(r"--[\w-]{1,60}")
 
+_Container = TypeVar("_Container", dict[str, Any], list[Any])
+
 logger = logging.getLogger("arcaeon_instrument")
 
 
 class Masker:
-    __slots__ = ("_cleaned", "_depth", "_known", "_last_search", "_rules", "declared")
+    __slots__ = ("_cleaned", "_depth", "_known", "_last_search", "_rules", "_telling", "declared")
 
     def __init__(self, rules: Rules, depth: int = 0) -> None:
         self._rules, self._depth = rules, depth
@@ -49,6 +57,7 @@ class Masker:
         self.declared: frozenset[str] = frozenset()  # names that the tool itself calls secret
         self._known: dict[str, str] = {}  # each spelling of a secret, and its kind
         self._cleaned: dict[str, str] = {}  # for the value in hand: each text that changes
+        self._telling: Set[str] = frozenset()  # and each that, as a key, could change anything
 
     def can_pass(self, encoded: bytes) -> bool:
         """Whether a value's JSON shows no sign of a secret at all."""
@@ -64,21 +73,26 @@ class Masker:
             self._cleaned = {text: cleaned for text in suspects if (cleaned := self.text(text)) != text}
             if not (self._cleaned or self.declared or any(map(self._changes_its_neighbours, suspects))):
                 return values
+            self._telling = {
+                *suspects,
+                *self.declared,
+                *(text for text in texts if text.endswith(_VALUE_KEYS)),
+            }
             result = {name: self._value(value, "") for name, value in values.items()}
             if len(self._known) == known:
                 break
-        self._cleaned = {}
+        self._cleaned, self._telling = {}, frozenset()
         return result
 
     def finds(self, text: bytes, *, cards: bool = True, named: bool = True) -> list[Found]:
         if len(text) > _WORTH_KEEPING and self._last_search[0] == (text, cards, named):
             return self._last_search[1][:]  # a value is gone over again once it has shown a secret
         places = self._rules.marks.places_in(lowered := text.lower())
-        stems = [stem for stem in self._rules.stems if stem in places] if named else []
-        found = [
-            *find_shapes(text, lowered, places, cards=cards),
-            *find_assignments(text, lowered, places, stems, self._rules.for_name),
-        ]
+        found = [*find_keys(text, places), *find_shapes(text, lowered, places)] if places else []
+        if cards:
+            found += find_cards(text)
+        if named and places and (stems := [stem for stem in self._rules.stems if stem in places]):
+            found += find_assignments(text, lowered, places, stems, self._rules.for_name)
         if len(text) > _WORTH_KEEPING:
             self._last_search = ((text, cards, named), found[:])
         return found
@@ -108,9 +122,7 @@ class Masker:
         encoded = text.encode()
         cleaned = self.binary(encoded, cards=cards)
         text = text if cleaned is encoded else cleaned.decode("utf-8", "replace")
-        may_hide_more = text.lstrip()[:1] in ("{", "[") and any(
-            each.search(text) for each in _HIDDEN_FROM_A_SEARCH
-        )
+        may_hide_more = _JSON_START.match(text) and any(each.search(text) for each in _HIDDEN_FROM_A_SEARCH)
         return self._json_in(text) if may_hide_more and self._depth < _DEEPEST_JSON else text
 
     def _json_in(self, text: str) -> str:
@@ -155,6 +167,21 @@ class Masker:
             return value if cleaned == str(value) else cleaned
         return value
 
+    def _values_in(
+        self, copy: _Container, entries: Iterable[tuple[Any, Any]], label: str | None
+    ) -> _Container:
+        """Where no name has a say. Most values are passed over without a call."""
+        cleaned = self._cleaned
+        for key, value in entries:
+            kind = type(value)
+            if (
+                value in cleaned
+                if kind is str
+                else kind is not float and (kind is not int or value >= _SMALLEST_CARD)
+            ):
+                copy[key] = self._value(value, key if label is None else label)
+        return copy
+
     def _text(self, text: str, label: str) -> str:
         is_identifier = len(text) < 24 and labels_an_identifier(label)
         return self.text(text, cards=False) if is_identifier else self._cleaned[text]
@@ -176,10 +203,12 @@ class Masker:
         return marker(rule.kind)
 
     def _members(self, members: dict[str, Any]) -> dict[str, Any]:
+        if self._telling.isdisjoint(members):
+            return self._values_in(members.copy(), members.items(), None)
         cleaned: dict[str, Any] = {}
         for key, value in members.items():
             name = key
-            if key.endswith(("value", "Value")):  # as in {"name": "DB_PASSWORD", "value": ...}
+            if key.endswith(_VALUE_KEYS):  # as in {"name": "DB_PASSWORD", "value": ...}
                 labels = (members.get(key[:-5] + label) for label in _LABELS)
                 name = next(
                     (each for each in labels if type(each) is str and self._rules.for_name(each)), key
@@ -188,8 +217,12 @@ class Masker:
         return cleaned
 
     def _items(self, items: list[Any], label: str) -> list[Any]:
-        if all(type(item) is list and len(item) == 2 for item in items):  # as headers often are
+        if not items:
+            return items
+        if type(items[0]) is list and all(type(item) is list and len(item) == 2 for item in items):  # headers
             return [[self._value(name, ""), self._named(_as_name(name), value)] for name, value in items]
+        if str not in map(type, items):
+            return self._values_in(items.copy(), enumerate(items), label)
         if (
             type(items[0]) is str
             and _COMMAND.search(items[0][-20:])

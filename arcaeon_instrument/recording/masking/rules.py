@@ -1,11 +1,15 @@
 """The built-in rules, together with those that a user adds."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
+from itertools import accumulate
 
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
 from arcaeon_instrument.recording.masking import names, shapes
-from arcaeon_instrument.recording.masking.marks import Marks
+from arcaeon_instrument.recording.masking.cards import find_cards, may_have_a_card
+from arcaeon_instrument.recording.masking.keys import KEY_MARKS, find_keys, may_have_a_key
+from arcaeon_instrument.recording.masking.marks import Marks, starts_of
 from arcaeon_instrument.recording.masking.names import NameRule
 from arcaeon_instrument.recording.masking.text import marker
 
@@ -26,7 +30,7 @@ class Rules:
             self._add(rule)
         stems = {*names.STEMS, *(words[-1] for words in self._names)}
         self.stems = tuple(sorted(stem.encode() for stem in stems))
-        self.marks = Marks((*self.stems, *shapes.MARKS))
+        self.marks = Marks((*self.stems, *shapes.MARKS, *KEY_MARKS))
         self._hints = Marks((*self.stems, *shapes.HINTS))
 
     def for_name(self, name: str) -> NameRule | None:
@@ -39,22 +43,27 @@ class Rules:
         return names.rule_for(name[-100:])
 
     def any_sign_in(self, text: bytes) -> bool:
-        return self._hints.any_in(_lowered(text)) or bool(self.rewriters) or shapes.has_any_run(text)
+        has_a_hint = self._hints.any_in(_lowered(text))
+        return has_a_hint or bool(self.rewriters) or may_have_a_key(text) or may_have_a_card(text)
 
     def suspects(self, texts: Collection[str], known: Iterable[str]) -> Collection[str]:
         """Those that need a close look. Most values have none, and one search of them all shows it."""
-        joined = "\n".join(texts)
+        joined = "\n".join(listed := list(texts))
         # A few long texts are nearly always suspects, and looking twice would double the cost.
-        if self.rewriters or len(joined) > 2048 * len(texts):
+        if self.rewriters or len(joined) > 2048 * len(listed):
             return texts
-        hints = [hint.decode() for hint in self._hints.places_in(joined.lower().encode())]
-        if known:
-            hints += [secret.lower() for secret in known if secret in joined]
-        if len(texts) == 1 and hints:
-            return texts
-        found = {text for text in texts if _has_any(text.lower(), hints)} if hints else set()
-        if len(joined) >= shapes.SHORTEST_BARE and shapes.has_bare_shape(joined.encode()):
-            found.update(text for text in texts if len(text) >= shapes.SHORTEST_BARE)
+        places = self.marks.places_in((encoded := joined.encode()).lower())
+        signs = [found.start for found in find_cards(encoded)]
+        if places:
+            signs += (
+                *starts_of(self._hints.words, places),
+                *(key.start for key in find_keys(encoded, places)),
+            )
+        found = _holders(listed, signs, is_ascii=len(encoded) == len(joined)) if signs else set()
+        if echoes := [secret for secret in known if secret in joined]:
+            found.update(text for text in listed if _has_any(text, echoes))
+        if self._names and not joined.isascii():  # bytes have no case beyond ASCII
+            found.update(text for text in listed if not text.isascii() and self.for_name(text))
         return found
 
     def _add(self, rule: object) -> None:
@@ -76,6 +85,12 @@ class Rules:
 
 def _lowered(text: bytes) -> bytes:
     return text.lower() if text.isascii() else text.decode().lower().encode()
+
+
+def _holders(texts: list[str], offsets: list[int], *, is_ascii: bool) -> set[str]:
+    """Those that have these offsets, once all are joined by line ends and encoded."""
+    ends = list(accumulate(len(text if is_ascii else text.encode()) + 1 for text in texts))
+    return {texts[bisect_right(ends, offset)] for offset in offsets}
 
 
 def _has_any(text: str, parts: Iterable[str]) -> bool:

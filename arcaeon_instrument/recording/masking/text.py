@@ -1,8 +1,14 @@
 """Putting masks in the place of what was found."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from arcaeon_instrument.recording.masking.shapes import Found
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    kind: str
+    quote: bytes = b""  # goes around the mask where a bare one would spoil the JSON that holds it
 
 
 def marker(kind: str) -> str:
