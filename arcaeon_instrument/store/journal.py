@@ -1,6 +1,6 @@
 """One sync for a call in place of two.
 
-A busy writer also puts each append into one file of a fixed size, whose sync changes no metadata. The ledger
+A busy writer also puts its appends into one file of a fixed size, whose sync changes no metadata. The ledger
 and the content are synced later. After a power cut, the next writer copies back what they lack.
 """
 
@@ -29,10 +29,10 @@ from arcaeon_instrument.store.layout import Layout
 from arcaeon_instrument.store.protocol import WouldBlock
 
 JOURNAL_BYTES = 512 << 10
-_LARGEST_RECORD = 32 << 10  # writing more twice costs more than a sync saves
 _CHECK = struct.Struct("<I")
 # The generation, the day, and the offset and length of rows and of content.
 _HEAD = struct.Struct("<I10sQIQI")
+RECORD_OVERHEAD = _CHECK.size + _HEAD.size
 
 
 class Record(NamedTuple):
@@ -53,7 +53,6 @@ class Journal:
         make_folder(self._path.parent.parent, PRIVATE_FOLDER)
         make_folder(self._path.parent, PRIVATE_FOLDER)
         self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | BINARY, PRIVATE_FILE)
-        self._used = 0
         try:
             locks.acquire(self._fd, self._path)
             # By pages, or the cache would write larger pieces back whole.
@@ -65,33 +64,17 @@ class Journal:
             self.remove()
             raise
 
-    def restart(self) -> None:
-        self._used = 0
-
-    def add(self, offset: int, rows: bytes, content_offset: int, envelopes: bytes) -> bool:
-        """False if it has no room, or cannot be written."""
-        size = _CHECK.size + _HEAD.size + len(rows) + len(envelopes)
-        if size > _LARGEST_RECORD or self._used + size > JOURNAL_BYTES:
-            return False
-        body = (
-            _HEAD.pack(self._generation, self._day, offset, len(rows), content_offset, len(envelopes))
-            + rows
-            + envelopes
-        )
+    def keep(self, at: int, offset: int, rows: bytes, content_offset: int, envelopes: bytes) -> int | None:
+        """Write a record and sync. Gives its end, or None if that failed or an erasure removed the file."""
+        head = _HEAD.pack(self._generation, self._day, offset, len(rows), content_offset, len(envelopes))
+        record = _CHECK.pack(crc32(body := head + rows + envelopes)) + body
         try:
-            written = os.pwrite(self._fd, _CHECK.pack(crc32(body)) + body, self._used)
-        except OSError:
-            return False
-        self._used += size
-        return written == size
-
-    def sync(self) -> bool:
-        """False if that failed, or an erasure has removed the file."""
-        try:
+            if os.pwrite(self._fd, record, at) < len(record):
+                return None
             sync_file(self._fd)
-            return bool(os.fstat(self._fd).st_nlink)
+            return at + len(record) if os.fstat(self._fd).st_nlink else None
         except OSError:
-            return False
+            return None
 
     def remove(self) -> None:
         with suppress(OSError):
@@ -178,7 +161,7 @@ def _records_in(path: Path) -> Iterator[Record]:
     except FileNotFoundError:  # any other error may pass, and must not cost the calls that it holds
         return
     at, expected = 0, None
-    while (start := at + _CHECK.size + _HEAD.size) <= len(data):
+    while (start := at + RECORD_OVERHEAD) <= len(data):
         generation, day, offset, length, content_offset, content_length = _HEAD.unpack_from(
             data, at + _CHECK.size
         )

@@ -5,18 +5,32 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from arcaeon_instrument.store.journal import Journal
+from arcaeon_instrument.store.journal import JOURNAL_BYTES, RECORD_OVERHEAD, Journal
 
 SYNCS_BEFORE_A_JOURNAL = 16  # so that a quiet namespace, or one that is shared, never pays for making one
+_LARGEST_APPEND = 32 << 10  # writing more twice costs more than a sync saves
 
 
 class _Stretch:
-    """Appends that are all in the journal, with no other writer's between them."""
+    """Appends that all go into the journal, with no other writer's between them."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.follows_synced_rows = False
-        journal.restart()
+        self.room = JOURNAL_BYTES
+        self.waiting: list[tuple[int, bytes, int, bytes]] = []
+        self._end: int | None = 0
+
+    def sync(self) -> bool:
+        """Those that wait become one record. False if the journal cannot be relied on."""
+        if self._end is not None and (appends := self.waiting[:]):
+            at, self._end = self._end, None  # an interrupt in between has to leave it failed
+            del self.waiting[: len(appends)]
+            offsets, rows, content_offsets, envelopes = zip(*appends, strict=True)
+            self._end = self.journal.keep(
+                at, offsets[0], b"".join(rows), content_offsets[0], b"".join(envelopes)
+            )
+        return self._end is not None
 
 
 class Syncer:
@@ -30,22 +44,25 @@ class Syncer:
         self._syncs_alone = 0
 
     def appended(self, offset: int, rows: bytes, content_offset: int, envelopes: bytes) -> None:
-        if self._journal:
-            with self._lock:
-                stretch, self._stretch = self._stretch, None  # an interrupt in between has to leave it ended
-                if stretch and stretch.journal.add(offset, rows, content_offset, envelopes):
-                    self._stretch = stretch
+        if stretch := self._stretch:
+            size = RECORD_OVERHEAD + len(rows) + len(envelopes)
+            if size <= _LARGEST_APPEND and size <= stretch.room:
+                stretch.room -= size
+                stretch.waiting.append((offset, rows, content_offset, envelopes))
+            else:
+                self._stretch = None
 
     def interrupted(self, *, is_alone: bool = False) -> None:
-        """The next sync is of the files themselves. A writer that is still alone keeps its journal."""
+        """The next sync is of the files themselves. A busy writer that is still alone keeps its journal."""
         with self._lock:
-            self._stretch, self._syncs_alone = None, self._syncs_alone if is_alone else 0
+            self._stretch = None
+            if not (is_alone and self._syncs_alone >= SYNCS_BEFORE_A_JOURNAL):
+                self._syncs_alone = 0
 
     def sync(self) -> None:
-        with self._lock:
-            stretch = self._stretch
+        stretch = self._stretch
         if stretch and stretch.follows_synced_rows:
-            if stretch.journal.sync():
+            if stretch.sync():
                 return
             self.interrupted()
             stretch = None

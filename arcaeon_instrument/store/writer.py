@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import methodcaller
 from typing import TypeVar
 
 from arcaeon_instrument.errors import LedgerWriteError
@@ -45,7 +44,8 @@ class FolderWriter:
     def append(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
         if self._append_lock.acquire(blocking=False):
             try:
-                return self._with_files(methodcaller("append", entries, wait), wait)[1]
+                self._with_files(Appender.append, (entries, wait), wait)
+                return self._appended
             finally:
                 self._append_lock.release()
         if not wait:
@@ -62,7 +62,7 @@ class FolderWriter:
                     some = {key: entries, **dict(list(self._in_line.items())[:_MOST_AT_ONCE])}
                     # Each of the others tries for itself if this fails, which may be after the write.
                     if together := [entry for each in some.values() for entry in each if not entry.is_stored]:
-                        self._with_files(methodcaller("append", together, True))
+                        self._with_files(Appender.append, (together, True))
                     else:
                         self._appended += 1
                     for each in some:
@@ -72,7 +72,8 @@ class FolderWriter:
             self._in_line.pop(key, None)
 
     def settle(self) -> Settled:
-        settled, mark = self._with_files(Appender.settle)
+        with self._append_lock:
+            settled, mark = self._with_files(Appender.settle), self._appended
         self.sync(mark)
         return settled
 
@@ -82,7 +83,8 @@ class FolderWriter:
             self._with_files(Appender.settle, damage=Damage(damaged.name, damaged.store))
 
     def rotate(self, sign: Callable[[Settled], object]) -> Settled:
-        closed, _ = self._with_files(lambda appender: appender.end_generation(sign))
+        with self._append_lock:
+            closed = self._with_files(Appender.end_generation, (sign,))
         self.settle()
         return closed
 
@@ -99,19 +101,20 @@ class FolderWriter:
                 self._close_files()
 
     def _with_files(
-        self, action: Callable[[Appender], T], wait: bool = True, damage: Damage | None = None
-    ) -> tuple[T, int]:
-        """Gives what `action` does, and a mark for `sync`."""
-        if not self._append_lock.acquire(wait):
+        self,
+        action: Callable[..., T],
+        arguments: tuple[object, ...] = (),
+        wait: bool = True,
+        damage: Damage | None = None,
+    ) -> T:
+        """Call a method of the appender, and count it as an append. Hold the append lock."""
+        if self._appending:
             raise WouldBlock
-        was_busy = self._appending
         try:
-            if was_busy:
-                raise WouldBlock
             self._appending = True
             for _ in range(_ATTEMPTS):
                 try:
-                    result = action(self._appender or self._open(damage, wait))
+                    result = action(self._appender or self._open(damage, wait), *arguments)
                 except Outdated as outdated:
                     if not wait:
                         raise WouldBlock from None
@@ -119,11 +122,10 @@ class FolderWriter:
                     self._close_files()
                 else:
                     self._appended += 1
-                    return result, self._appended
+                    return result
             raise LedgerWriteError(f"the files of {self._namespace!r} in {self._layout.root} keep changing")
         finally:
-            self._appending = was_busy
-            self._append_lock.release()
+            self._appending = False
 
     def _open(self, damage: Damage | None, wait: bool) -> Appender:
         if not wait:

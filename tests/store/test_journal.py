@@ -156,7 +156,7 @@ def test_what_is_signed_is_in_the_files_themselves(agent, power):
 def test_damaged_bytes_cost_only_the_calls_from_there_on(agent, after_a_cut, seed):
     rng, (journal,) = random.Random(seed), journals(after_a_cut)
     whole = journal.read_bytes()
-    spared = rng.randrange(BUSY, len(agent.effects) - 1)
+    spared = rng.randrange(BUSY + 1, len(agent.effects) - 1)
     at = whole.index(agent.effects[spared].encode())
     rest = [b"", rng.randbytes(5000), b"\xff" * JOURNAL_BYTES, b"?" + whole[at + 1 :]][seed % 4]
     journal.write_bytes(whole[:at] + rest)

@@ -21,6 +21,7 @@ _ID_AT_THE_END = re.compile(
 _MAY_BE_A_CALL = re.compile(rb"tools\\?/call|\\u00[267]", re.IGNORECASE)
 
 _decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
 
 
 class Piece(NamedTuple):
@@ -59,7 +60,7 @@ def requests_in(frame: bytes) -> list[Message]:
     if b'"tools/call"' not in frame and not _MAY_BE_A_CALL.search(frame):
         return replies_in(frame)
     try:
-        value = _decode_unrepeated(_text_of(frame))
+        value = _plainly_unrepeated(frame) or _decode_unrepeated(_text_of(frame))
     except Ambiguous:
         raise
     except (ValueError, RecursionError):
@@ -107,6 +108,15 @@ def _text_of(frame: bytes) -> str:
     return frame.decode(errors="replace").removeprefix("\ufeff")
 
 
+def _plainly_unrepeated(frame: bytes) -> Any:
+    """The short way, which can only accept: a repeated key would take a colon out of the value."""
+    try:
+        is_whole = _encode(value := _decode(frame)).count(b":") == frame.count(b":")
+    except (ValueError, msgspec.MsgspecError):
+        return None
+    return value if is_whole and b"\\u003" not in frame else None
+
+
 def _unrepeated(pairs: list[tuple[str, Any]]) -> Message:
     if len(members := dict(pairs)) < len(pairs):
         raise Ambiguous("a key is repeated")
@@ -117,4 +127,6 @@ _decode_unrepeated = json.JSONDecoder(object_pairs_hook=_unrepeated, strict=Fals
 
 
 def _messages(value: Any) -> list[Message]:
-    return [each for each in (value if type(value) is list else [value]) if type(each) is dict]
+    if type(value) is list:
+        return [each for each in value if type(each) is dict]
+    return [value] if type(value) is dict else []

@@ -113,5 +113,8 @@ class Relay:
 
     def _tell(self, data: bytes) -> None:
         """If the client has left, the replies to its calls are still worth recording."""
-        with self._output, suppress(OSError):
-            write_all(_STDOUT, data)
+        with self._output:
+            try:
+                write_all(_STDOUT, data)
+            except OSError:
+                return

@@ -17,8 +17,9 @@ _ISSUED = re.compile(
     rb"|62[0-9]{15,17}"
 )
 _DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")
-_DIGITS = bytes(ord("x" if chr(byte) in string.digits else ".") for byte in range(256))
-_SHORTEST = b"x" * 13
+
+# With every digit as 0, a card has one of these.
+CARD_SIGNS = (b"0" * 13, b"0000 0000 0000 ", b"0000-0000-0000-", b"0000 000000 ", b"0000-000000-")
 
 # Quicker to search: c is a first digit, d another, w a letter that ends no escape, and . anything else.
 _CLASS_OF = {
@@ -31,10 +32,6 @@ _ENOUGH_DIGITS = rb"(?=[cd]{3}(?:[cd]{9}|\.[cd]{4}(?:\.[cd]{4}|[cd]{2})\.[cd]{4}
 # These find the same. A search is quick if its first character is rare.
 _START_AMONG_DIGITS = re.compile(rb"\.c" + _ENOUGH_DIGITS)
 _START_AMONG_WORDS = re.compile(rb"c(?<=\.c)" + _ENOUGH_DIGITS)
-
-
-def may_have_a_card(text: bytes) -> bool:
-    return text.translate(_DIGITS, b" -").find(_SHORTEST) >= 0
 
 
 def find_cards(text: bytes) -> Iterator[Found]:

@@ -1,7 +1,6 @@
 """Providers' keys and JWTs, which are known by how they start."""
 
 import re
-import string
 from collections.abc import Iterator
 
 from arcaeon_instrument.recording.masking.marks import Places, matches_at, starts_of
@@ -39,18 +38,10 @@ _KEY = re.compile(
     + _ANY_KEY.encode()
     + b"))"
 )
-_KEY_CHARACTERS = bytes(
-    ord("x" if chr(byte) in string.ascii_letters + string.digits + "_-." else ".") for byte in range(256)
-)
-_LONG_RUN = b"x" * 20
 
 KEY_MARKS = frozenset(
     {b"eyj", *(each.lower().encode() for prefixes, _ in _PREFIXES_AND_RESTS for each in prefixes.split())}
 )
-
-
-def may_have_a_key(text: bytes) -> bool:
-    return text.translate(_KEY_CHARACTERS).find(_LONG_RUN) >= 0
 
 
 def find_keys(text: bytes, places: Places) -> Iterator[Found]:

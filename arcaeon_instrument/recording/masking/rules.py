@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
 from arcaeon_instrument.recording.masking import names, shapes
-from arcaeon_instrument.recording.masking.cards import find_cards, may_have_a_card
-from arcaeon_instrument.recording.masking.keys import KEY_MARKS, find_keys, may_have_a_key
+from arcaeon_instrument.recording.masking.cards import CARD_SIGNS, find_cards
+from arcaeon_instrument.recording.masking.keys import KEY_MARKS, find_keys
 from arcaeon_instrument.recording.masking.marks import Marks, starts_of
 from arcaeon_instrument.recording.masking.names import NameRule
 from arcaeon_instrument.recording.masking.text import marker
@@ -16,6 +16,7 @@ from arcaeon_instrument.recording.masking.text import marker
 Rule = str | re.Pattern[str] | Callable[[str], str]
 
 _CUSTOM = NameRule("custom")
+_FOLDED = bytes(range(256)).lower().translate(bytes.maketrans(b"123456789", b"000000000"))
 _NAME = re.compile(r"\w[\w .-]*")
 _WORD_BREAKS = re.compile(r"[ ._-]+|(?<=[a-z])(?=[A-Z])")
 
@@ -31,7 +32,8 @@ class Rules:
         stems = {*names.STEMS, *(words[-1] for words in self._names)}
         self.stems = tuple(sorted(stem.encode() for stem in stems))
         self.marks = Marks((*self.stems, *shapes.MARKS, *KEY_MARKS))
-        self._hints = Marks((*self.stems, *shapes.HINTS))
+        self._hints = frozenset((*self.stems, *shapes.HINTS))
+        self._signs = Marks(sign.translate(_FOLDED) for sign in (*self._hints, *KEY_MARKS, *CARD_SIGNS))
 
     def for_name(self, name: str) -> NameRule | None:
         if self._names:
@@ -43,8 +45,8 @@ class Rules:
         return names.rule_for(name[-100:])
 
     def any_sign_in(self, text: bytes) -> bool:
-        has_a_hint = self._hints.any_in(_lowered(text))
-        return has_a_hint or bool(self.rewriters) or may_have_a_key(text) or may_have_a_card(text)
+        """For ASCII text. Quicker than `suspects`, and true whenever that finds any."""
+        return bool(self.rewriters or self._signs.find(text.translate(_FOLDED)))
 
     def suspects(self, texts: Collection[str], known: Iterable[str]) -> Collection[str]:
         """Those that need a close look. Most values have none, and one search of them all shows it."""
@@ -56,7 +58,7 @@ class Rules:
         signs = [found.start for found in find_cards(encoded)]
         if places:
             signs += (
-                *starts_of(self._hints.words, places),
+                *starts_of(self._hints, places),
                 *(key.start for key in find_keys(encoded, places)),
             )
         found = _holders(listed, signs, is_ascii=len(encoded) == len(joined)) if signs else set()
@@ -81,10 +83,6 @@ class Rules:
             raise InvalidTypeError(
                 f"redact takes key names, compiled text patterns and functions, not {rule!r}"
             )
-
-
-def _lowered(text: bytes) -> bytes:
-    return text.lower() if text.isascii() else text.decode().lower().encode()
 
 
 def _holders(texts: list[str], offsets: list[int], *, is_ascii: bool) -> set[str]:
