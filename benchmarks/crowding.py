@@ -72,6 +72,8 @@ def run(folder: Path) -> None:
     best = max(rate for name, rate in rates.items() if name.startswith("arcaeon"))
     for name in ("ours, 32 threads", "ours, 100 async agents"):
         report(f"{name} / arcaeon's best", rates[name] / best, "at least 5", rates[name] / best >= 5)
+    ratio = rates["ours, 32 threads"] / rates["arcaeon, 32 threads"]
+    report("ours, 32 threads / arcaeon, 32 threads", ratio, "at least 5", ratio >= 5)
 
     recorder.flush()  # signing all of that is no wait for the disk
 

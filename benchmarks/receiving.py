@@ -67,7 +67,7 @@ def _serve(store: Path, *, in_runs: bool) -> float:
             ThreadPoolExecutor(2) as senders,
         ):
             total = 0
-            for count in (40, 360):
+            for count in (40, 360, 800):
                 bodies, calls = zip(*(_request(in_runs=in_runs) for _ in range(count)), strict=True)
                 started = time.perf_counter()
                 list(senders.map(lambda body: client.post(url, content=body).raise_for_status(), bodies))

@@ -16,7 +16,9 @@ def connect(path: Path, schema: str, *, durable: bool) -> sqlite3.Connection:
     try:
         connection.executescript(
             f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {'FULL' if durable else 'NORMAL'};"
-            f"PRAGMA secure_delete = {durable:d}; PRAGMA cache_size = -16000; {schema}"
+            f"PRAGMA secure_delete = {durable:d}; PRAGMA cache_size = -2000;"
+            # New rows land on scattered pages, and a long log lets many visits share one write-back.
+            f"PRAGMA wal_autocheckpoint = 10000; {schema}"
         )
     except BaseException:
         connection.close()

@@ -150,3 +150,15 @@ def test_import_names_a_bad_line_and_keeps_the_rest(store, tmp_path):
 def test_import_names_why_a_file_is_unfit(tmp_path, data, cause):
     (path := tmp_path / "a.json").write_bytes(data)
     assert cause in (done := cli("import", path)).stderr and done.returncode == 1
+
+
+def test_a_finished_trace_is_remembered_for_a_quarter_of_an_hour(store, recorder, wait):
+    def kept():
+        with recorder.store.inbox() as inbox:
+            return len(inbox.traces("", "", 10))
+
+    send(intake := Intake(recorder), ROOT, MODEL, tool(3))
+    wait(intake, 890)
+    assert kept() == 1
+    wait(intake, 11)
+    assert (kept(), len(calls(store)), len(run_records(store))) == (0, 1, 1)

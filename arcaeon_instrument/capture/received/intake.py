@@ -9,7 +9,7 @@ from itertools import islice
 import msgspec
 
 from arcaeon_instrument.capture.received.sender import Sender, masked_note
-from arcaeon_instrument.capture.received.trace import ROOT_SECONDS, Trace
+from arcaeon_instrument.capture.received.trace import ROOT_SECONDS, Trace, is_spent
 from arcaeon_instrument.capture.spans.notes import Note, Span
 from arcaeon_instrument.errors import ArcaeonError
 from arcaeon_instrument.ledger.entries import Entry
@@ -17,7 +17,7 @@ from arcaeon_instrument.recording.recorder import Recorder
 from arcaeon_instrument.store.protocol import Inbox, Parcel
 
 MAX_HELD_BYTES = 512 << 20
-_TRACES_AT_ONCE = 500
+_TRACES_AT_ONCE = 200
 
 Arrivals = dict[str, list[Note]]  # by the name of their trace
 
@@ -88,7 +88,9 @@ class Intake:
     def _advance(self, inbox: Inbox, arrivals: Arrivals, now: float, *, is_final: bool) -> None:
         kept: Arrivals = defaultdict(list)
         for parcel in inbox.take(arrivals):
-            kept[parcel.trace] += _decode(parcel.notes)
+            notes = _decode(parcel.notes)
+            if arrivals[parcel.trace] or not is_spent(notes, parcel.due, now):
+                kept[parcel.trace] += notes
         # The newest copy of a span counts, since an older one may have given up its content.
         whole = ((name, kept[name] + notes) for name, notes in arrivals.items())
         traces = [Trace(name, notes, now, is_final=is_final) for name, notes in whole if notes]
@@ -110,6 +112,8 @@ class Intake:
                 if not trace.is_over
             ]
         )
+        for trace in traces:
+            trace.release()
 
     def _write(self, rows: Iterable[tuple[str, list[Entry]]]) -> bool:
         by_namespace: dict[str, list[Entry]] = defaultdict(list)

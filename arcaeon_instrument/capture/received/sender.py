@@ -40,7 +40,7 @@ def masked_note(span: Span, sender: Sender, recorder: Recorder, now: float) -> N
     if (scope := note.scope.over(scope_in(span.resource, ATTRIBUTE_KEYS))) is not EMPTY:
         _keep_scope(note, scope, sender, recorder)
     if sender.principal and note.role in CALLS:
-        note.scope = note.scope._replace(principal=row_label(sender.principal))
+        note.scope = Scope(note.scope.subject, None, row_label(sender.principal))
     if note.values:
         note.values = _decode(recorder.encode(note.values))
     return note

@@ -25,6 +25,11 @@ _OF_THE_CALL = ("arguments", "result", "error", "absent", "model", "tool_call_id
 Receipts = dict[str, Receipt]
 
 
+def is_spent(notes: list[Note], due: float, now: float) -> bool:
+    """Whether a trace was kept only in case more of it came, and that time is over."""
+    return due <= now and due == max(note.received for note in notes) + REMEMBER_SECONDS
+
+
 class Trace:
     def __init__(self, name: str, notes: list[Note], now: float, *, is_final: bool) -> None:
         """With `is_final`, no more spans are expected soon."""
@@ -121,6 +126,11 @@ class Trace:
 
     def recorded_calls(self, run: ReceivedRun, receipts: Receipts) -> dict[str, Receipt]:
         return {call_id: receipts[call_id] for call_id in run.call_ids if receipts[call_id].run == run.id}
+
+    def release(self) -> None:
+        """Undo its cycles, which would otherwise pile up until a full collection."""
+        for node in self.nodes:
+            node.call = node.silent = None
 
     def _id(self, span_id: int) -> str:
         return blake2b(f"{self._seed}{span_id}".encode(), digest_size=16).hexdigest()

@@ -51,17 +51,13 @@ class Node:
 class SpanCall:
     """The spans that describe one call, the outermost first."""
 
-    __slots__ = ("execution", "nodes", "was_repeated")
+    __slots__ = ("execution", "first", "nodes", "was_repeated")
 
     def __init__(self, node: Node) -> None:
-        self.nodes = [node]
+        self.first, self.nodes = node, [node]
         self.was_repeated = False
         self.execution: Any = None
         node.call = self
-
-    @property
-    def first(self) -> Node:
-        return self.nodes[0]
 
     def takes(self, node: Node) -> bool:
         """Take in a span that describes this call again, as an MCP client's and server's do."""
