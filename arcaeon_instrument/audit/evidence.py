@@ -6,7 +6,7 @@ from itertools import chain as concatenate
 from typing import NamedTuple
 
 from arcaeon_instrument.ledger.checkpoint_records import parse_record
-from arcaeon_instrument.ledger.lines import Unterminated, split_lines, without_bom
+from arcaeon_instrument.ledger.lines import Unterminated, has_hole, split_lines, without_bom
 from arcaeon_instrument.proof.checkpoints import Checkpoint
 from arcaeon_instrument.proof.notes import LOG, BadNote, Key, Note
 from arcaeon_instrument.proof.trust import Policy
@@ -75,13 +75,14 @@ class Evidence:
         """Yields the work done, so that a caller can spread it out."""
         kept = Testimony(self.trust, live=False)
         self.testimonies.append(kept)
-        damaged = False
+        damaged, end = False, 0
         for number, line in enumerate(concatenate.from_iterable(split_lines(snapshot.chunks())), 1):
-            record = parse_record(line)
+            record, start, end = parse_record(line), end, end + len(line) + 1
+            is_torn = isinstance(line, Unterminated) or (end == snapshot.size and has_hole(line, start))
             try:
                 if record:
                     self._take(Note.parse(record.checkpoint), Key.parse(record.vkey), kept)
-                elif without_bom(line).strip() and not isinstance(line, Unterminated):
+                elif without_bom(line).strip() and not is_torn:
                     raise BadNote("it is not a record")
             except BadNote as error:
                 if not damaged:

@@ -16,7 +16,7 @@ BOUNDS = {
     "days_missing": "the store has sealed more days than are here",
     "openings_missing": "ledgers/days is incomplete, so some seals could not be held against the ledgers",
     "erasure_unfinished": "an erasure is under way or was interrupted; if so, run the same `erase` again",
-    "journal_unreplayed": "after a power cut, its newest rows are only in its journal; `log` restores them",
+    "journal_unreplayed": "a power cut left its newest rows torn, or only in its journal; `log` mends that",
     "key_changed": "its signing key has changed, and nobody vouches for the new one; give --trust",
     "key_not_in_policy": "the trust policy has no key for it",
     "not_in_store": "a witness has pins under this name, but the store has no such ledger",

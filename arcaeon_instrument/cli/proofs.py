@@ -29,6 +29,7 @@ from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
 from arcaeon_instrument.proof.checkpoints import Origin
 from arcaeon_instrument.proof.notary import sign_if_possible, signer_for
 from arcaeon_instrument.proof.trust import Policy
+from arcaeon_instrument.store.files import read_whole
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.protocol import Store
 from arcaeon_instrument.store.shelves import FolderShelf
@@ -150,7 +151,7 @@ def verify_proof(
         raise click.UsageError("only a pack can be --complete")
     data += proof.read(MAX_ROW_BYTES)
     if "run_id" in read_proof(data, dict):
-        day = DayGiven(day_file.read_bytes(), FolderShelf(day_file.parent)) if day_file else None
+        day = DayGiven(read_whole(day_file), FolderShelf(day_file.parent)) if day_file else None
         if (headers or tsa_root) and not day:
             raise click.UsageError("an anchor is of a day, so give DAY_FILE too")
         return _report(
@@ -173,7 +174,7 @@ def verify_anchor(file: Path, headers: tuple[str, ...], tsa_root: Path | None, a
     ots, tsr = (
         beside.read(f"{file.name}.{kind}") or beside.read(f"{file.stem}.{kind}") for kind in ("ots", "tsr")
     )
-    checks = list(check_anchors(file.read_bytes(), ots, tsr, _anchor_trust(headers, tsa_root)))
+    checks = list(check_anchors(read_whole(file), ots, tsr, _anchor_trust(headers, tsa_root)))
     return _report(checks or [Check(False, f"there is an .ots or a .tsr beside {file}")], as_json=as_json)
 
 
@@ -183,7 +184,7 @@ def _anchor_trust(headers: tuple[str, ...], tsa_root: Path | None) -> AnchorTrus
             "a block header is 160 hex digits, as `bitcoin-cli getblockheader HASH false` prints"
         )
     return AnchorTrust(
-        [bytes.fromhex(header) for header in headers], tsa_root.read_bytes() if tsa_root else None
+        [bytes.fromhex(header) for header in headers], read_whole(tsa_root) if tsa_root else None
     )
 
 

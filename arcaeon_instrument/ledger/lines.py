@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from arcaeon_instrument.ledger import canonical
 
+SECTOR = 512
 _WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
@@ -59,6 +60,12 @@ def is_torn(fragment: bytes) -> bool:
     except canonical.UnreadableJSON as error:
         return not isinstance(error, canonical.DuplicateKey)
     return False
+
+
+def has_hole(data: bytes, offset: int) -> bool:
+    """Whether the first zeros in these bytes of a file reach a sector's end, as unwritten ones do."""
+    zero = data.find(0)
+    return zero >= 0 and data.startswith(bytes(SECTOR - (offset + zero) % SECTOR), zero)
 
 
 def row_in(line: bytes) -> canonical.Row | None:

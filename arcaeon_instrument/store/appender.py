@@ -20,6 +20,7 @@ from arcaeon_instrument.store.files import (
     read_at,
 )
 from arcaeon_instrument.store.generations import Damage, open_newest
+from arcaeon_instrument.store.holes import first_holed_row
 from arcaeon_instrument.store.journal import Journal, discard, replay
 from arcaeon_instrument.store.layout import Layout
 from arcaeon_instrument.store.protocol import Settled
@@ -120,6 +121,9 @@ class Appender:
         if size is None or size < ledger.tip[0] or not ledger.is_in_place() or self._successor.exists():
             raise Outdated(Damage(self._name, self._identity.store, ledger.tip[0]))
         try:
+            if content is None and (holed := first_holed_row(self._layout, self._name)):
+                ledger.set_aside_from(holed, size)
+                size = ledger.file.size
             chain = ledger.chain_at(size)
         except NotUTF8:
             raise Outdated(Damage(self._name, self._identity.store)) from None

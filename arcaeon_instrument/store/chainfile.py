@@ -74,6 +74,12 @@ class ChainFile:
         self.file.append(lines)
         self.tip = (self.file.size, chain)
 
+    def set_aside_from(self, row_start: int, size: int) -> None:
+        """Treat all from there on as a torn tail."""
+        fd, self.file.size = self.file.fd, size
+        chain = self._last_chain(lines_backward(fd, row_start))
+        self._set_aside(b"".join(read_range(fd, row_start, size)), chain)
+
     def close(self) -> None:
         fd, self.lock_fd = self.lock_fd, -1
         if fd >= 0:

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from arcaeon_instrument.ledger.checkpoint_records import CheckpointRecord, newest_signed, parse_record
+from arcaeon_instrument.ledger.lines import has_hole
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import AppendFile, lines_backward
 from arcaeon_instrument.store.snapshots import snapshot_of
@@ -20,8 +21,11 @@ class CheckpointFile:
     def append(self, record: CheckpointRecord) -> None:
         """A record that cannot be synced stays: it has been signed, and later ones must extend it."""
         file = self._file
-        if fragment := next(lines_backward(file.fd, file.size)):
+        lines = lines_backward(file.fd, file.size)
+        if fragment := next(lines):
             file.append(b"\n") if parse_record(fragment) else file.resize(file.size - len(fragment))
+        elif has_hole(last := next(lines, b""), start := file.size - len(last) - 1):
+            file.resize(start)
         file.append(record.line())
         file.sync()
 

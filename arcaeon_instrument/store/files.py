@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
 
 BINARY = getattr(os, "O_BINARY", 0)
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 SHARED_FILE, SHARED_FOLDER = 0o666, 0o777  # before the umask
 CHUNK = 1 << 18
+MAX_WHOLE_BYTES = 1 << 30  # a day file of some eight million runs
 _NOT_THERE = (FileNotFoundError, NotADirectoryError, PermissionError)  # a reader may be shut out of private/
 
 
@@ -43,6 +45,12 @@ def is_file(path: Path) -> bool:
         return stat.S_ISREG(os.stat(path).st_mode)
     except _NOT_THERE:
         return False
+
+
+def read_whole(path: Path) -> bytes:
+    if path.stat().st_size > MAX_WHOLE_BYTES:
+        raise InvalidInputError(f"{path} is larger than {MAX_WHOLE_BYTES >> 30} GiB")
+    return path.read_bytes()
 
 
 def names_in(folder: Path) -> list[str]:

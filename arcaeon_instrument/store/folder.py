@@ -13,6 +13,7 @@ from arcaeon_instrument.ledger.names import LedgerName, with_predecessors
 from arcaeon_instrument.store import erasing, journal, locks
 from arcaeon_instrument.store.checkpoint_file import locked_checkpoints
 from arcaeon_instrument.store.content import DayFiles
+from arcaeon_instrument.store.holes import first_holed_row
 from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE
 from arcaeon_instrument.store.layout import Layout
 from arcaeon_instrument.store.protocol import (
@@ -102,13 +103,13 @@ class FolderStore:
             self._layout.mark(max(lost, self._layout.newest(lost.namespace) or lost))
 
     def is_unreplayed(self, name: LedgerName) -> bool:
-        return journal.is_unreplayed(self._layout, name)
+        return journal.is_unreplayed(self._layout, name) or bool(first_holed_row(self._layout, name))
 
     @contextmanager
     def replayed_part(self, name: LedgerName) -> Iterator[Snapshot]:
-        hole = journal.first_hole(self._layout, name)
+        holes = (journal.first_hole(self._layout, name), first_holed_row(self._layout, name))
         with snapshot_of(self._layout.ledger(name)) as snapshot:
-            if hole is not None:
+            for hole in filter(None, holes):
                 snapshot.end_at(hole)
             yield snapshot
 

@@ -243,7 +243,7 @@ class Store(Protocol):
         """Never use this generation or an earlier one again."""
 
     def is_unreplayed(self, name: LedgerName) -> bool:
-        """Whether a power cut has left rows in a journal only. The next writer puts them back."""
+        """Whether a power cut has left rows in a journal only, or with a hole. The next writer mends that."""
 
     def replayed_part(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
         """The ledger, up to where such rows belong. A power cut can leave zeros in their place."""

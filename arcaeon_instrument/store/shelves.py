@@ -14,6 +14,7 @@ from arcaeon_instrument.store.files import (
     is_file,
     make_folder,
     names_in,
+    read_whole,
     sync_file,
     sync_folder,
     write_whole,
@@ -31,7 +32,7 @@ class FolderShelf:
 
     def read(self, name: str) -> bytes | None:
         path = self._folder / name
-        return path.read_bytes() if is_file(path) else None
+        return read_whole(path) if is_file(path) else None
 
     def write(self, name: str, data: bytes) -> None:
         if self._private:

@@ -106,6 +106,10 @@ class Power:
 def _partly_written(kept, now, rng):
     if len(now) > len(kept) and now.startswith(kept):
         some = now[: rng.choice([len(kept), rng.randint(len(kept), len(now)), len(now)])]
+        if rng.random() < 0.3:  # and one sector before another
+            start = rng.randrange(len(kept), len(now))
+            start, end = max(len(kept), start - start % 512), start - start % 512 + 512
+            some = now[:start] + bytes(len(now[start:end])) + now[end:]
         return some.ljust(rng.choice([0, len(now)]), b"\0")  # the size may reach the disk before the data
     if len(now) == len(kept) and now != kept:
         return b"".join(rng.choice([kept, now])[at : at + 512] for at in range(0, len(now), 512))

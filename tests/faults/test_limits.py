@@ -35,8 +35,8 @@ def sparse(size):
         (("hook",), "at most 256 MiB"),
         (POLICY, "larger than 1 MiB"),
         (("verify", "--trust", "input"), "longer than 16 MiB"),
-        (("verify-proof", RUN_PROOF, "input"), "not enough memory"),
-        (("verify-anchor", "input"), "not enough memory"),
+        (("verify-proof", RUN_PROOF, "input"), "larger than 1 GiB"),
+        (("verify-anchor", "input"), "larger than 1 GiB"),
     ],
 )
 def test_a_file_larger_than_memory(arguments, cause):

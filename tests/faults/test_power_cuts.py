@@ -4,10 +4,11 @@ import itertools
 import random
 import shutil
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 from faults.machine import Agent, Failing, Power, assert_sound, recorded
-from helpers import ledger_of, record, stored_bytes, verdict
+from helpers import ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context
 from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
@@ -55,6 +56,40 @@ def test_a_store_survives_a_cut_at_each_step_of_its_making(power, scale):
     assert len(cuts) > 10
     for disk, acknowledged in cuts:
         assert_sound(disk / "store", acknowledged)
+
+
+def with_a_hole(store, *, signed, length=512):
+    """Gives what was done before the rows that have it, and those rows."""
+    agent = Agent(store, durability="os")
+    agent.act(3)
+    agent.recorder.flush()
+    safe, size = list(agent.effects), ledger_of(store).stat().st_size
+    agent.act(5)
+    if signed:
+        agent.recorder.flush()
+    whole = ledger_of(copy := shutil.copytree(store, "restarted")).read_bytes()
+    agent.recorder.close()
+    start = size + 512 - size % 512
+    ledger_of(copy).write_bytes(holed := whole[:start] + bytes(length) + whole[start + length :])
+    return safe, holed[whole.rindex(b"\n", 0, start) + 1 :]
+
+
+def test_unsynced_rows_with_a_hole_are_set_aside(store):
+    safe, torn = with_a_hole(store, signed=False)
+    assert verdict("restarted").ok is None and verdict("restarted", strict=True).ok is False
+    assert_sound(Path("restarted"), safe)
+    (kept,) = Path("restarted/private/torn").iterdir()
+    named = [row["digest"][-64:] for row in rows("restarted") if row.get("reason") == "torn_tail"]
+    assert (kept.read_bytes(), named) == (torn, [kept.name])
+
+
+@pytest.mark.parametrize(("signed", "length"), [(True, 512), (False, 20)])
+def test_zeros_that_no_power_cut_leaves_are_a_break(store, signed, length):
+    with_a_hole(store, signed=signed, length=length)
+    before = ledger_of("restarted").read_bytes()
+    assert verdict("restarted").ok is False
+    record("restarted")
+    assert verdict("restarted").ok is False and ledger_of("restarted").read_bytes().startswith(before)
 
 
 def test_a_torn_draft_of_a_marker_names_no_ledger(store):
