@@ -81,7 +81,7 @@ def find_assignments(
             continue
         searched_to = found.end
         value = text[found.start : found.end]
-        if _is_secret(value, rule):
+        if is_secret(value, rule):
             yield found
         elif len(value) < 256 or found.start >= rejected_to:
             # It may hold an assignment of its own. A long one inside a long one is not read a third time.
@@ -96,7 +96,7 @@ def _is_a_plain_word(lowered: bytes, match: re.Match[bytes]) -> bool:
     return not _FLAG_SETTING_OR_PASSWORD.search(word)
 
 
-def _is_secret(value: bytes, rule: NameRule) -> bool:
+def is_secret(value: bytes, rule: NameRule) -> bool:
     text = value.decode("latin-1")
     if _NO_SECRET.fullmatch(value) or (rule.spares and rule.spares(text)):
         return False
