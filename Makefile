@@ -14,7 +14,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(PYTEST) -m "not extended"
 
-test-all: .venv/ready build/litewitness/usr $(FRAMEWORKS:%=build/frameworks/%/ready)
+test-all: .venv/ready build/litewitness/usr build/claude-code/node_modules $(FRAMEWORKS:%=build/frameworks/%/ready)
 	$(PYTEST)
 
 faults: .venv/ready
@@ -34,6 +34,9 @@ clean:
 
 build/litewitness/usr:
 	bash tests/get-litewitness $(CURDIR)/build/litewitness
+
+build/claude-code/node_modules:
+	npm install --silent --ignore-scripts --prefix $(@D) @anthropic-ai/claude-code@2.1.358
 
 # Each framework pins its own OpenTelemetry, so each gets its own environment.
 build/frameworks/%/ready: integrations/%/requirements.txt pyproject.toml
