@@ -137,7 +137,8 @@ class Verifier:
             source = source._replace(content=partial(envelopes_of, around[0], origin.ledger.namespace))
         ledger = str(source.name or (origin and origin.ledger) or self.namespace or path.stem)
         evidence = self._evidence(Hearing(self.witnesses, {ledger: source.checkpoints}), ledger, opening)
-        if source.name:
+        if around and source.name:
+            evidence.claims += Seals(around[0], strict=self.strict).claims.get(source.name, ())
             hear_successor(evidence, source.name, successor)
         return self._run(source, evidence, around)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tampering
 from days import authority, calendar, date, day, earlier, proof_of, record_runs
-from helpers import cli, eventually, reports, verdict
+from helpers import cli, eventually, ledger_of, reports, verdict
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -111,6 +111,17 @@ def test_seals_cover_every_row_and_each_other(store, tamper):
     assert verdict(store) and "days/: verified" in cli("verify").stdout
     tamper(store)
     assert verdict(store).ok is False
+
+
+@pytest.mark.parametrize("tamper", [tampering.remint_and_resign, tampering.cut_both])
+def test_a_ledger_that_is_named_by_its_file_is_held_against_the_seals(store, tamper):
+    for _ in range(2):
+        record_runs(store, days_ago=3)
+    cli("seal")
+    assert cli("verify", ledger_of(store)).returncode == 0
+    tamper(store, "billing")
+    done = cli("verify", ledger_of(store))
+    assert done.returncode == 1 and "the seal of" in done.stdout
 
 
 def test_the_exporter_seals_on_its_clock_and_instrument_at_shutdown(store, recorder):
