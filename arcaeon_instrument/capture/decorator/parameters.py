@@ -45,11 +45,9 @@ class Parameters:
         self._declared = [each.replace(annotation=_resolved(each.annotation, names)) for each in declared]
         self._positional = [each.name for each in declared if each.kind in _POSITIONAL]
         self._rest = next((each.name for each in declared if each.kind is each.VAR_POSITIONAL), "args")
-        self._injected = {
-            "self",
-            "cls",
-            *(each.name for each in self._declared if _is_injected(each.annotation)),
-        }
+        self._injected = {each.name for each in self._declared if _is_injected(each.annotation)}
+        if not is_bound and declared and declared[0].name in ("self", "cls"):
+            self._injected.add(declared[0].name)  # a method, under a decorator that does its own binding
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments by name, as they were passed, and the injected values."""
