@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import peers
+from floor import floor
 from langchain_core.tools import tool
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -62,6 +63,7 @@ def run(folder: Path) -> None:
     handlers |= {
         peer.__name__: theirs(peer) for peer in (peers.arcaeon, peers.cendor, peers.forgesight, peers.halo)
     }
+    handlers["floor"] = theirs(floor)
     halo_spans = theirs(peers.halo_span_processor)
     for label, (result, repeats) in _results().items():
         print(f"\nAdded microseconds for each call, when the tool returns {label}")

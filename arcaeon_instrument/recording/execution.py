@@ -25,18 +25,8 @@ class Record(Protocol):
 
 class Execution:
     __slots__ = (
-        *(
-            "arguments",
-            "attachments",
-            "began_ns",
-            "ended_ns",
-            "id",
-            "observers",
-            "owner",
-            "parent",
-            "parent_id",
-        ),
-        *("records", "run", "scope", "sources", "span_id", "target", "tool", "via"),
+        *("arguments", "attachments", "began_ns", "ended_ns", "id", "observers", "owner", "parent"),
+        *("parent_id", "records", "run", "scope", "sources", "span_id", "target", "tool", "via"),
     )
 
     def __init__(self, tool: str, via: Via, parent: "Execution | None") -> None:

@@ -271,9 +271,8 @@ class Recorder:
             except Exception as error:
                 failure = failure or (channel.namespace, error)
         if failure:
-            raise LedgerWriteError(f"rows of {failure[0]!r} are not on disk yet: {failure[1]}") from failure[
-                1
-            ]
+            namespace, cause = failure
+            raise LedgerWriteError(f"rows of {namespace!r} are not on disk yet: {cause}") from cause
 
 
 def checked_recorder(recorder: object) -> Recorder:

@@ -4,7 +4,8 @@
 def storable(text: str) -> str:
     """With any lone surrogate spelled out, since UTF-8 has no bytes for one."""
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError:
         return text.encode("utf-8", "backslashreplace").decode()
     return text

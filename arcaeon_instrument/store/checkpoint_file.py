@@ -22,8 +22,10 @@ class CheckpointFile:
         """A record that cannot be synced stays: it has been signed, and later ones must extend it."""
         file = self._file
         lines = lines_backward(file.fd, file.size)
-        if fragment := next(lines):
-            file.append(b"\n") if parse_record(fragment) else file.resize(file.size - len(fragment))
+        if parse_record(fragment := next(lines)):
+            file.append(b"\n")
+        elif fragment:
+            file.resize(file.size - len(fragment))
         elif has_hole(last := next(lines, b""), start := file.size - len(last) - 1):
             file.resize(start)
         file.append(record.line())

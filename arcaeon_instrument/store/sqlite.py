@@ -11,7 +11,8 @@ from arcaeon_instrument.store.locks import TIMEOUT_SECONDS
 
 
 def connect(path: Path, schema: str, *, durable: bool) -> sqlite3.Connection:
-    os.close(os.open(path, os.O_RDONLY | os.O_CREAT, PRIVATE_FILE)) if not path.exists() else None
+    if not path.exists():  # closing a file that is in use would drop this process's locks on it
+        os.close(os.open(path, os.O_RDONLY | os.O_CREAT, PRIVATE_FILE))
     connection = sqlite3.connect(path, timeout=TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         connection.executescript(

@@ -138,9 +138,10 @@ class Seam:
                 asked.execution.end(Outcome("cancelled", error=params.get("reason", ABSENT)))
         elif "id" in message:
             with self._lock:
-                asked = _Asked(method, execution, str(params.get("taskId")))
-                asked.shares_its_id = _key(message["id"]) in self._cancelled  # that may still be answered
-                self._waiting.setdefault(_key(message["id"]), []).append(asked)
+                key = _key(message["id"])
+                # A call that was cancelled may still be answered.
+                asked = _Asked(method, execution, str(params.get("taskId")), key in self._cancelled)
+                self._waiting.setdefault(key, []).append(asked)
                 _trim(self._waiting)
 
     def _answered(self, reply: Message) -> _Asked | None:

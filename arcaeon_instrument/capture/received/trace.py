@@ -142,8 +142,10 @@ class Trace:
     def _connect(self) -> None:
         tops = []
         for node in self.nodes:
-            if node.parent is None:
-                tops.append(node) if self._is_top(node.note) else self._loose.setdefault(node, node)
+            if node.parent is None and self._is_top(node.note):
+                tops.append(node)
+            elif node.parent is None:
+                self._loose[node] = node
             elif node.parent in self._loose:
                 self._loose[node] = self._loose[node.parent]
         fresh = [node.note.received for node in self._loose if not node.note.was_overdue]

@@ -72,9 +72,8 @@ class SpanCall:
         if own.tool_call_id and new.tool_call_id and own.tool_call_id != new.tool_call_id:
             return False
         if any(each.note.voice == new.voice for each in self.nodes):
-            self.was_repeated = (
-                True  # a retry or recursion, so the first attempt's failure is not this call's
-            )
+            # A retry or a recursion, so the first attempt's failure is not this call's.
+            self.was_repeated = True
             return False
         self.nodes.append(node)
         node.call = self

@@ -90,11 +90,10 @@ def result_in(value: Any, found: Found, *, bare_blocks: bool) -> Any:
 def _in_blocks(blocks: list[Any], found: Found, bare: bool) -> Any:
     if len(blocks) == 1 and bare and type(blocks[0]) is dict and blocks[0].keys() in ({"text"}, {"json"}):
         return json_in(next(iter(blocks[0].values())))
-    if blocks and _are_blocks(blocks):
+    is_one_text = len(blocks) == 1 and _is_text_block(blocks[0])
+    if is_one_text or (blocks and _are_blocks(blocks)):
         found.came_over_mcp = True
-        if len(blocks) == 1 and _is_text_block(blocks[0]):
-            return json_in(blocks[0]["text"])
-    return blocks
+    return json_in(blocks[0]["text"]) if is_one_text else blocks
 
 
 def _are_blocks(items: list[Any]) -> bool:

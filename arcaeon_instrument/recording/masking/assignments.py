@@ -70,9 +70,8 @@ def find_assignments(
             and match["sign"]
             and (label := _LABEL_START.search(lowered, max(0, start - 26), start))
         ):
-            rule = rule_for(
-                text[label.start() : match.end("rest")].decode("utf-8", "replace")
-            )  # "API key: ..."
+            # As in "API key: ...".
+            rule = rule_for(text[label.start() : match.end("rest")].decode("utf-8", "replace"))
         if (name, match["sign"]) == (b"PASS", b":"):
             continue  # a test's verdict
         if rule is None and in_query and _SECRET_IN_A_QUERY.fullmatch(name.lower()):
@@ -163,9 +162,8 @@ def _spoken(text: bytes, match: re.Match[bytes]) -> Found | None:
 def _told(text: bytes, match: re.Match[bytes], rule: NameRule) -> Found | None:
     """After such a name, a word with letters and digits is the secret itself. Any other is just prose."""
     opening = _OPENING_QUOTE.match(text, match.end())
-    is_setting = (
-        b"_" in text[max(0, match.start() - 12) : match.start() + 4].rpartition(b" ")[2]
-    )  # ENV DB_PASSWORD x
+    # As in "ENV DB_PASSWORD x".
+    is_setting = b"_" in text[max(0, match.start() - 12) : match.start() + 4].rpartition(b" ")[2]
     introduces = match["verb"] or is_setting or rule.kind == "password"
     found = _word(text, opening.end() if opening else match.end(), rule.kind) if introduces else None
     word = text[found.start : found.end] if found else b""

@@ -156,9 +156,8 @@ class Rewriter:
             and _COMMAND.search(items[0][-20:])
             and all(type(item) is str for item in items)
         ):
-            self._masker.binary(
-                " ".join(items).encode()
-            )  # a command line shows, and so remembers, what its words do not
+            # A command line shows, and so remembers, what its words do not.
+            self._masker.binary(" ".join(items).encode())
         cleaned = []
         previous: Any = None
         for item in items:
