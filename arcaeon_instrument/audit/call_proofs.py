@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from arcaeon_instrument.audit.envelopes import checked, envelopes_of
-from arcaeon_instrument.audit.verifier import ledgers_of
+from arcaeon_instrument.audit.ledgers import ledgers_of
 from arcaeon_instrument.errors import DamagedLedgerError, InvalidInputError
 from arcaeon_instrument.ledger.checkpoint_records import CheckpointRecord, records_in
 from arcaeon_instrument.ledger.entries import place_of_envelope

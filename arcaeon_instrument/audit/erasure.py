@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import msgspec
 
 from arcaeon_instrument.audit.erasure_plans import Plan, waiting_plans
-from arcaeon_instrument.audit.verifier import recovered_ledgers
+from arcaeon_instrument.audit.ledgers import recovered_ledgers
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.digests import digest_bytes

@@ -1,5 +1,6 @@
 """The verdict on a ledger from all of its evidence, and on several ledgers together."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -81,6 +82,12 @@ class LedgerReport:
 
 
 _CONTENT_STATES = ("intact", "altered", "missing", "lost", "erased", "not_given")
+
+
+def worst(verdicts: Iterable[bool | None]) -> bool | None:
+    """False if any failed, else None if any was not checked in full."""
+    found = set(verdicts)
+    return False if False in found else None if None in found else True
 
 
 def combined(reports: list[LedgerReport]) -> VerifyResult:

@@ -2,8 +2,9 @@
 
 from contextlib import closing
 
+from arcaeon_instrument.audit.ledgers import ledgers_of
 from arcaeon_instrument.audit.succession import opening_of
-from arcaeon_instrument.audit.verifier import Verifier, ledgers_of
+from arcaeon_instrument.audit.verifier import Verifier
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import Entry

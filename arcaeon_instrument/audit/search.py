@@ -13,9 +13,9 @@ import msgspec
 from arcaeon_instrument.audit.envelopes import Envelope, Envelopes, envelopes_of, parsed, read_envelope
 from arcaeon_instrument.audit.erasure import pseudonym_in
 from arcaeon_instrument.audit.filters import Filter
+from arcaeon_instrument.audit.ledgers import recovered_ledgers
 from arcaeon_instrument.audit.records import Part, RecordedCall, RecordedRun, call_in, decision_in, run_in
 from arcaeon_instrument.audit.report import MISSING
-from arcaeon_instrument.audit.verifier import recovered_ledgers
 from arcaeon_instrument.errors import DamagedLedgerError, InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.lines import row_in

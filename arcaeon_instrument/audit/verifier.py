@@ -1,7 +1,6 @@
 """Verifying stores and files: which ledgers there should be, and what evidence each is held against."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from arcaeon_instrument.audit.erasure_plans import waiting_plans
 from arcaeon_instrument.audit.evidence import Evidence
 from arcaeon_instrument.audit.hearing import Hearing
 from arcaeon_instrument.audit.ledger_check import LedgerCheck, Source
+from arcaeon_instrument.audit.ledgers import ledgers_of
 from arcaeon_instrument.audit.report import MISSING, LedgerReport
 from arcaeon_instrument.audit.seals import Seals
 from arcaeon_instrument.audit.succession import (
@@ -22,7 +22,6 @@ from arcaeon_instrument.audit.succession import (
     opening_of,
     reconcile,
 )
-from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.verdict import VerifyResult
@@ -35,22 +34,6 @@ from arcaeon_instrument.store.protocol import Store
 from arcaeon_instrument.store.snapshots import first_row
 
 Progress = Callable[[str, int, int], None]  # a ledger, the bytes read, and the bytes in all
-
-
-def ledgers_of(store: Store, namespace: str | None = None) -> list[LedgerName]:
-    if not (names := store.ledgers()):
-        raise InvalidInputError(f"there are no ledgers in {store.location}; name a store with --store")
-    if not (names := [name for name in names if namespace in (None, name.namespace)]):
-        raise InvalidInputError(f"{store.location} has no namespace {namespace!r}")
-    return names
-
-
-def recovered_ledgers(store: Store, namespace: str | None = None) -> list[LedgerName]:
-    """For a command that has to see every call, and may write."""
-    for name in filter(store.is_unreplayed, names := ledgers_of(store, namespace)):
-        with closing(store.writer(name.namespace)) as writer:
-            writer.settle()
-    return names
 
 
 @dataclass

@@ -6,15 +6,17 @@ from functools import partial
 import click
 
 from arcaeon_instrument.audit.hearing import Hearing
+from arcaeon_instrument.audit.ledgers import ledgers_of
 from arcaeon_instrument.audit.retiring import Retirement
 from arcaeon_instrument.audit.succession import opening_of
-from arcaeon_instrument.audit.verifier import ledgers_of
 from arcaeon_instrument.cli.output import (
     FAILED,
     complain,
     counted,
     json_option,
+    namespace_option,
     print_json,
+    print_result,
     say,
     store_option,
     warn,
@@ -30,12 +32,10 @@ from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.protocol import Store
 
-_namespace_option = click.option("--namespace", help="Only this namespace.")
-
 
 @click.command()
 @store_option
-@_namespace_option
+@namespace_option
 @click.option("--witness", metavar="URL", help="Also require this witness server's cosignature.")
 @json_option
 def key(store: str | None, namespace: str | None, witness: str | None, as_json: bool) -> None:
@@ -73,7 +73,7 @@ def key(store: str | None, namespace: str | None, witness: str | None, as_json: 
     help="A server's URL, a .jsonl pin file, or a policy file.",
 )
 @store_option
-@_namespace_option
+@namespace_option
 @json_option
 def pin(named: tuple[str, ...], store: str | None, namespace: str | None, as_json: bool) -> int:
     """Sign what the store holds now, and publish it once."""
@@ -95,14 +95,16 @@ def pin(named: tuple[str, ...], store: str | None, namespace: str | None, as_jso
                 rows = publish(opened, name, witness)
             except (ArcaeonError, OSError) as error:
                 # An ended generation cannot be put right, so it must not fail every later run.
-                in_use = name == opened.newest(name.namespace)
-                failed = failed or in_use
-                (complain if in_use else warn)(f"{name} was not published to {witness.label}: {error}")
+                said = f"{name} was not published to {witness.label}: {error}"
+                if name == opened.newest(name.namespace):
+                    failed = True
+                    complain(said)
+                else:
+                    warn(said)
             else:
                 result = {"ledger": str(name), "witness": witness.label, "rows": rows}
-                print_json(result) if as_json else say(
-                    f"{name}: {witness.label} has seen {counted(rows, 'row')}."
-                )
+                said = f"{name}: {witness.label} has seen {counted(rows, 'row')}."
+                print_result(result, said, as_json=as_json)
     return FAILED if failed else 0
 
 
@@ -144,14 +146,14 @@ def rotate(
     for ended in {name.namespace: name for name in names}.values():
         with closing(opened.writer(ended.namespace)) as writer:
             notary = Notary(opened, writer, may_change_key=new_key)
-            if (lost := max([ended, *(name for name in seen if name[0] == ended[0])])) > ended:
+            if (lost := max([ended, *(name for name in seen if name.namespace == ended.namespace)])) > ended:
                 opened.skip_past(lost)
                 started = notary.checkpoint().name
             else:
                 ended = notary.rotate()
                 started = ended.next()
         result = {"ended": str(ended), "started": str(started)}
-        print_json(result) if as_json else say(f"{ended} has ended; new rows go to {started}.")
+        print_result(result, f"{ended} has ended; new rows go to {started}.", as_json=as_json)
 
 
 @click.command()
@@ -171,6 +173,6 @@ def retire(namespace: str, through: int, dry_run: bool, store: str | None, as_js
         retirement.carry_out()
     for name, broken in retirement.generations.items():
         said = f"{name} {'would be' if dry_run else 'is'} retired{'. It was broken' if broken else ''}."
-        print_json({"ledger": str(name), "broken": broken, "removed": not dry_run}) if as_json else say(said)
+        print_result({"ledger": str(name), "broken": broken, "removed": not dry_run}, said, as_json=as_json)
     if not (retirement.generations or as_json):
         say("Those generations are retired already.")

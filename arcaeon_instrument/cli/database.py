@@ -2,7 +2,7 @@
 
 import click
 
-from arcaeon_instrument.audit.verifier import recovered_ledgers
+from arcaeon_instrument.audit.ledgers import recovered_ledgers
 from arcaeon_instrument.cli.output import counted, say, store_option
 from arcaeon_instrument.cli.serving import require_extra
 from arcaeon_instrument.store.copying import copy_of

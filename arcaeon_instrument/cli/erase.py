@@ -60,21 +60,18 @@ def erase(
             scrub_inbox(opened, subject, pseudonym_in(opened, subject), namespace)
     plans = plans_for(opened, selection)
     if not dry_run:
-        why = (
-            re.sub(rf"(?i)(?<![^\W_]){re.escape(subject)}(?![^\W_])", "[subject]", reason or "")
-            if subject
-            else reason
-        )
+        why = _without_subject(reason or "", subject) if subject else reason
         for plan in plans:
             plan.reason = envelope_data({"reason": why}, Masker(BUILT_IN), content=True)
         carry_out(opened, plans)
         opened.erase_leftovers(marks_of(subject, None))
+    unfinished = sum(plan.unfinished for plan in plans)
     totals = {
         "calls": sum(plan.calls for plan in plans),
         "envelopes": sum(len(plan.places) for plan in plans),
         "days": sorted({day for plan in plans for day in plan.days}),
         "namespaces": [plan.namespace for plan in plans],
-        "unfinished": sum(plan.unfinished for plan in plans),
+        "unfinished": unfinished,
     }
     if as_json:
         print_json({"dry_run": dry_run, **totals})
@@ -89,7 +86,12 @@ def erase(
             )
             say(f"{plan.namespace}: {'would erase' if dry_run else 'erased'} the content of {what}.")
         say("The rows remain: pseudonyms, tool names, times, statuses, principals and ids.")
-    if unfinished := sum(plan.unfinished for plan in plans):
+    if unfinished:
         warn(
             f"{counted(unfinished, 'call')} had not ended. If one is still running, erase again once it has."
         )
+
+
+def _without_subject(reason: str, subject: str) -> str:
+    """The reason is kept, so the id is taken out of it wherever no letter or digit adjoins it."""
+    return re.sub(rf"(?i)(?<![^\W_]){re.escape(subject)}(?![^\W_])", "[subject]", reason)

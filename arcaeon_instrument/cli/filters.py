@@ -1,20 +1,27 @@
 """The options that say which calls a command is about."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import click
 
 from arcaeon_instrument.audit.filters import STATUSES
 from arcaeon_instrument.audit.search import Search
-from arcaeon_instrument.cli.output import FAILED, complain, counted, warn
+from arcaeon_instrument.cli.output import (
+    Command,
+    complain_of_breaks,
+    counted,
+    namespace_option,
+    warn,
+)
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+tz_option = click.option(
+    "--tz", metavar="ZONE", envvar="ARCAEON_TZ", help="UTC (the default), local, Europe/Berlin."
+)
 
 
 def filter_options(statuses: tuple[str, ...] = STATUSES) -> Callable[[Command], Command]:
     options = [
-        click.option("--namespace", help="Only this namespace."),
+        namespace_option,
         click.option("--subject", metavar="ID", help="Only what concerns this subject."),
         click.option("--run", metavar="ID", help="Only this run."),
         click.option("--tool", help="Only this tool."),
@@ -25,9 +32,7 @@ def filter_options(statuses: tuple[str, ...] = STATUSES) -> Callable[[Command], 
         click.option("--on", metavar="DAY", help="Only this day: 2026-08-25, 25 Aug, yesterday."),
         click.option("--since", metavar="TIME", help="From then: a day, 2026-08-25 14:00, 3h."),
         click.option("--until", metavar="TIME", help="Before then, or through that day."),
-        click.option(
-            "--tz", metavar="ZONE", envvar="ARCAEON_TZ", help="UTC (the default), local, Europe/Berlin."
-        ),
+        tz_option,
     ]
 
     def decorate(command: Command) -> Command:
@@ -42,6 +47,4 @@ def report_breaks(search: Search) -> int:
     """Gives the exit code."""
     if search.missing_content:
         warn(f"{counted(search.missing_content, 'envelope')} missing, so some values show as absent.")
-    for broken in search.breaks:
-        complain(f"this record is broken: {broken}")
-    return FAILED if search.breaks else 0
+    return complain_of_breaks(search.breaks)

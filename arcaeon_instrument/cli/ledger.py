@@ -7,8 +7,17 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.audit.verifier import ledgers_of
-from arcaeon_instrument.cli.output import complain, exit_code, json_option, print_json, say, store_option
+from arcaeon_instrument.audit.ledgers import ledgers_of
+from arcaeon_instrument.audit.report import worst
+from arcaeon_instrument.cli.output import (
+    complain,
+    exit_code,
+    json_option,
+    print_json,
+    print_result,
+    say,
+    store_option,
+)
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger import canonical
 from arcaeon_instrument.ledger.authority import authority
@@ -47,8 +56,7 @@ def head(ledger: Path | None, store: str | None, as_json: bool) -> int:
             complain(f"{label} is broken, so it has no pin ({found.first_break})")
         else:
             say(found.as_pin() if ledger else f"{label}: {found.as_pin()}")
-    verdicts = {found.ok for found in heads.values()}
-    return exit_code(False if False in verdicts else None if None in verdicts else True)
+    return exit_code(worst(found.ok for found in heads.values()))
 
 
 @click.command()
@@ -67,7 +75,7 @@ def append(ledger: Path, record: str, principal: str | None, as_json: bool) -> N
         cause = f"not valid JSON ({error.__cause__})" if error.__cause__ else f"refused: {error}"
         raise InvalidInputError(f"the record is {cause}; nothing was appended") from None
     chain = ledger_file.Ledger(ledger).append(value, authority=authority(principal) if principal else None)
-    print_json({"chain": chain}) if as_json else say(chain)
+    print_result({"chain": chain}, chain, as_json=as_json)
 
 
 @click.command()
@@ -83,6 +91,5 @@ def declare_break(
     """Own up to a broken LINE, and say WHY. The ledger then verifies in part, never in full."""
     block = authority(principal) if principal else None
     row = ledger_file.declare_break(ledger, line, why, resume_prev=resume_prev, authority=block)
-    print_json(row) if as_json else say(
-        f"Declared line {line} of {ledger}. It stays visible in every verdict."
-    )
+    said = f"Declared line {line} of {ledger}. It stays visible in every verdict."
+    print_result(row, said, as_json=as_json)

@@ -13,7 +13,7 @@ from arcaeon_instrument.audit.following import follow_calls
 from arcaeon_instrument.audit.records import BRIEF, RecordedCall, RecordedRun
 from arcaeon_instrument.audit.search import searching
 from arcaeon_instrument.audit.times import zone_named
-from arcaeon_instrument.cli.filters import filter_options, report_breaks
+from arcaeon_instrument.cli.filters import filter_options, report_breaks, tz_option
 from arcaeon_instrument.cli.formats import print_csv, print_json_lines
 from arcaeon_instrument.cli.output import json_option, print_json, store_option
 from arcaeon_instrument.store.opening import open_store
@@ -33,7 +33,7 @@ def log(store: str | None, as_json: bool, as_csv: bool, full: bool, follow: bool
     opened, wanted = open_store(store), filter_of(filters)  # type: ignore[arg-type]
     keys = list(RecordedCall.__annotations__) if full else BRIEF
 
-    def show(calls: Iterable[RecordedCall]) -> None:
+    def print_each(calls: Iterable[RecordedCall]) -> None:
         if as_csv:
             print_csv(calls, keys)
         elif as_json or full:
@@ -45,9 +45,9 @@ def log(store: str | None, as_json: bool, as_csv: bool, full: bool, follow: bool
 
     if follow:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        show(chain.from_iterable(follow_calls(opened, wanted, report_breaks)))
+        print_each(chain.from_iterable(follow_calls(opened, wanted, report_breaks)))
     with searching(opened, wanted.namespace) as search:
-        show(search.calls(wanted))
+        print_each(search.calls(wanted))
         return report_breaks(search)
 
 
@@ -60,10 +60,11 @@ def runs(store: str | None, as_json: bool, as_csv: bool, **filters: Any) -> int:
     """List runs, oldest first. Namespace, status and times are the run's; other filters, a call's."""
     wanted = filter_of(filters)  # type: ignore[arg-type]
     with searching(open_store(store), wanted.namespace) as search:
-        if as_csv or as_json:
-            (print_csv if as_csv else print_json_lines)(
-                search.runs(wanted), list(RecordedRun.__annotations__)
-            )
+        keys = list(RecordedRun.__annotations__)
+        if as_csv:
+            print_csv(search.runs(wanted), keys)
+        elif as_json:
+            print_json_lines(search.runs(wanted), keys)
         else:
             from arcaeon_instrument.cli.table import print_runs
 
@@ -74,7 +75,7 @@ def runs(store: str | None, as_json: bool, as_csv: bool, **filters: Any) -> int:
 @click.command()
 @click.argument("run_or_call", metavar="ID")
 @store_option
-@click.option("--tz", metavar="ZONE", envvar="ARCAEON_TZ", help="UTC (the default), local, Europe/Berlin.")
+@tz_option
 @json_option
 def show(run_or_call: str, store: str | None, tz: str | None, as_json: bool) -> int:
     """Draw a run as a tree of its calls, or show one call. The start of an ID is enough."""
@@ -86,5 +87,8 @@ def show(run_or_call: str, store: str | None, tz: str | None, as_json: bool) -> 
         keys = [(namespace, whole) for namespace in dict.fromkeys(name.namespace for name in search.names)]
         found = search.calls_with_parts(Filter(run=whole)) if run else search.calls_with_parts(Filter(), keys)
         calls = [call for call, _ in found]
-        print_json({"run": run, "calls": calls}) if as_json else print_tree(run, calls, zone_named(tz))
+        if as_json:
+            print_json({"run": run, "calls": calls})
+        else:
+            print_tree(run, calls, zone_named(tz))
         return report_breaks(search)

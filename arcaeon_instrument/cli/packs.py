@@ -17,7 +17,14 @@ from arcaeon_instrument.audit.packs.excerpt import Excerpt
 from arcaeon_instrument.audit.packs.gathering import gather
 from arcaeon_instrument.audit.packs.rendering import page_digest, rendered
 from arcaeon_instrument.cli.filters import filter_options
-from arcaeon_instrument.cli.output import FAILED, complain, counted, say, store_option, trust_option, warn
+from arcaeon_instrument.cli.output import (
+    complain_of_breaks,
+    counted,
+    say,
+    store_option,
+    trust_option,
+    warn,
+)
 from arcaeon_instrument.errors import DamagedLedgerError
 from arcaeon_instrument.ledger.subjects import opening
 from arcaeon_instrument.proof.trust import Policy
@@ -63,9 +70,7 @@ def report(store: str | None, out: Path, trust: Path | None, **filters: Any) -> 
     with _replacing(out) as file:
         file.write(rendered(excerpt))
     _say_what(out, excerpt)
-    for broken in excerpt.breaks:
-        complain(f"this record is broken: {broken}")
-    return FAILED if excerpt.breaks else 0
+    return complain_of_breaks(excerpt.breaks)
 
 
 def _excerpt(store: Store, wanted: Filter, trust: Path | None, *, every_ledger: bool = False) -> Excerpt:

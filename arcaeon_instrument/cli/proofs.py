@@ -12,10 +12,11 @@ import msgspec
 
 from arcaeon_instrument.audit.anchor_check import AnchorTrust, check_anchors
 from arcaeon_instrument.audit.call_proofs import CallProof, NotSigned, prove_call
+from arcaeon_instrument.audit.ledgers import ledgers_of
 from arcaeon_instrument.audit.proof_check import Check, check_proof, read_proof
+from arcaeon_instrument.audit.report import worst
 from arcaeon_instrument.audit.run_check import DayGiven, check_run
 from arcaeon_instrument.audit.run_proofs import RunProof, prove_run
-from arcaeon_instrument.audit.verifier import ledgers_of
 from arcaeon_instrument.cli.output import (
     exit_code,
     json_option,
@@ -37,6 +38,11 @@ from arcaeon_instrument.store.shelves import FolderShelf
 T = TypeVar("T")
 
 _LABELS = {True: ("PASS", "green"), False: ("FAIL", "red"), None: ("NOT CHECKED", "yellow")}
+_LAST_LINES = {
+    True: "VERIFIED",
+    False: "NOT VERIFIED",
+    None: "INCOMPLETE: no check failed, but some were not made",
+}
 _FILE = click.Path(path_type=Path, exists=True, dir_okay=False)
 _header_option = click.option(
     "--block-header",
@@ -89,12 +95,13 @@ def prove(
             opened, namespace, lambda: prove_run(opened, run_id or "", namespace=namespace, base_url=base_url)
         )
     text = msgspec.json.format(msgspec.json.encode(proof)) + b"\n"
-    out.write_bytes(text) if out else click.echo(text, nl=False)
-    return (
-        _report(_own_checks(opened, proof, _anchor_trust(headers, tsa_root)), as_json=False, err=True)
-        if then_verify
-        else 0
-    )
+    if out:
+        out.write_bytes(text)
+    else:
+        click.echo(text, nl=False)
+    if not then_verify:
+        return 0
+    return _report(_own_checks(opened, proof, _anchor_trust(headers, tsa_root)), as_json=False, err=True)
 
 
 def _once_signed(store: Store, namespace: str | None, find: Callable[[], T]) -> T:
@@ -189,8 +196,7 @@ def _anchor_trust(headers: tuple[str, ...], tsa_root: Path | None) -> AnchorTrus
 
 
 def _report(checks: list[Check], *, as_json: bool, err: bool = False, notes: Sequence[str] = ()) -> int:
-    results = {check.ok for check in checks}
-    ok = False if False in results else None if None in results else True
+    ok = worst(check.ok for check in checks)
     if as_json:
         print_json({"ok": ok, "checks": [check._asdict() for check in checks], "notes": notes})
         return exit_code(ok)
@@ -199,12 +205,5 @@ def _report(checks: list[Check], *, as_json: bool, err: bool = False, notes: Seq
         click.secho(f"{label} {printable(check.what)}", fg=colour, err=err)
     for note in notes:
         click.echo(f"Note: {printable(note)}", err=err)
-    click.echo(
-        {
-            True: "VERIFIED",
-            False: "NOT VERIFIED",
-            None: "INCOMPLETE: no check failed, but some were not made",
-        }[ok],
-        err=err,
-    )
+    click.echo(_LAST_LINES[ok], err=err)
     return exit_code(ok)

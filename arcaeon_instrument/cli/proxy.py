@@ -10,6 +10,7 @@ import click
 from arcaeon_instrument.capture.mcp.frames import MAX_FRAME_BYTES
 from arcaeon_instrument.capture.mcp.relay import Relay
 from arcaeon_instrument.capture.mcp.seam import Seam
+from arcaeon_instrument.cli.children import code_for_failed_start, code_for_status
 from arcaeon_instrument.cli.output import complain, policy_option, store_option, warn
 from arcaeon_instrument.errors import InvalidInputError, LedgerWriteError
 from arcaeon_instrument.recording.options import from_environment
@@ -17,8 +18,6 @@ from arcaeon_instrument.recording.processes import die_of
 from arcaeon_instrument.recording.recorder import Recorder
 from arcaeon_instrument.store.folder import store_around
 from arcaeon_instrument.store.opening import DEFAULT_STORE
-
-_NOT_FOUND, _NOT_EXECUTABLE, _SIGNALLED = 127, 126, 128
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -66,7 +65,7 @@ def proxy(
         relay = Relay(Seam(recorder, server=server, session=session, max_frame=max_frame), command)
     except OSError as error:
         complain(f"the server could not be started: {error.strerror}")  # its arguments may hold secrets
-        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        return code_for_failed_start(error)
     from arcaeon_instrument.exporters.standard import start_exporters  # while the server starts too
 
     exporters = start_exporters(recorder)
@@ -79,7 +78,7 @@ def proxy(
         exporter.shutdown()
     if status < 0:
         die_of(-status)
-    return status if status >= 0 else _SIGNALLED - status
+    return code_for_status(status)
 
 
 def _place_of(ledger: Path) -> tuple[str, str]:

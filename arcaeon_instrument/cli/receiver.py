@@ -6,7 +6,7 @@ import sys
 import click
 
 from arcaeon_instrument.capture.received.intake import Intake
-from arcaeon_instrument.cli.output import json_option, print_json, say, store_option
+from arcaeon_instrument.cli.output import json_option, print_result, say, store_option
 from arcaeon_instrument.cli.serving import address_options, listening, require_extra
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.recording.recorder import Recorder
@@ -70,7 +70,7 @@ def keys(store: str | None, as_json: bool) -> None:
     """List the bearer keys, by id."""
     for grant in access.grants(_store(store)):
         shown = {"id": grant.id, "namespace": grant.namespace, "principal": grant.principal}
-        print_json(shown) if as_json else say("  ".join(shown.values()))
+        print_result(shown, "  ".join(shown.values()), as_json=as_json)
 
 
 @serve.command()

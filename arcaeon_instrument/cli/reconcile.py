@@ -12,7 +12,7 @@ from arcaeon_instrument.audit.search import searching
 from arcaeon_instrument.capture.mcp.reconciling import Call, Comparison, calls_in_rows, compare
 from arcaeon_instrument.cli import wording
 from arcaeon_instrument.cli.output import (
-    complain,
+    complain_of_breaks,
     counted,
     exit_code,
     json_option,
@@ -69,8 +69,7 @@ def reconcile(
         )
     else:
         _print(found, one, other)
-    for broken in breaks:
-        complain(f"this record is broken: {broken}")
+    complain_of_breaks(breaks)
     return exit_code(ok)
 
 
@@ -98,7 +97,8 @@ def _calls_of(
                     for call in calls_in_rows(walk)
                     if wanted.covers(call["started"] or wanted.since or "")
                 )
-                breaks += [f"{side}: {walk.first_break}"] if walk.first_break else []
+                if walk.first_break:
+                    breaks.append(f"{side}: {walk.first_break}")
                 return
         store, namespace = around[0], around[1].namespace
     elif not is_a_namespace:

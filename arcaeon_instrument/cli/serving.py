@@ -4,14 +4,11 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, TypeVar
 
 import click
 
-from arcaeon_instrument.cli.output import say
+from arcaeon_instrument.cli.output import Command, say
 from arcaeon_instrument.errors import InvalidInputError
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def address_options(port: int) -> Callable[[Command], Command]:

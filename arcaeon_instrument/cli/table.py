@@ -33,8 +33,12 @@ def print_calls(calls: Iterable[RecordedCall], zone: tzinfo | None, *, as_they_c
     rows = (
         _printable(
             wording.moment(call["started"], zone),
-            *(call["namespace"], call["subject"] or "-", call["tool"], call["status"]),
-            *(wording.arguments(call["arguments"]), wording.outcome(call)),
+            call["namespace"],
+            call["subject"] or "-",
+            call["tool"],
+            call["status"],
+            wording.arguments(call["arguments"]),
+            wording.outcome(call),
         )
         for call in calls
     )
@@ -73,13 +77,11 @@ def print_runs(runs: Iterable[RecordedRun], zone: tzinfo | None) -> None:
     )
     rows = (
         _printable(
-            *(
-                run["run"][:12],
-                wording.moment(run["started"], zone),
-                run["namespace"],
-                run["agent"],
-                run["status"],
-            ),
+            run["run"][:12],
+            wording.moment(run["started"], zone),
+            run["namespace"],
+            run["agent"],
+            run["status"],
             wording.duration(run["duration_us"]),
             *(
                 "-" if number is None else number

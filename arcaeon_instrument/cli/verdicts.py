@@ -81,7 +81,7 @@ def _details(report: LedgerReport) -> Iterator[str]:
     if found.erasures and not found.content["erased"]:
         yield f"It records {counted(found.erasures, 'erasure')}."
     if found.gaps:
-        known = f"{counted(found.calls_in_gaps, 'call')}{' or more' * found.has_open_gap}"
+        known = f"{counted(found.calls_in_gaps, 'call')}{' or more' if found.has_open_gap else ''}"
         yield f"{counted(found.gaps, 'gap')}: {known} went unrecorded."
     if found.torn_tails:
         yield f"{counted(found.torn_tails, 'torn line')} set aside after a crash."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.audit.report import LedgerReport, combined
+from arcaeon_instrument.audit.report import LedgerReport, combined, worst
 from arcaeon_instrument.audit.times import span_of
 from arcaeon_instrument.audit.verifier import Verifier
 from arcaeon_instrument.cli.output import exit_code, json_option, print_json, store_option, trust_option
@@ -83,10 +83,7 @@ def verify(
         from arcaeon_instrument.cli.replay import print_replay, replay_in
 
         replayed = replay_in([*paths, *([store] if store or not paths else [])], namespace, replay)
-        said |= {
-            "ok": total.ok and replayed.ok if replayed.ok is not False else False,
-            "replay": replayed.as_json(),
-        }
+        said |= {"ok": worst([total.ok, replayed.ok]), "replay": replayed.as_json()}
         if not as_json:
             print_replay(replayed)
     if as_json:

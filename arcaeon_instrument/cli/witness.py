@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.cli.output import json_option, print_json, say
+from arcaeon_instrument.cli.output import json_option, print_result, say
 from arcaeon_instrument.cli.serving import address_options, listening, require_extra
 from arcaeon_instrument.servers.witness import access
 from arcaeon_instrument.servers.witness.database import Database
@@ -46,7 +46,7 @@ def keys(folder: Path, as_json: bool) -> None:
     with closing(Database(folder)) as database:
         for grant in access.grants(database):
             may = "publishes and asks" if grant.writes else "asks"
-            print_json(grant._asdict()) if as_json else say(f"{grant.id}  {may}: {' '.join(grant.scopes)}")
+            print_result(grant._asdict(), f"{grant.id}  {may}: {' '.join(grant.scopes)}", as_json=as_json)
 
 
 @witness.command()

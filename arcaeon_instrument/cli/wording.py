@@ -32,11 +32,9 @@ def duration(microseconds: object) -> str:
 
 
 def value(shown: Any, most: int = 400) -> str:
-    return (
-        ""
-        if shown is None
-        else (shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))[:most]
-    )
+    if shown is None:
+        return ""
+    return (shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))[:most]
 
 
 def arguments(shown: Any, most: int = 400) -> str:
