@@ -23,7 +23,8 @@ def check_anchors(data: bytes, ots: bytes | None, tsr: bytes | None, trust: Anch
         ("RFC 3161", tsr, _authority, trust.roots is not None),
     ):
         if stamp is None:
-            yield from [Check(False, f"there is an {name} anchor")] if expected else []
+            if expected:
+                yield Check(False, f"there is an {name} anchor")
             continue
         try:
             require_anchors_extra()
@@ -47,10 +48,11 @@ def _bitcoin(stamp: bytes, data: bytes, trust: AnchorTrust) -> Check:
             None, f"the OpenTimestamps anchor: give --block-header of Bitcoin block {attested[0].height}"
         )
     for claim in attested:
-        for block, moment in filter(
-            None, (opentimestamps.confirmed(claim, header) for header in trust.headers)
-        ):
-            return Check(True, f"anchored in Bitcoin block {claim.height} ({block}), {_when(moment, data)}")
+        for header in trust.headers:
+            if confirmed := opentimestamps.confirmed(claim, header):
+                block, moment = confirmed
+                when = _when(moment, data)
+                return Check(True, f"anchored in Bitcoin block {claim.height} ({block}), {when}")
     return Check(
         False, f"a header that was given is that of the attested Bitcoin block, {attested[0].height}"
     )

@@ -51,40 +51,42 @@ def prove_call(store: Store, call: str, *, namespace: str | None = None, content
 
 
 def proven_rows(
-    store: Store, field: Literal["call", "run"], call: str, namespace: str | None, *, content: bool = False
+    store: Store, field: Literal["call", "run"], prefix: str, namespace: str | None, *, content: bool = False
 ) -> tuple[str, list[ProvenRow]]:
     """The whole id, and a call's rows or a run's end."""
-    if not re.fullmatch("[0-9a-f]{8,32}", call := call.strip().lower()):
+    if not re.fullmatch("[0-9a-f]{8,32}", prefix := prefix.strip().lower()):
         raise InvalidInputError(f"a {field}'s id is 8 to 32 hex digits, as `log --json` shows it")
     proven: list[ProvenRow] = []
     damage = None
     for name in ledgers_of(store, namespace):
         try:
-            proven += _in_ledger(store, name, field, call, content)
+            proven += _in_ledger(store, name, field, prefix, content)
         except (DamagedLedgerError, FileNotFoundError) as error:
             damage = error  # the call may be in a sound ledger
     ids = {str((row_in(each.row.encode()) or {}).get(field)) for each in proven}
     if len(ids) > 1:
-        raise InvalidInputError(f"several {field}s start with {call}: {', '.join(sorted(ids))}")
+        raise InvalidInputError(f"several {field}s start with {prefix}: {', '.join(sorted(ids))}")
     if not ids:
         wanted = (
-            f"is of the call {call}" if field == "call" else f"ends the run {call} (`seal` ends killed runs)"
+            f"is of the call {prefix}"
+            if field == "call"
+            else f"ends the run {prefix} (`seal` ends killed runs)"
         )
         raise NotSigned(f"no signed row {wanted}" + (f", and {damage}" if damage else ""))
     return ids.pop(), proven
 
 
-def _in_ledger(store: Store, name: LedgerName, field: str, call: str, content: bool) -> list[ProvenRow]:
+def _in_ledger(store: Store, name: LedgerName, field: str, prefix: str, content: bool) -> list[ProvenRow]:
     def find(tree: LedgerTree) -> list[_Found]:
         found = (
             _Found(position, *tree.inclusion(position))
-            for position in sorted({*tree.positions_of(field, call)})
+            for position in sorted({*tree.positions_of(field, prefix)})
         )
         rows = ((each, row_in(each.entry) or {}) for each in found)
         return [
             each
             for each, row in rows
-            if str(row.get(field)).startswith(call) and (field == "call" or row.get("op") == "run.end")
+            if str(row.get(field)).startswith(prefix) and (field == "call" or row.get("op") == "run.end")
         ]
 
     record = newest_record(store, name)

@@ -34,7 +34,7 @@ def judge_custody(evidence: Evidence, opening: Row) -> Custody:
     for testimony in sorted(evidence.testimonies, key=lambda testimony: testimony.live):
         _judge_testimony(testimony, custody, {**evidence.written_at, 1: opening.get("ts")})
     expected = any(each.live for each in evidence.testimonies) or (
-        evidence.trust and evidence.trust.quorum != "none"
+        evidence.trust and evidence.trust.needs_witnesses
     )
     if expected and not custody.witnessed_through:
         evidence.bounds.append("unwitnessed")
@@ -53,7 +53,8 @@ def seconds_at(timestamp: object) -> float | None:
 def _judge_keys(evidence: Evidence, custody: Custody, origin: Origin | None) -> None:
     listed = evidence.trust.logs if evidence.trust else {}
     if not evidence.keys:
-        evidence.bounds += ["unsigned"] if listed else []
+        if listed:
+            evidence.bounds.append("unsigned")
         return
     newest = list(evidence.keys)[-1]
     trusted = [key for key in evidence.keys if key in listed.get(key.name, ())]
@@ -115,6 +116,6 @@ def _reached(testimony: Testimony, by_witness: dict[str, float]) -> float:
     policy = testimony.policy
     return (
         policy.reached(by_witness)
-        if policy and policy.quorum != "none"
+        if policy and policy.needs_witnesses
         else max(by_witness.values(), default=0)
     )

@@ -34,9 +34,10 @@ class Envelopes:
         found = self._content.read(place)
         if found is not None and place.digest == f"{RAW_BYTES}:{sha256(found).hexdigest()}":
             return "intact", found
-        is_gone = found is None or not found.strip(b" ")
+        found = found or b""
+        is_gone = not found.strip(b" ")
         # A crash, or a reader beside the eraser, may find it partly overwritten.
-        if (is_gone or b" " in (found or b"")[:: place.length - 1 or 1]) and self._was_erased(place):
+        if (is_gone or found.startswith(b" ") or found.endswith(b" ")) and self._was_erased(place):
             return "erased", b""
         return "missing" if is_gone else "altered", b""
 
@@ -67,3 +68,8 @@ def parsed(found: bytes) -> Envelope | None:
         return _decode(found) if found else Envelope()
     except (ValueError, RecursionError, msgspec.MsgspecError):
         return None
+
+
+def as_recorded(text: str) -> str:
+    """With any lone surrogate spelled out, as a recorder stores it."""
+    return text.encode(errors="backslashreplace").decode()

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from arcaeon_instrument.audit.envelopes import as_recorded
 from arcaeon_instrument.audit.erasure_plans import Plan, waiting_plans
 from arcaeon_instrument.audit.ledgers import recovered_ledgers
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
@@ -67,11 +68,7 @@ def pseudonym_in(store: Store, subject: str) -> str:
 
 def marks_of(subject: str | None, alias: str | None) -> list[bytes]:
     """How an envelope spells its subject."""
-    return [
-        msgspec.json.encode(each.encode(errors="backslashreplace").decode())
-        for each in (subject, alias)
-        if each
-    ]
+    return [msgspec.json.encode(as_recorded(each)) for each in (subject, alias) if each]
 
 
 def _find(store: Store, plan: Plan, selection: Selection) -> None:

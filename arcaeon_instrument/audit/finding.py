@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from datetime import tzinfo
 from typing import TypedDict, TypeVar, Unpack
 
+from arcaeon_instrument.audit.envelopes import as_recorded
 from arcaeon_instrument.audit.filters import STATUSES, Filter, window
 from arcaeon_instrument.audit.records import RecordedCall, RecordedRun
 from arcaeon_instrument.audit.search import Search, searching
@@ -48,15 +49,11 @@ def filter_of(filters: Filters) -> Filter:
         raise InvalidInputError(f"there is no filter {min(unknown)!r}")
     times = window(filters.get("on"), filters.get("since"), filters.get("until"), filters.get("tz"))
     texts = {
-        name: storable(str(value))
+        name: as_recorded(str(value))
         for name, value in filters.items()
         if value is not None and name not in ("on", "since", "until", "tz")
     }
     return Filter(**texts, **times)
-
-
-def storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _checked(store: Location, wanted: Filter, find: Callable[[Search, Filter], Iterator[T]]) -> Iterator[T]:

@@ -78,7 +78,8 @@ class Findings:
             self.keys.setdefault(str(row.get("vkey")), line)
         elif op == "retired" and type(generation := row.get("generation")) is int:
             self.retirements[line] = generation
-            self.retired_broken += [generation] if row.get("broken") else []
+            if row.get("broken"):
+                self.retired_broken.append(generation)
         elif op == "ledger.open" and line == 1:
             self.opening = row
         if "artefact" in row and (place := place_of_envelope(row)):

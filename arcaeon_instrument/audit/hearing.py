@@ -58,7 +58,8 @@ class Hearing:
             if isinstance(heard.failure, BrokenWitness):
                 evidence.faults.append(f"the witness {heard.label} cannot be trusted: {heard.failure}")
             elif heard.failure:
-                evidence.bounds += {"witness_unavailable"} - {*evidence.bounds}
+                if "witness_unavailable" not in evidence.bounds:
+                    evidence.bounds.append("witness_unavailable")
                 evidence.notes.append(f"The witness {heard.label} could not be asked: {heard.failure}.")
             else:
                 said = list(filter(counts, heard.by_ledger.get(ledger, ())))

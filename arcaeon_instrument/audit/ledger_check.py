@@ -5,7 +5,6 @@
 3. who signed, and who witnessed.
 """
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -90,17 +89,22 @@ class LedgerCheck:
         for lines in split_lines(snapshot.chunks()):
             for row in walk.over(lines):
                 findings.take(row, walk.line, content)
-                if (rows := rows + 1) == pins.due:
+                rows += 1
+                if rows == pins.due:
                     pins.meet(walk)
                 if rows in timed:
                     evidence.written_at[rows] = row.get("ts")
             tree.take(lines)
             self.first_fault = walk.first_break or tree.mismatch or findings.alteration
-            self.done += (work := sum(map(len, lines)) + len(lines))
+            work = sum(map(len, lines)) + len(lines)
+            self.done += work
             yield work
         report.chain, report.bounds = walk.result(), walk.bounds()
         report.faults += tree.faults()
-        report.faults += filter(None, [(unmet := pins.unmet(rows)) and unmet.detail, findings.alteration])
+        if unmet := pins.unmet(rows):
+            report.faults.append(unmet.detail)
+        if findings.alteration:
+            report.faults.append(findings.alteration)
         if findings.content["missing"]:
             self._leave("content_missing", f"line {findings.first_missing}: its content is missing")
         if findings.content["lost"] and self._strict:
@@ -117,19 +121,22 @@ class LedgerCheck:
             report.faults.insert(0, f"line 1: this file holds the ledger {origin.ledger}")
         elif not origin and has_checkpoints:
             report.faults.append("line 1: this is not the ledger that the store made under that name")
-        elif not has_checkpoints or self._has_lost_checkpoints(self._evidence, origin):
+        elif not has_checkpoints or self._has_lost_checkpoints(origin):
             self._leave("checkpoints_missing")
 
-    def _has_lost_checkpoints(self, evidence: Evidence, origin: Origin | None) -> bool:
+    def _has_lost_checkpoints(self, origin: Origin | None) -> bool:
+        if self._signs_before_each_key_row(self._evidence, origin):
+            return False
+        again = Evidence()  # the checkpoint may have come since they were read
+        for _ in self._read_checkpoints(again):
+            pass
+        return not self._signs_before_each_key_row(again, origin)
+
+    def _signs_before_each_key_row(self, evidence: Evidence, origin: Origin | None) -> bool:
         """A `key` row is written after that key's first checkpoint."""
         signed = {str(key): size for key, size in evidence.first_signed.items()}
         keys = self.report.findings.keys.items()
-        if all(signed.get(vkey, line) < line for vkey, line in keys if vkey.startswith(f"{origin}+")):
-            return False
-        if evidence is not self._evidence:
-            return True
-        deque(self._read_checkpoints(again := Evidence()), maxlen=0)  # it may have come since they were read
-        return self._has_lost_checkpoints(again, origin)
+        return all(signed.get(vkey, line) < line for vkey, line in keys if vkey.startswith(f"{origin}+"))
 
     def _leave(self, bound: str, fault: str | None = None) -> None:
         self.report.leave_unchecked(bound, strict=self._strict, fault=fault)

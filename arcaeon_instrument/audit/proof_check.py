@@ -60,7 +60,7 @@ def check_row(proven: ProvenRow, row: Row, trust: Policy | None) -> Iterator[Che
         included = check_inclusion(position, size, leaf_hash(_encoded(proven.row)), path, root)
         yield Check(included, f"row {position + 1:,} of {size:,} in {origin} is: {what}")
         yield from check_signer(note, origin, proven.vkey, trust)
-        if trust and trust.quorum != "none":
+        if trust and trust.needs_witnesses:
             names = trust.cosigners_of(note)
             yield Check(
                 trust.is_met_by(names),

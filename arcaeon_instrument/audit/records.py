@@ -134,15 +134,13 @@ def decision_in(parts: list[Part]) -> Decision | None:
     decided = part_with("decision", parts[::-1])
     if not decided.row:
         return None
-    data = decided.envelope.data
+    data, start = decided.envelope.data, part_with("tool.start", parts)
     return {
         "verdict": _well_typed(decided.row).get("verdict", ""),
         "at": decided.row.get("ts", ""),
         "approver": data.get("approver"),
-        "proposed": part_with("tool.start", parts).envelope.data.get("arguments"),
-        "tool": data.get("tool")
-        if data.get("tool") != part_with("tool.start", parts).row.get("tool")
-        else None,
+        "proposed": start.envelope.data.get("arguments"),
+        "tool": data.get("tool") if data.get("tool") != start.row.get("tool") else None,
         "arguments": data.get("arguments"),
         "response": data.get("response"),
     }

@@ -35,13 +35,9 @@ class Replay:
 
     @property
     def ok(self) -> bool | None:
-        return (
-            False
-            if self.counts["violation"] or self.is_broken
-            else None
-            if self.counts["cannot_tell"]
-            else True
-        )
+        if self.counts["violation"] or self.is_broken:
+            return False
+        return None if self.counts["cannot_tell"] else True
 
     def as_json(self) -> dict[str, Any]:
         listed = {name: list(map(asdict, getattr(self, name))) for name in ("violations", "cannot_tell")}

@@ -39,8 +39,8 @@ def check_run(
         checks.append(Check(linked, "chain hash follows from prev, date and root"))
     if day:
         checks += _day(proof, leaf, day)
-        stamps = (day.beside.read(f"{Day.parse(day.data).date}.{kind}") for kind in ("ots", "tsr"))
-        anchored += check_anchors(day.data, next(stamps), next(stamps), anchors)
+        ots, tsr = (day.beside.read(f"{Day.parse(day.data).date}.{kind}") for kind in ("ots", "tsr"))
+        anchored += check_anchors(day.data, ots, tsr, anchors)
         if proof.ots_url and not any(
             "OpenTimestamps" in each.what or "Bitcoin" in each.what for each in anchored
         ):

@@ -13,7 +13,6 @@ from arcaeon_instrument.ledger.verdict import VerifyResult
 from arcaeon_instrument.proof.checkpoints import Checkpoint, Origin
 from arcaeon_instrument.proof.days.day_file import Day, Opening, day_after, days_on, ledgers_root
 from arcaeon_instrument.proof.days.index import read_index
-from arcaeon_instrument.proof.notes import Note
 from arcaeon_instrument.store.protocol import Store
 
 DAYS = "days/"
@@ -66,9 +65,9 @@ class Seals:
         if ledgers_root(openings) != day.ledgers_root:
             return False
         for opening in openings:
-            named, size, root = Checkpoint.in_note(Note(opening.checkpoint, ()))
-            if (origin := Origin.parse(named)) and (size, root) not in [
-                c[:2] for c in self.claims[origin.ledger][-1:]
-            ]:
-                self.claims[origin.ledger].append(Claim(size, root, f"the seal of {day.date}"))
+            named, size, root = Checkpoint.parse(opening.checkpoint)
+            if origin := Origin.parse(named):
+                claims = self.claims[origin.ledger]
+                if not claims or (claims[-1].size, claims[-1].root) != (size, root):  # else it was idle
+                    claims.append(Claim(size, root, f"the seal of {day.date}"))
         return True

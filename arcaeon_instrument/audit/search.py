@@ -73,7 +73,7 @@ class Search:
     def calls_with_parts(
         self, wanted: Filter, among: Collection[Key] | None = None
     ) -> Iterator[tuple[RecordedCall, list[Part]]]:
-        """Oldest first. The parts of a resumed call include its pause's."""
+        """Oldest first. A resumed call carries the decision on its pause, but not that one's parts."""
         alias = None if wanted.subject is None else pseudonym_in(self._store, wanted.subject)
         wanted = replace(wanted, run=self.whole_id(wanted.run)) if wanted.run else wanted
         pages = (
@@ -93,11 +93,7 @@ class Search:
             ]
             pauses = self._parts_of([(c["namespace"], str(c["resumes"])) for c, _ in calls if c["resumes"]])
             for call, parts in calls:
-                if (
-                    pause := pauses.get((call["namespace"], str(call["resumes"])))
-                    if call["resumes"]
-                    else None
-                ):
+                if call["resumes"] and (pause := pauses.get((call["namespace"], str(call["resumes"])))):
                     call["decision"] = call["decision"] or decision_in(pause)
                 if wanted.matches(call):
                     yield call, parts
@@ -168,10 +164,11 @@ class Search:
         return Part(row, name, line, state, envelope, content, text)
 
     def _against_checkpoint(self, name: LedgerName) -> str | None:
-        """Whose that is, is for `verify` to say."""
+        """What is wrong, if anything. Who signed the checkpoint is for `verify` to say."""
         try:
             if record := newest_record(self._store, name):
-                return with_tree(self._store, name, Checkpoint.in_note(record.checkpoint), lambda _: None)
+                with_tree(self._store, name, Checkpoint.in_note(record.checkpoint), lambda _: None)
+                return None
         except DamagedLedgerError:
             return "it has been cut or rewritten, and no longer matches its checkpoint"
         except BadNote as error:

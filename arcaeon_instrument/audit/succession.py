@@ -49,7 +49,7 @@ def hear_successor(evidence: Evidence, name: LedgerName, opening: Row) -> None:
 
 def ended_before(since: float, name: LedgerName, openings: dict[LedgerName, Row]) -> bool:
     later = (row for other, row in openings.items() if other.namespace == name.namespace and other > name)
-    return any((seconds_at(row.get("ts")) or since + 1) <= since for row in later)
+    return any(opened and opened <= since for opened in (seconds_at(row.get("ts")) for row in later))
 
 
 def reconcile(reports: dict[LedgerName, LedgerReport], *, strict: bool) -> None:
@@ -67,9 +67,8 @@ def reconcile(reports: dict[LedgerName, LedgerReport], *, strict: bool) -> None:
         retired[name.namespace] = max([retired.get(name.namespace, 0), *signed])
         earlier = reports.get(LedgerName(name.namespace, name.generation - 1))
         if earlier:
-            found.ends_of_earlier -= {
-                call for call in found.ends_of_earlier if earlier.findings.unfinished.pop(call, None)
-            }
-            earlier.findings.ends_of_earlier |= found.ends_of_earlier
+            for call in found.ends_of_earlier:
+                if not earlier.findings.unfinished.pop(call, None):  # it began earlier still
+                    earlier.findings.ends_of_earlier.add(call)
             if found.opening.get("reason") in ("damaged", "missing") and earlier.verdict.ok:
                 earlier.leave_unchecked("damage_seen", strict=strict)

@@ -32,7 +32,8 @@ def zone_named(name: str | tzinfo | None) -> tzinfo | None:
     if name.lower() == "local":
         return None
     if offset := re.fullmatch(r"(?:UTC|GMT)?([+-])([01]?\d):?([0-5]\d)?", name.upper()):
-        return timezone(timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)) * int(f"{offset[1]}1"))
+        distance = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+        return timezone(distance if offset[1] == "+" else -distance)
     from zoneinfo import ZoneInfo  # slow to import
 
     try:
@@ -55,7 +56,8 @@ def span_of(when: When, zone: tzinfo | None) -> tuple[datetime, datetime]:
     try:
         read = _read(when.strip(), datetime.now(UTC).astimezone(zone)) if isinstance(when, str) else when
         if isinstance(read, datetime):
-            return (moment := _placed(read, zone)), moment
+            moment = _placed(read, zone)
+            return moment, moment
         start = datetime.combine(min(read, date(9990, 1, 1)), time())
         return _placed(start, zone), _placed(start + timedelta(days=1), zone)
     except InvalidInputError:
@@ -100,7 +102,9 @@ def _day(text: str, today: date) -> date:
         return date(in_year, min(first, second), max(first, second))
     if re.fullmatch(r"\d\d?", text):
         days = (today - timedelta(days=back) for back in range(62))
-        return next((day for day in days if day.day == int(text)), None) or date(1, 1, 0)
+        if latest := next((day for day in days if day.day == int(text)), None):
+            return latest
+        raise ValueError(text)
     for year in ("", *(f" {today.year - back}" for back in range(5))):
         for spelling in _DAYS:
             with suppress(ValueError):

@@ -96,9 +96,8 @@ class Verifier:
     ) -> LedgerReport:
         report = self._run(Source.in_store(store, name), evidence, (store, name))
         if not report.verdict and not report.is_missing and not exists(store, name):
-            return LedgerReport(
-                str(name), VerifyResult(ok=None), faults=[MISSING]
-            )  # it was retired meanwhile
+            # It was retired meanwhile.
+            return LedgerReport(str(name), VerifyResult(ok=None), faults=[MISSING])
         if report.findings.closed_at and not has_successor and not appears(store, name.next()):
             report.leave_unchecked("successor_missing", strict=self.strict)
         return report
@@ -112,10 +111,8 @@ class Verifier:
         origin = Origin.of(opening)
         if (around := store_around(path)) and path.with_suffix(".checkpoints").exists():
             store, name = around
-            source, successor = (
-                Source.in_store(store, name)._replace(label=str(path)),
-                opening_of(store, name.next()),
-            )
+            source = Source.in_store(store, name)._replace(label=str(path))
+            successor = opening_of(store, name.next())
         elif around and origin:
             source = source._replace(content=partial(envelopes_of, around[0], origin.ledger.namespace))
         ledger = str(source.name or (origin and origin.ledger) or self.namespace or path.stem)

@@ -54,7 +54,10 @@ class Checkpoint(NamedTuple):
     @staticmethod
     def in_note(note: Note | str) -> "Checkpoint":
         """Unchecked: see `Key.signature_on`."""
-        text = (Note.parse(note) if isinstance(note, str) else note).text
+        return Checkpoint.parse((Note.parse(note) if isinstance(note, str) else note).text)
+
+    @staticmethod
+    def parse(text: str) -> "Checkpoint":
         if not (found := _CHECKPOINT.fullmatch(text)):
             raise BadNote("it is not a checkpoint")
         return Checkpoint(found[1], int(found[2]), _hash(found[3]))

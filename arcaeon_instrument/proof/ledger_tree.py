@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from itertools import accumulate, count
+from itertools import count
 from typing import TypeVar
 
 from arcaeon_instrument.errors import DamagedLedgerError
@@ -108,9 +108,9 @@ class LedgerTree:
             raise Mismatch(f"{self._name} has been altered near row {old:,}")
         return proof
 
-    def positions_of(self, field: str, call: str) -> Iterator[int]:
+    def positions_of(self, field: str, prefix: str) -> Iterator[int]:
         """Of the rows whose `call`, or ending `run`, starts with these eight or more hex digits."""
-        start, text = bytes.fromhex(call[:8]), f'"{field}": "{call}'.encode()
+        start, text = bytes.fromhex(prefix[:8]), f'"{field}": "{prefix}'.encode()
         new = (number for number, block in zip(count(self.cached), self.new_blocks) if start in block.calls)
         for number in (*self._cache.mentioning(start, self.cached), *new, self.size // BLOCK_ROWS):
             yield from (
@@ -119,9 +119,8 @@ class LedgerTree:
 
     def _add(self, lines: list[bytes], most: int | None) -> bool:
         """Whether `most` leaves are reached."""
-        ends = accumulate((len(line) + 1 for line in lines), initial=self.length)
-        for entry, end in zip(leaves_in(lines, at_start=not next(ends)), ends, strict=True):
-            self.length = end
+        for line, entry in zip(lines, leaves_in(lines, at_start=not self.length), strict=True):
+            self.length += len(line) + 1
             if entry:
                 self._last_entry = entry
                 self._open.append(entry)
@@ -135,8 +134,10 @@ class LedgerTree:
     def _close_block(self) -> None:
         number = self.size // BLOCK_ROWS - 1
         nodes = [tree.root_of(list(map(tree.leaf_hash, self._open)))]
-        while number >> (level := len(nodes) - 1) & 1:
+        level = 0
+        while (number >> level) & 1:  # it is a right half, so it completes the subtree above it
             nodes.append(tree.node_hash(self._block(number - (1 << level)).nodes[level], nodes[level]))
+            level += 1
         self.new_blocks.append(Block(self.length, calls_in(self._open), nodes))
         self._open = []
 
@@ -161,7 +162,7 @@ class LedgerTree:
 
     def _subtree(self, level: int, index: int) -> bytes:
         if level >= BLOCK_LEVEL:
-            return self._block((index + 1 << level - BLOCK_LEVEL) - 1).nodes[level - BLOCK_LEVEL]
+            return self._block(((index + 1) << (level - BLOCK_LEVEL)) - 1).nodes[level - BLOCK_LEVEL]
         number, first = divmod(index << level, BLOCK_ROWS)
         if len(self._hashed.get(number, ())) < first + (1 << level):
             if len(self._hashed) > 64:

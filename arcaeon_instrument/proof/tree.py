@@ -118,7 +118,7 @@ def _climb(index: int, last: int, start: bytes, siblings: Sequence[bytes]) -> tu
 
 def _split(start: int, end: int) -> int:
     """After the largest power of two that is less than the number of leaves."""
-    return start + (1 << (end - start - 1).bit_length() - 1)
+    return start + (1 << ((end - start - 1).bit_length() - 1))
 
 
 def _range_hash(start: int, end: int, subtree: Subtrees) -> bytes:

@@ -12,7 +12,7 @@ from arcaeon_instrument.proof.notes import COSIGNER, LOG, Key, Note, time_of
 MAX_POLICY_BYTES = 16 << 20
 
 
-class Cosigner(NamedTuple):
+class ListedWitness(NamedTuple):
     key: Key
     url: str | None
 
@@ -20,7 +20,7 @@ class Cosigner(NamedTuple):
 @dataclass
 class Policy:
     logs: dict[str, list[Key]] = field(default_factory=dict)  # by origin
-    witnesses: dict[str, Cosigner] = field(default_factory=dict)
+    witnesses: dict[str, ListedWitness] = field(default_factory=dict)
     groups: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     quorum: str = ""  # a witness, a group, or "none"
 
@@ -49,6 +49,10 @@ class Policy:
             raise InvalidInputError(f"{source} needs a line `quorum NAME`, or `quorum none`")
         return policy
 
+    @property
+    def needs_witnesses(self) -> bool:
+        return self.quorum != "none"
+
     def is_met_by(self, names: Container[str]) -> bool:
         met = {name for name in self.witnesses if name in names}
         for group, (needed, members) in self.groups.items():  # each comes after its members
@@ -74,7 +78,9 @@ class Policy:
                 key = _key(vkey, LOG, used)
                 self.logs.setdefault(key.name, []).append(key)
             case ["witness", name, vkey, *url] if len(url) <= 1:
-                self.witnesses[self._new(name)] = Cosigner(_key(vkey, COSIGNER, used), next(iter(url), None))
+                self.witnesses[self._new(name)] = ListedWitness(
+                    _key(vkey, COSIGNER, used), next(iter(url), None)
+                )
             case ["group", name, threshold, *members] if members:
                 for member in members:
                     _once(self._known(member), used, f"{member} is a member twice")

@@ -102,16 +102,17 @@ class PackCheck:
         for given, row in zip(ledger.rows, rows, strict=True):
             place = place_of_envelope(row)
             if given.envelope is not None:
-                intact += (
-                    holds := place is not None and place.digest == digest_bytes(given.envelope.encode())
-                )
-                if not holds:
+                if place and place.digest == digest_bytes(given.envelope.encode()):
+                    intact += 1
+                else:
                     yield Check(
                         False, f"{ledger.name}: the content of row {given.position + 1:,} is the original"
                     )
             elif place and row.get("op") in _OF_A_CALL:
-                is_erased = not erased.isdisjoint((place.digest, place.day))
-                gone, withheld = gone + is_erased, withheld + (not is_erased)
+                if erased.isdisjoint((place.digest, place.day)):
+                    withheld += 1
+                else:
+                    gone += 1
         if intact:
             yield Check(True, f"{ledger.name}: envelopes are what their rows bind: {intact:,}")
         if withheld:
@@ -156,7 +157,7 @@ class PackCheck:
                 )
         if unsigned := len(positions) - len(signed):
             yield Check(None, f"{ledger.name}: rows that no checkpoint signs: {unsigned:,}")
-        if not (self._trust and self._trust.quorum != "none"):
+        if not (self._trust and self._trust.needs_witnesses):
             self.notes.append(
                 "No witness was checked, so whoever holds the signing key could have remade the ledger."
             )

@@ -30,9 +30,8 @@ class _Tally:
 
     def __init__(self, alias: str, wanted: Filter) -> None:
         self._alias, self._wanted = alias, wanted
-        self._running: dict[
-            object, tuple[object, bool, list[_Place]]
-        ] = {}  # its subject, and if it is in time
+        # By call: its subject, whether it is in the time asked for, and its rows so far.
+        self._running: dict[object, tuple[object, bool, list[_Place]]] = {}
         self.owed: dict[object, list[_Place]] = {}
         self.gaps: list[_Place] = []
         self.at_other_times = self._without_subject = 0
@@ -83,10 +82,13 @@ def check_completeness(
     for name, ledger in sorted(by_name.items()):
         tally = tallies.setdefault(name.namespace, _Tally(opened(opening, subject), wanted))
         last = yield from _check_whole(pack, ledger, tally, trust, notes)
-        if last.get("op") != "ledger.close":
+        neighbours = []
+        if last.get("op") == "ledger.close":
+            neighbours.append(name.next())
+        else:
             ends.append(str(last.get("ts")))
-        neighbours = [name.next()] * (last.get("op") == "ledger.close")
-        neighbours += [LedgerName(name.namespace, name.generation - 1)] * (name.generation > 1)
+        if name.generation > 1:
+            neighbours.append(LedgerName(name.namespace, name.generation - 1))
         yield from (
             Check(None, f"{each}, which is not in the pack") for each in neighbours if each not in by_name
         )
@@ -122,7 +124,8 @@ def check_completeness(
             True, f"the pack has every call that {covered} recorded for {subject}{when}: {len(owed):,}"
         )
     notes.append(f"Calls in that time with no subject, which could be anyone's: {without_subject:,}.")
-    notes += [f"Calls of {subject} at other times, which are not in the pack: {elsewhen:,}."] * bool(elsewhen)
+    if elsewhen:
+        notes.append(f"Calls of {subject} at other times, which are not in the pack: {elsewhen:,}.")
 
 
 def _check_whole(
@@ -140,10 +143,8 @@ def _check_whole(
             yield from iter(partial(file.read, _CHUNK), b"")
 
     heads = list(map(checkpoint_of, ledger.proofs))
-    walk, roots = (
-        ChainWalk(chunks),
-        TreeCheck([Claim(size, root, "its checkpoint") for _, size, root in heads]),
-    )
+    walk = ChainWalk(chunks)
+    roots = TreeCheck([Claim(size, root, "its checkpoint") for _, size, root in heads])
     for lines in split_lines(chunks()):
         for last in walk.over(lines):
             tally.take(last, (ledger.name, walk.line - 1))
@@ -151,10 +152,9 @@ def _check_whole(
     fault = walk.first_break or next(iter(roots.faults()), None)
     if not fault and walk.line != max(checkpoint_of(proof).size for proof in signed):
         fault = "it goes on past its checkpoint"
-    yield Check(
-        not fault, f"{ledger.name} is whole: {fault or f'{walk.line:,} rows, through ' + str(last.get('ts'))}"
-    )
-    if trust and trust.quorum != "none":
+    extent = f"{walk.line:,} rows, through {last.get('ts')}"
+    yield Check(not fault, f"{ledger.name} is whole: {fault or extent}")
+    if trust and trust.needs_witnesses:
         met = (proof for proof in signed if trust.is_met_by(trust.cosigners_of(Note.parse(proof.checkpoint))))
         if later := walk.line - max((checkpoint_of(proof).size for proof in met), default=0):
             notes.append(f"{ledger.name}: its last {later:,} rows are not witnessed.")

@@ -83,7 +83,8 @@ def _pick(store: Store, search: Search, wanted: Filter, picked: _Picked, every_l
     alias = None if wanted.subject is None else pseudonym_in(store, wanted.subject)
     runs, policies, erased = set[str](), set[object](), set[str]()
     for call, parts in search.calls_with_parts(wanted):
-        runs.update([call["run"]] if call["run"] else ())
+        if call["run"]:
+            runs.add(call["run"])
         policies.add((call["policy"] or {}).get("digest"))
         for part in parts:
             picked.add(part, with_content=alias is None or part.row.get("subject") in (None, alias))

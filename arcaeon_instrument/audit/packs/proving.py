@@ -14,7 +14,7 @@ from arcaeon_instrument.proof import tree
 from arcaeon_instrument.proof.checkpoints import Checkpoint
 from arcaeon_instrument.proof.days.day_file import Opening, days_on
 from arcaeon_instrument.proof.ledger_tree import with_tree
-from arcaeon_instrument.proof.notes import Note, to_base64
+from arcaeon_instrument.proof.notes import to_base64
 from arcaeon_instrument.store.protocol import Store
 
 
@@ -25,7 +25,10 @@ def proofs_for(
     signed, records = Checkpoint.in_note(newest.checkpoint), [newest]
     if cosigned := newest_cosigned(store, name, 0):
         size = Checkpoint.in_note(cosigned.checkpoint).size
-        records = [cosigned] if size == signed.size else [newest, cosigned] if size < signed.size else records
+        if size == signed.size:
+            records = [cosigned]
+        elif size < signed.size:
+            records = [newest, cosigned]
     proofs = [RowsProof(record.checkpoint, [], vkey=record.vkey) for record in records]
     proofs += _sealed(
         store, signed.origin, [(row.position, times[row.position][:10]) for row in rows if row.position]
@@ -39,7 +42,7 @@ def proofs_for(
 
 
 def checkpoint_of(proof: RowsProof) -> Checkpoint:
-    return Checkpoint.in_note(Note(proof.checkpoint, ()) if proof.seal else proof.checkpoint)
+    return Checkpoint.parse(proof.checkpoint) if proof.seal else Checkpoint.in_note(proof.checkpoint)
 
 
 def leaves_under(proof: RowsProof, checkpoint: Checkpoint, rows: list[ExcerptRow]) -> dict[int, bytes]:
@@ -62,7 +65,7 @@ def _sealed(store: Store, origin: str, written: list[tuple[int, str]]) -> Iterat
             raise DamagedLedgerError(f"the seal of {date} is damaged: {error}") from None
         for position, opening in enumerate(openings):
             if opening.checkpoint.startswith(f"{origin}\n"):
-                size = Checkpoint.in_note(Note(opening.checkpoint, ())).size
+                size = Checkpoint.parse(opening.checkpoint).size
                 if size > written[0][0]:
                     seal = Seal(date, opening.salt, position, len(openings), _path(position, openings))
                     yield RowsProof(opening.checkpoint, [], written[0][0], seal=seal)
@@ -73,6 +76,6 @@ def _sealed(store: Store, origin: str, written: list[tuple[int, str]]) -> Iterat
 def _path(position: int, openings: list[Opening]) -> list[str]:
     leaves = [each.leaf for each in openings]
     path = tree.prove_many(
-        [position], len(leaves), lambda level, at: tree.root_of(leaves[at << level : at + 1 << level])
+        [position], len(leaves), lambda level, at: tree.root_of(leaves[at << level : (at + 1) << level])
     )
     return list(map(to_base64, path))

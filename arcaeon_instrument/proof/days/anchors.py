@@ -70,8 +70,6 @@ class Anchors:
         if stamp != held:
             shelf.write(f"{day}.{kind}", stamp)
         if anchor.status == "missing":
-            anchor.at, anchor.late = (
-                clock.now_to_the_second(),
-                seconds_after(day, time.time_ns() / 1e9) > ON_TIME_SECONDS,
-            )
+            anchor.at = clock.now_to_the_second()
+            anchor.late = seconds_after(day, time.time_ns() / 1e9) > ON_TIME_SECONDS
         anchor.status = status

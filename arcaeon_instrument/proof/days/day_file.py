@@ -32,7 +32,9 @@ def hashed(text: str) -> str:
 
 def _levels(leaves: list[str]) -> Iterator[list[str]]:
     while len(leaves) > 1:
-        yield (leaves := leaves + leaves[-1:] * (len(leaves) % 2))
+        if len(leaves) % 2:
+            leaves = [*leaves, leaves[-1]]
+        yield leaves
         leaves = [hashed(left + right) for left, right in zip(leaves[::2], leaves[1::2], strict=True)]
     yield leaves or [hashed("")]
 
@@ -45,7 +47,7 @@ def root_of(leaves: list[str]) -> str:
 def prove_leaf(index: int, leaves: list[str]) -> list[Step]:
     *below, _ = _levels(leaves)
     return [
-        (level[index >> height ^ 1], "left" if index >> height & 1 else "right")
+        (level[(index >> height) ^ 1], "left" if (index >> height) & 1 else "right")
         for height, level in enumerate(below)
     ]
 

@@ -76,15 +76,11 @@ def verify_against_witness(store: Any, namespace: str, ledger: Ledger) -> Witnes
     except OSError as error:
         local, unmet = unreadable(error), None
     if local.ok is False:
-        result.verdict, result.detail = (
-            "local_broken",
-            f"the ledger fails its own chain ({local.first_break})",
-        )
+        result.verdict = "local_broken"
+        result.detail = f"the ledger fails its own chain ({local.first_break})"
     elif own["ok"] is False and (pins or not str(own["first_break"]).startswith("unreadable: [Errno 2]")):
-        result.verdict, result.detail = (
-            "witness_broken",
-            f"the witness fails its own check ({own['first_break']})",
-        )
+        result.verdict = "witness_broken"
+        result.detail = f"the witness fails its own check ({own['first_break']})"
     elif pins:
         pin = unmet.pin if unmet else max(pins, key=lambda pin: pin.size)
         result.witness_rows, result.witness_chain, result.local_rows = pin.size, pin.chain, local.rows

@@ -1,7 +1,6 @@
 """The client's side of c2sp.org/tlog-witness, for one witness."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 
 from arcaeon_instrument.errors import WitnessError, WitnessRefusedError
@@ -9,7 +8,7 @@ from arcaeon_instrument.proof.checkpoints import Checkpoint, Consistency
 from arcaeon_instrument.proof.ledger_tree import LedgerTree
 from arcaeon_instrument.proof.notes import BadNote, Key, Note, Signature, parse_signatures, time_of
 from arcaeon_instrument.proof.witnesses.connection import Answer, Connection
-from arcaeon_instrument.proof.witnesses.protocol import Ahead, Offer, Statement
+from arcaeon_instrument.proof.witnesses.protocol import Ahead, Held, Offer, Statement
 
 _ATTEMPTS = 8
 
@@ -52,9 +51,7 @@ class Cosigner:
                 raise answer.unexpected()
         raise WitnessError("other publishers keep overtaking this one")
 
-    def statement(
-        self, by: str, ledger: str, held: Callable[[str, int | None], Note | None]
-    ) -> Statement | None:
+    def statement(self, by: str, ledger: str, held: Held) -> Statement | None:
         """What it holds of a ledger now. Asking never moves it to another checkpoint."""
         if (note := held(ledger, None)) is None:
             return None

@@ -1,7 +1,7 @@
 """A witness server: ours, which cosigns and keeps its history, or one with Arcaeon's pins alone."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -11,11 +11,11 @@ from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.verdict import Head
 from arcaeon_instrument.proof.checkpoints import Origin
-from arcaeon_instrument.proof.notes import BadNote, Key, Note, Signature
+from arcaeon_instrument.proof.notes import BadNote, Key, Signature
 from arcaeon_instrument.proof.witnesses import pins
 from arcaeon_instrument.proof.witnesses.c2sp import Cosigner, UnknownOrigin
 from arcaeon_instrument.proof.witnesses.connection import TIMEOUT_SECONDS, Answer, Connection
-from arcaeon_instrument.proof.witnesses.protocol import BrokenWitness, Offer, Statement
+from arcaeon_instrument.proof.witnesses.protocol import Held, Offer, Statement
 
 KEY_VARIABLE = "ARCAEON_WITNESS_KEY"
 
@@ -88,9 +88,7 @@ class HostedWitness:
             _accepted(self._connection.request("POST", "/api/enrol", json={"vkey": offer.vkey}))
             return [self._cosigner.cosign(offer)]
 
-    def ask(
-        self, namespaces: dict[str, list[str]], held: Callable[[str, int | None], Note | None]
-    ) -> list[Statement]:
+    def ask(self, namespaces: dict[str, list[str]], held: Held) -> list[Statement]:
         if not self.keeps_history():
             latest = ((name, self.latest(name)) for names in namespaces.values() for name in _and_next(names))
             return [pins.statement_of(pin, self.label, name) for name, pin in latest if pin]
@@ -118,8 +116,7 @@ class HostedWitness:
     def _pins(self, namespace: str) -> list[Row]:
         """Of all generations, which share one chain."""
         held = [pin for page in self._pages("history", ns=namespace) for pin in page.pins]
-        if broken := pins.check_pins(enumerate(held, 1))["first_break"]:
-            raise BrokenWitness(f"its own record is broken at {broken}")
+        pins.require_chained(enumerate(held, 1))
         return held
 
     def _pages(self, what: str, **query: Any) -> Iterator[_Page]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain as concatenate
 from pathlib import Path
@@ -11,9 +11,9 @@ from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.lines import Unterminated, is_torn, row_in, split_lines, without_bom
 from arcaeon_instrument.ledger.verdict import Head
-from arcaeon_instrument.proof.notes import Note, Signature
+from arcaeon_instrument.proof.notes import Signature
 from arcaeon_instrument.proof.witnesses import pins
-from arcaeon_instrument.proof.witnesses.protocol import BrokenWitness, Offer, Statement
+from arcaeon_instrument.proof.witnesses.protocol import Held, Offer, Statement
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import SHARED_FILE, AppendFile, lines_backward, make_folder, sync_folder
 from arcaeon_instrument.store.snapshots import snapshot_of
@@ -69,12 +69,9 @@ class WitnessStore:
         pins.publish_pin(self, offer)
         return []
 
-    def ask(
-        self, namespaces: dict[str, list[str]], held: Callable[[str, int | None], Note | None]
-    ) -> list[Statement]:
+    def ask(self, namespaces: dict[str, list[str]], held: Held) -> list[Statement]:
         numbered = list(self._numbered())
-        if broken := pins.check_pins(numbered)["first_break"]:
-            raise BrokenWitness(f"its own record is broken at {broken}")
+        pins.require_chained(numbered)
         return [pins.statement_of(pin, self.label, str(pin.get("namespace"))) for _, pin in numbered if pin]
 
     def _numbered(self) -> Iterator[tuple[int, Row | None]]:

@@ -10,7 +10,7 @@ from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row, chain_body
 from arcaeon_instrument.ledger.lines import row_in
 from arcaeon_instrument.ledger.verdict import Head
-from arcaeon_instrument.proof.witnesses.protocol import Ahead, Offer, Statement
+from arcaeon_instrument.proof.witnesses.protocol import Ahead, BrokenWitness, Offer, Statement
 
 GENESIS = "witness-genesis"
 
@@ -73,6 +73,11 @@ def check_pins(numbered: Iterable[tuple[int, Any]]) -> Row:
     result["pins"] = result["chained"] + result["unchained"]
     result["ok"] = False if result["breaks"] else None if result["unchained"] or not result["pins"] else True
     return result
+
+
+def require_chained(numbered: Iterable[tuple[int, Any]]) -> None:
+    if broken := check_pins(numbered)["first_break"]:
+        raise BrokenWitness(f"its own record is broken at {broken}")
 
 
 def statement_of(pin: Row, by: str, ledger: str) -> Statement:

@@ -12,6 +12,9 @@ from arcaeon_instrument.store.protocol import Store
 
 T = TypeVar("T")
 
+# `held(ledger, size)` is the checkpoint of that size which a ledger has, or with None its newest.
+Held = Callable[[str, int | None], Note | None]
+
 
 class Offer(NamedTuple):
     """A signed checkpoint, with the means to prove things about it."""
@@ -61,10 +64,8 @@ class Witness(Protocol):
     def publish(self, offer: Offer) -> list[Signature]:
         """Gives the cosignatures, if it makes any."""
 
-    def ask(
-        self, namespaces: dict[str, list[str]], held: Callable[[str, int | None], Note | None]
-    ) -> list[Statement]:
+    def ask(self, namespaces: dict[str, list[str]], held: Held) -> list[Statement]:
         """All that it has seen of these namespaces, and of any others that it can list.
 
-        Each comes with its ledgers' names. `held` gives a ledger's checkpoint of a size, or its newest.
+        Each comes with its ledgers' names.
         """

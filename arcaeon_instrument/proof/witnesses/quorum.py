@@ -2,17 +2,17 @@
 
 import logging
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Thread
 
 from arcaeon_instrument.errors import InvalidInputError, WitnessError, WitnessRefusedError
-from arcaeon_instrument.proof.notes import Note, Signature
+from arcaeon_instrument.proof.notes import Signature
 from arcaeon_instrument.proof.trust import Policy
 from arcaeon_instrument.proof.witnesses.c2sp import Cosigner
 from arcaeon_instrument.proof.witnesses.connection import Connection
-from arcaeon_instrument.proof.witnesses.protocol import Offer, Statement
+from arcaeon_instrument.proof.witnesses.protocol import Held, Offer, Statement
 
 _GRACE_SECONDS = 1.0
 
@@ -48,9 +48,7 @@ class WitnessQuorum:
         self._require_quorum(list(signatures), failures)
         return list(signatures.values())
 
-    def ask(
-        self, namespaces: dict[str, list[str]], held: Callable[[str, int | None], Note | None]
-    ) -> list[Statement]:
+    def ask(self, namespaces: dict[str, list[str]], held: Held) -> list[Statement]:
         statements: list[Statement] = []
         answered, failures = [], []
         for name, member in self._members.items():
