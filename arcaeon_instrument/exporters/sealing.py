@@ -33,7 +33,7 @@ class SealExporter(PeriodicExporter):
         every_seconds: float | None = None,
     ) -> None:
         super().__init__(recorder)
-        named = from_environment("calendars") or "" if calendars is None else calendars
+        named = (from_environment("calendars") or "") if calendars is None else calendars
         self._anchors = Anchors(
             named.split() if isinstance(named, str) else named, tsa or from_environment("tsa")
         )

@@ -78,7 +78,8 @@ class VerificationExporter(PeriodicExporter):
     def _work(self, forced: bool) -> bool:
         is_well = self.export(()) is SpanExportResult.SUCCESS
         if not self._stopping and (is_well or self._broken):
-            sweep, self._sweep, left = self._sweep or self._recheck_everything(), None, self._budget
+            sweep, left = self._sweep or self._recheck_everything(), self._budget
+            self._sweep = None  # one that ends or raises is begun again in the next round
             for work in sweep:
                 if (left := left - work) <= 0:
                     self._sweep = sweep
@@ -113,13 +114,12 @@ class VerificationExporter(PeriodicExporter):
             self._metrics.gaps.add(unrecorded, about(name.namespace))
 
     def _recheck_everything(self) -> Iterator[int]:
-        store, channels = (
-            self.recorder.store,
-            {channel.namespace: channel for channel in self.recorder.channels},
-        )
+        store = self.recorder.store
+        channels = {channel.namespace: channel for channel in self.recorder.channels}
         for name in store.ledgers():
             if name.namespace in channels and name not in self._broken:
-                hear_successor(evidence := Evidence(), name, opening_of(store, name.next()))
+                evidence = Evidence()
+                hear_successor(evidence, name, opening_of(store, name.next()))
                 check = LedgerCheck(Source.in_store(store, name), evidence)
                 for work in check.steps():
                     if check.first_fault:

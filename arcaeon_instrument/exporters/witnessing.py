@@ -68,7 +68,9 @@ class WitnessExporter(PeriodicExporter):
         return SpanExportResult.FAILURE if failing else SpanExportResult.SUCCESS
 
     def standing(self) -> Iterator[tuple[str, str, int, float]]:
-        for (channel, witness), standing in list(self._standings.items()) if not self._stopping else ():
+        if self._stopping:
+            return
+        for (channel, witness), standing in list(self._standings.items()):
             unwitnessed = channel.rows_written - standing.rows_then
             yield channel.namespace, witness.label, unwitnessed, time.monotonic() - standing.answered
 

@@ -45,15 +45,7 @@ class Limits:
     def breaches(self, arguments: Any) -> Iterator[tuple[str, Any]]:
         """Each in words that quote no argument, with the value that is at fault."""
         for error in self._validator.iter_errors(arguments):
-            limit: Any = self._schema
-            for step in error.schema_path:
-                limit = (
-                    limit[int(step)]
-                    if type(limit) is list
-                    else limit.get(step)
-                    if type(limit) is dict
-                    else None
-                )
+            limit = _found_at(self._schema, error.schema_path)
             shown = f" {limit!r:.80}" if limit is not None and type(limit) is not dict else ""
             keyword = error.schema_path[-1] if error.schema_path else "schema"
             yield (
@@ -98,6 +90,16 @@ def _types_in(condition: Any) -> dict[str, Any]:
         return {}
     named = found if type(found := condition.get("properties")) is dict else {}
     return {**_implied_type(condition), "properties": {name: _types_in(each) for name, each in named.items()}}
+
+
+def _found_at(schema: Any, path: list[str | int]) -> Any:
+    """None where the path leaves the schema as it is written, as it does through a `$ref`."""
+    for step in path:
+        if type(schema) is list:
+            schema = schema[int(step)]
+        else:
+            schema = schema.get(step) if type(schema) is dict else None
+    return schema
 
 
 def _joined(place: str, path: list[str | int]) -> str:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_POLICY_BYTES = 1 << 20
 UNKNOWN: Any = object()  # arguments that nobody saw
+NOT_KNOWN, OBSCURED = "its arguments are not known", "its arguments are masked or cut"
 
 # tomllib's time and memory grow with the square of a key's parts.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
@@ -112,7 +113,7 @@ class CallPolicy:
         tool: str,
         schema_hash: str | None,
         arguments: Any,
-        is_obscured: Callable[[Any], bool] | None = None,
+        is_obscured: Callable[[Any], bool] = lambda _: False,
     ) -> Verdict:
         """`is_obscured` says whether a value has parts that are not as they were passed.
 
@@ -129,22 +130,17 @@ class CallPolicy:
             elif rule.limits is None:
                 return rule.allows
             elif arguments is UNKNOWN:
-                doubt = Verdict("unknown", rule.name, "its arguments are not known")
+                doubt = Verdict("unknown", rule.name, NOT_KNOWN)
             elif rule.limits.are_met_by(arguments):
-                if not (is_obscured and is_obscured(arguments)):
+                if not is_obscured(arguments):
                     return rule.allows
-                doubt = Verdict("unknown", rule.name, "its arguments are masked or cut")
+                doubt = Verdict("unknown", rule.name, OBSCURED)
             elif why := next(
-                (
-                    why
-                    for why, value in rule.limits.breaches(arguments)
-                    if not (is_obscured and is_obscured(value))
-                ),
-                "",
+                (why for why, value in rule.limits.breaches(arguments) if not is_obscured(value)), ""
             ):
                 denial = denial or Verdict("denied", rule.name, why)
             else:
-                doubt = Verdict("unknown", rule.name, "its arguments are masked or cut")
+                doubt = Verdict("unknown", rule.name, OBSCURED)
         return doubt or denial or Verdict("denied", None)
 
     def _find_rules(self, principal: str, tool: str) -> list[_Rule] | Verdict:

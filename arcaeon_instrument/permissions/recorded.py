@@ -3,7 +3,7 @@
 from typing import Any
 
 from arcaeon_instrument.ledger.digests import is_fingerprint
-from arcaeon_instrument.permissions.policy import UNKNOWN, CallPolicy, Verdict
+from arcaeon_instrument.permissions.policy import NOT_KNOWN, OBSCURED, UNKNOWN, CallPolicy, Verdict
 
 _STAND_INS = ("[masked:", "<not recorded", "<cycle>", " that cannot be printed>")
 
@@ -15,8 +15,7 @@ def judge_recorded(
     arguments = UNKNOWN if is_fingerprint(arguments) else arguments
     verdict = policy.judge(principal, tool, schema, arguments, _is_obscured)
     if verdict.verdict == "allowed" and (arguments is UNKNOWN or _is_obscured(arguments)):
-        why = "its arguments are not known" if arguments is UNKNOWN else "its arguments are masked or cut"
-        return Verdict("unknown", verdict.rule, why)
+        return Verdict("unknown", verdict.rule, NOT_KNOWN if arguments is UNKNOWN else OBSCURED)
     return verdict
 
 

@@ -98,9 +98,8 @@ def _is_injected(annotation: Any) -> bool:
 
 
 def _type_arguments(annotation: Any) -> list[Any]:
-    return [
-        part for part in typing.get_args(annotation) if not isinstance(part, str)
-    ]  # text is a description
+    """Text among them is a description."""
+    return [part for part in typing.get_args(annotation) if not isinstance(part, str)]
 
 
 def _is_host_value(value: object) -> bool:

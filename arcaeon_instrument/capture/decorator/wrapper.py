@@ -26,6 +26,7 @@ Args = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _TOOL_BODIES = ("func", "coroutine", "_run", "_arun")
+_HOLDERS = (classmethod, staticmethod, MethodType)
 
 
 @overload
@@ -140,20 +141,16 @@ class _Observer:
         return any(body is not None and _innermost(body) is self._innermost for body in bodies)
 
 
-_HOLDERS = (classmethod, staticmethod, MethodType)
-
-
 def _innermost(function: Any) -> Any:
     """The function without its decorators and bindings."""
     for _ in range(50):
         if isinstance(function, partial):
             function = function.func
-        elif (
-            inner := getattr(function, "__wrapped__", None) or getattr(function, "__func__", None)
-        ) is not None:
-            function = inner
-        else:
+            continue
+        inner = getattr(function, "__wrapped__", None) or getattr(function, "__func__", None)
+        if inner is None:
             break
+        function = inner
     return function
 
 
@@ -170,7 +167,9 @@ def _record_inside(tool: Any, recorder: Recorder | None, name: str | None) -> An
         body = getattr(tool, attribute)
         if functions or not body.__module__.startswith("langchain_core."):
             observer = _Observer(body, recorder, name if is_class else name or tool.name, tool)
-            (setattr if is_class else object.__setattr__)(
-                tool, attribute, _Recorded(body, observer.wrapper())
-            )
+            recorded = _Recorded(body, observer.wrapper())
+            if is_class:
+                setattr(tool, attribute, recorded)
+            else:
+                object.__setattr__(tool, attribute, recorded)  # past pydantic, which takes only its fields
     return tool

@@ -57,7 +57,8 @@ class LedgerTools:
         verdict, head = _EMPTY, None
         if ledger.path.exists():
             with snapshot_of(ledger.path) as snapshot:
-                verdict, head = (walk := ChainWalk(snapshot.chunks)).finish(), walk.head().chain
+                walk = ChainWalk(snapshot.chunks)
+                verdict, head = walk.finish(), walk.head().chain
         return {
             **_reported(verdict, "chain_verified"),
             "head_hash": head,

@@ -40,9 +40,9 @@ def witness_app(database: Database) -> Starlette:
         return namespace, int(after)
 
     def enrol(request: Request, body: bytes) -> dict[str, Any]:
-        cosigning.enrol(
-            database, grant(request), key := Key.parse(msgspec.json.decode(body, type=_Enrolment).vkey)
-        )
+        granted = grant(request)
+        key = Key.parse(msgspec.json.decode(body, type=_Enrolment).vkey)
+        cosigning.enrol(database, granted, key)
         return {"origin": key.name}
 
     def pin(request: Request, body: bytes) -> dict[str, Any]:

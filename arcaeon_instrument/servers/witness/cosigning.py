@@ -31,9 +31,8 @@ def enrol(database: Database, grant: Grant, key: Key) -> None:
     )
     with database.transaction(writes=True) as connection:
         connection.execute("INSERT OR IGNORE INTO logs VALUES (?, ?, ?, ?, ?, 0, ?, NULL)", log)
-        if connection.execute("SELECT vkey FROM logs WHERE origin = ?", (key.name,)).fetchone() != (
-            str(key),
-        ):
+        (enrolled,) = connection.execute("SELECT vkey FROM logs WHERE origin = ?", (key.name,)).fetchone()
+        if enrolled != str(key):
             raise Refusal(409, "that origin is enrolled with another key")
 
 

@@ -150,7 +150,7 @@ class Appender:
         self._in_doubt = []  # any earlier attempt's place is taken now
 
     def _take_turn(self, connection: Connection, unfit: LedgerName | None, may_wait: bool) -> _Tip:
-        deadline = time.monotonic() + _SECONDS_TO_SIGN_AN_END * may_wait
+        deadline = time.monotonic() + (_SECONDS_TO_SIGN_AN_END if may_wait else 0)
         while True:
             day = clock.now()[:10]
             generation, size, _, last_line, content_size = begin(
@@ -166,10 +166,8 @@ class Appender:
                 return tip
             signed = self._newest_checkpoint(connection, generation)
             if unfit and unfit.generation >= generation:
-                reason, tip = (
-                    "damaged" if unfit.generation == generation else "missing",
-                    tip._replace(generation=unfit.generation),
-                )
+                reason = "damaged" if unfit.generation == generation else "missing"
+                tip = tip._replace(generation=unfit.generation)
             elif not size:
                 reason = "missing"
             elif "chain" not in last or size < (signed.length if signed else 0):
@@ -226,12 +224,11 @@ def _places(data: bytes, *, of_rows: bool) -> str:
     """Where each line is, and what a row can be searched by."""
     places, offset = [], 0
     for line in data.split(b"\n")[:-1]:
-        places.append(
-            (
-                offset,
-                len(line),
-                *((storable_columns if b"\\u0000" in line else columns_of)(_decode(line)) if of_rows else ()),
-            )
-        )
+        places.append((offset, len(line), *(_columns(line) if of_rows else ())))
         offset += len(line) + 1
     return _encode(places).decode()
+
+
+def _columns(line: bytes) -> Sequence[str | None]:
+    row = _decode(line)
+    return storable_columns(row) if b"\\u0000" in line else columns_of(row)

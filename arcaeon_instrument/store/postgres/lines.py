@@ -88,7 +88,10 @@ class ContentTable:
             found = self._database.rows(
                 "SELECT start, text FROM arcaeon.content WHERE namespace = %s AND day = %s "
                 "AND start BETWEEN %s AND %s",
-                *(self._namespace, place.day, place.offset, place.offset + self._ahead),
+                self._namespace,
+                place.day,
+                place.offset,
+                place.offset + self._ahead,
             )
             self._day, self._held = place.day, dict(found)
         self._end = place.offset + place.length

@@ -24,10 +24,11 @@ class TableShelf:
 
     def __init__(self, database: Database, setup: Setup, which: ShelfName) -> None:
         self._database, self._setup, self._table = database, setup, f"arcaeon.shelf_{which}"
-        self._is_optional = which == "erasures"
+        # Verifying and sealing look for waiting erasures, which not every role may see.
+        self._as_if_empty = (NoSchema, NotPermitted) if which == "erasures" else (NoSchema,)
 
     def names(self) -> list[str]:
-        with suppress(NoSchema, *[NotPermitted] * self._is_optional):
+        with suppress(*self._as_if_empty):
             return sorted(name for (name,) in self._database.rows(f"SELECT name FROM {self._table}"))
         return []
 

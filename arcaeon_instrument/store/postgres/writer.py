@@ -12,9 +12,8 @@ from arcaeon_instrument.store.protocol import Settled, WouldBlock
 
 _MOST_BYTES_IN_A_COMMIT = 16 << 20
 
-fence: ContextVar[str | None] = ContextVar(
-    "arcaeon_fence", default=None
-)  # a transaction that has to be alive
+# A transaction that has to be alive for an append to succeed.
+fence: ContextVar[str | None] = ContextVar("arcaeon_fence", default=None)
 
 
 class _Waiter:
