@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import chain as concatenate
 from typing import NamedTuple
 
-from arcaeon_instrument.ledger.checkpoint_records import parse_record
-from arcaeon_instrument.ledger.lines import Unterminated, has_hole, split_lines, without_bom
+from arcaeon_instrument.ledger.checkpoint_records import is_holed_record, parse_record
+from arcaeon_instrument.ledger.lines import Unterminated, split_lines, without_bom
 from arcaeon_instrument.proof.checkpoints import Checkpoint
 from arcaeon_instrument.proof.notes import LOG, BadNote, Key, Note
 from arcaeon_instrument.proof.trust import Policy
@@ -78,7 +78,9 @@ class Evidence:
         damaged, end = False, 0
         for number, line in enumerate(concatenate.from_iterable(split_lines(snapshot.chunks())), 1):
             record, start, end = parse_record(line), end, end + len(line) + 1
-            is_torn = isinstance(line, Unterminated) or (end == snapshot.size and has_hole(line, start))
+            is_torn = isinstance(line, Unterminated) or (
+                end == snapshot.size and is_holed_record(line, start)
+            )
             try:
                 if record:
                     self._take(Note.parse(record.checkpoint), Key.parse(record.vkey), kept)

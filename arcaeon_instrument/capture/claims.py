@@ -18,11 +18,19 @@ class _Claims:
         self._described: OrderedDict[_Key, Execution] = OrderedDict()
         self._started_under: OrderedDict[_Key, deque[Execution]] = OrderedDict()
         self._waiting = 0
+        self.traces: OrderedDict[int, None] = OrderedDict()  # the newest of those that ran in this process
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
+
+    def ran_here(self, trace_id: int) -> None:
+        with self._lock:
+            self.traces[trace_id] = None
+            self.traces.move_to_end(trace_id)
+            if len(self.traces) > MOST_CLAIMS:
+                self.traces.popitem(last=False)
 
     def started_under(self, span_id: int, execution: Execution) -> None:
         """A handler or decorator saw a call start while this span was current."""
@@ -42,13 +50,13 @@ class _Claims:
                 self._described.popitem(last=False)
         return execution
 
-    def described_by(self, span_id: int, tool: str) -> Execution | None:
+    def described_by(self, span_id: int, tool: str, start_ns: int) -> Execution | None:
         """The call that was given this span, or else the first of that name to start directly inside it."""
         with self._lock:
-            if found := self._described.get((span_id, tool)):
+            if (found := self._described.get((span_id, tool))) and not _was_over_by(start_ns, found):
                 return found
             for execution in self._started_under.get((span_id, tool), ()):
-                if not execution.span_id:
+                if not (execution.span_id or _was_over_by(start_ns, execution)):
                     return self.describes(span_id, tool, self._take((span_id, tool), execution))
         return None
 
@@ -68,6 +76,11 @@ class _Claims:
         if not waiting:
             del self._started_under[key]
         return execution
+
+
+def _was_over_by(start_ns: int, execution: Execution) -> bool:
+    """Then the span only shares its id, as spans do in a program that seeds `random` again."""
+    return 0 < execution.ended_ns < start_ns
 
 
 claims = _Claims()

@@ -21,5 +21,6 @@ def start_execution(request: Request, parent: Execution | None) -> Execution:
             request.trace_id, request.span_id = ids.trace_id, ids.span_id
             request.scope = request.scope.over(scope_of_spans(span))
         if claims.wanted:
+            claims.ran_here(request.trace_id)
             claims.started_under(request.span_id, execution)
     return execution

@@ -6,9 +6,10 @@ from hashlib import sha256
 
 import msgspec
 
-from arcaeon_instrument.ledger.lines import without_bom
+from arcaeon_instrument.ledger.lines import has_hole, without_bom
 
 TAIL_BYTES = 256
+_LONGEST_TORN = 1024
 
 
 class CheckpointRecord(msgspec.Struct, omit_defaults=True):
@@ -36,6 +37,11 @@ def parse_record(line: bytes) -> CheckpointRecord | None:
     with suppress(ValueError, RecursionError, msgspec.MsgspecError):
         return _decode(without_bom(line))
     return None
+
+
+def is_holed_record(last_line: bytes, offset: int) -> bool:
+    """Each record is synced before the next is written, so a power cut can spoil only one."""
+    return len(last_line) <= _LONGEST_TORN and has_hole(last_line, offset)
 
 
 def records_in(lines: Iterable[bytes]) -> Iterator[CheckpointRecord]:

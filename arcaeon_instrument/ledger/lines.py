@@ -62,10 +62,11 @@ def is_torn(fragment: bytes) -> bool:
     return False
 
 
-def has_hole(data: bytes, offset: int) -> bool:
-    """Whether the first zeros in these bytes of a file reach a sector's end, as unwritten ones do."""
-    zero = data.find(0)
-    return zero >= 0 and data.startswith(bytes(SECTOR - (offset + zero) % SECTOR), zero)
+def has_hole(line: bytes, offset: int) -> bool:
+    """Whether a line's first zeros are an unwritten sector, or the rest of one that ended with a line."""
+    zero = line.find(0)
+    into_sector = (offset + zero) % SECTOR
+    return zero >= 0 and not (zero and into_sector) and line.startswith(bytes(SECTOR - into_sector), zero)
 
 
 def row_in(line: bytes) -> canonical.Row | None:

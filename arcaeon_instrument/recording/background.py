@@ -47,12 +47,12 @@ class Later:
         self._wake = threading.Event()
         self._first = threading.Lock()  # taken once, by whoever starts the thread
         self._working = threading.RLock()
-        self._finished = False
+        self.is_finished = False
 
     def run(self, job: Job) -> None:
         if job not in self._due:
             self._due[job] = None
-            if self._finished or not self._started():
+            if self.is_finished or not self._started():
                 self._run_due()
             elif not self._wake.is_set():
                 self._wake.set()
@@ -62,7 +62,7 @@ class Later:
 
     def finish(self) -> None:
         """Wait for the job in hand and do the rest. Any later one is done at once."""
-        self._finished = True
+        self.is_finished = True
         self._run_due()
 
     def _started(self) -> bool:

@@ -1,16 +1,22 @@
-"""The fields that a class declares: a named tuple, a dataclass, or a model of attrs, msgspec or Pydantic."""
+"""The named fields of a model, a record, a database's row or a data frame."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from arcaeon_instrument.recording.masking.text import marker
+
+# By name, so that no library has to be imported.
+_ROWS = ("sqlite3.Row", "asyncpg.Record")
 
 
 def declared_fields(value: Any) -> list[tuple[str, Any]] | None:
     """None for any other value. A field that its class keeps out of `repr` is kept out here."""
     kind = type(value)
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return list(zip(kind._fields, value, strict=True))
+    if hasattr(kind, "_fields") and isinstance(value, Sequence):  # a named tuple, or SQLAlchemy's row
+        return list(zip(value._fields, value, strict=True))  # type: ignore[attr-defined]
+    if _library_class(kind) in _ROWS:
+        return list(zip(value.keys(), value, strict=True))
     if dataclasses.is_dataclass(kind):
         shown = {field.name: field.repr for field in dataclasses.fields(kind)}
     elif hasattr(kind, "__attrs_attrs__"):
@@ -23,3 +29,19 @@ def declared_fields(value: Any) -> list[tuple[str, Any]] | None:
     else:
         return None
     return [(name, getattr(value, name, None) if show else marker("hidden")) for name, show in shown.items()]
+
+
+def frame_fields(value: Any, most_cells: int) -> dict[str, Any] | None:
+    """A data frame in full, since its `repr` leaves rows out. One that is too large keeps its first rows."""
+    library = _library_class(type(value))
+    if library not in ("pandas.DataFrame", "polars.DataFrame"):
+        return None
+    rows, width = value.shape
+    kept = value.head(most_cells // (width + 2))
+    is_pandas = library.startswith("pandas")
+    fields = kept.to_dict("split") if is_pandas else {"columns": kept.columns, "data": kept.rows()}
+    return {**fields, "rows_not_recorded": rows - len(kept)} if len(kept) < rows else dict(fields)
+
+
+def _library_class(kind: type) -> str:
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"

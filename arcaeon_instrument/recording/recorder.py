@@ -71,6 +71,7 @@ class Recorder:
         self.store = open_store(store)
         self.store.check_keys()
         self._channels: dict[str, Channel] = {}
+        self.before_flush: list[Callable[[], None]] = []  # for observers that hold calls back
         if not self._channel(namespace).signs:
             logger.warning("ARCAEON_SIGNING_KEY is not set, so another host has to sign these rows")
 
@@ -265,6 +266,11 @@ class Recorder:
 
     def _on_every_channel(self, action: Callable[[Channel], None]) -> None:
         failure = None
+        for release in self.before_flush:
+            try:
+                release()
+            except Exception as error:
+                failure = failure or (self.namespace, error)
         for channel in self.channels:
             try:
                 action(channel)

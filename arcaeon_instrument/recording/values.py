@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from itertools import chain, islice
 from typing import Any
 
-from arcaeon_instrument.recording.fields import declared_fields
+from arcaeon_instrument.recording.fields import declared_fields, frame_fields
 from arcaeon_instrument.recording.masking.text import marker
 from arcaeon_instrument.recording.texts import error_text, storable, type_name
 
@@ -31,6 +31,10 @@ _FEWEST_IN_A_TABLE = 8
 _SHOWN_AS_TEXT = (numbers.Number, uuid.UUID, datetime.timedelta)
 
 
+class _Tangled(Exception):
+    """A table's row has turned up inside the table. Only a copy row by row can tell if that is a cycle."""
+
+
 class Copier:
     """Makes one copy. `mask_binary` cleans bytes, which could not be searched once in base64."""
 
@@ -38,6 +42,7 @@ class Copier:
         "_ancestors",
         "_in_tables",
         "_inside_object",
+        "_is_tangled",
         "_leave_out",
         "_mask_binary",
         "_room",
@@ -56,7 +61,7 @@ class Copier:
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
         self._in_tables: set[int] = set()  # the rows of the tables around, any of which may be an ancestor
-        self._inside_object = False
+        self._inside_object = self._is_tangled = False
         self.secrets: list[str] = []  # those that came in a type made for them
         self.texts: set[str] = set()  # all that could hold a secret: keys, strings and long numbers
         # Shared references let a small value unfold into a vast one.
@@ -97,6 +102,8 @@ class Copier:
         ancestors, identity = self._ancestors, id(value)
         if identity in ancestors:
             return "<cycle>"
+        if identity in self._in_tables:
+            raise _Tangled
         if len(ancestors) >= MAX_NESTING:
             return "<not recorded: nested too deeply>"
         ancestors.add(identity)
@@ -104,6 +111,8 @@ class Copier:
             if kind is dict:
                 return self._members(value.copy().items())  # another thread may be changing it
             return self._items(value) if kind is list else self._other(value)
+        except _Tangled:
+            raise
         except Exception:
             return f"<{type_name(value)} that cannot be printed>"
         finally:
@@ -144,7 +153,8 @@ class Copier:
         """Large values are mostly many dicts or many lists, which can be checked all at once."""
         kind = type(rows[0])
         if (
-            kind not in (dict, list)
+            self._is_tangled
+            or kind not in (dict, list)
             or set(map(type, rows)) != {kind}
             or sum(map(len, rows)) > self._room - len(rows)
         ):
@@ -162,15 +172,20 @@ class Copier:
             ):
                 return False
             self.texts |= names
-        originals, rows[:] = rows[:], copies
-        self._room -= len(rows)
-        self._ancestors.add(id(originals))  # to count this level
+        room, self._room = self._room, self._room - len(rows)
+        self._ancestors.add(id(copies))  # to count this level
         self._in_tables |= ids
         try:
-            self._copy_values(rows, dict.items if kind is dict else enumerate)
+            self._copy_values(copies, dict.items if kind is dict else enumerate)
+        except _Tangled:
+            if self._in_tables != ids:
+                raise  # the outermost table starts again
+            self._room, self._is_tangled = room, True
+            return False
         finally:
-            self._ancestors.discard(id(originals))
+            self._ancestors.discard(id(copies))
             self._in_tables -= ids
+        rows[:] = copies
         return True
 
     def _copy_values(
@@ -198,9 +213,10 @@ class Copier:
                 self._room += 1
                 container[key] = self.copy(value)
         for found in filter(None, inner.values()):
-            self._room += len(values := found[2::3])
+            holders, keys, values = found[::3], found[1::3], found[2::3]  # flat, which spares a tuple each
+            self._room += len(values)
             copies = values if self._copy_table(values) else map(self.copy, values)
-            for container, key, copy in zip(found[::3], found[1::3], copies, strict=True):
+            for container, key, copy in zip(holders, keys, copies, strict=True):
                 container[key] = copy
 
     def _name(self, key: Any) -> str:
@@ -229,6 +245,8 @@ class Copier:
             return self.copy(value.isoformat())
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
             return self.copy(value.tolist()) if value.size <= self._room else _TOO_LARGE
+        if (frame := frame_fields(value, max(0, self._room) // 2)) is not None:
+            return self._members(frame.items())
         if isinstance(value, os.PathLike):
             return self.copy(os.fsdecode(value))
         if isinstance(value, _SHOWN_AS_TEXT):

@@ -75,10 +75,11 @@ class ChainFile:
         self.tip = (self.file.size, chain)
 
     def set_aside_from(self, row_start: int, size: int) -> None:
-        """Treat all from there on as a torn tail."""
+        """Treat all from there on as a torn tail. Whole calls may be in it, which makes it a gap too."""
         fd, self.file.size = self.file.fd, size
         chain = self._last_chain(lines_backward(fd, row_start))
-        self._set_aside(b"".join(read_range(fd, row_start, size)), chain)
+        gap = {"op": "gap", "calls": None, "since": None, "until": clock.now(), "reason": "rows_torn"}
+        self._set_aside(b"".join(read_range(fd, row_start, size)), chain, gap)
 
     def close(self) -> None:
         fd, self.lock_fd = self.lock_fd, -1
@@ -122,15 +123,16 @@ class ChainFile:
                 raise NotUTF8(self.file.path)
         return GENESIS
 
-    def _set_aside(self, fragment: bytes, chain: str) -> None:
+    def _set_aside(self, fragment: bytes, chain: str, *more: Row) -> None:
         digest = sha256(fragment).hexdigest()
-        row = {"op": "recovered", "reason": "torn_tail", "ts": clock.now()}
-        line, chain = seal(
-            chain, canonical.plain_body({**row, "digest": f"{RAW_BYTES}:{digest}", "length": len(fragment)})
-        )
+        named = {"digest": f"{RAW_BYTES}:{digest}", "length": len(fragment)}
+        lines = b""
+        for row in ({"op": "recovered", "reason": "torn_tail", **named}, *more):
+            line, chain = seal(chain, canonical.plain_body({**row, "ts": clock.now()}))
+            lines += line
         self._keep_torn(digest, fragment)
         self.file.resize(self.file.size - len(fragment))
-        self.append(line, chain)
+        self.append(lines, chain)
 
 
 def rows_backward(fd: int, size: int, start: int = 0) -> Iterator[Row]:

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from arcaeon_instrument.ledger.checkpoint_records import CheckpointRecord, newest_signed, parse_record
-from arcaeon_instrument.ledger.lines import has_hole
+from arcaeon_instrument.ledger.checkpoint_records import (
+    CheckpointRecord,
+    is_holed_record,
+    newest_signed,
+    parse_record,
+)
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import AppendFile, lines_backward
 from arcaeon_instrument.store.snapshots import snapshot_of
@@ -26,7 +30,7 @@ class CheckpointFile:
             file.append(b"\n")
         elif fragment:
             file.resize(file.size - len(fragment))
-        elif has_hole(last := next(lines, b""), start := file.size - len(last) - 1):
+        elif is_holed_record(last := next(lines, b""), start := file.size - len(last) - 1):
             file.resize(start)
         file.append(record.line())
         file.sync()

@@ -17,6 +17,7 @@ from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.chainfile import ChainFile
 from arcaeon_instrument.store.checkpoint_file import newest_checkpoint
 from arcaeon_instrument.store.files import SHARED_FILE, write_whole
+from arcaeon_instrument.store.holes import first_holed_row
 from arcaeon_instrument.store.layout import Keys, Layout
 from arcaeon_instrument.store.snapshots import first_row, snapshot_of
 
@@ -74,7 +75,7 @@ def _why_unfit(layout: Layout, name: LedgerName, identity: Keys, damage: Damage 
         raise InvalidInputError(
             f"{layout.ledger(name)} is in format {first['format']}; upgrade to write to it"
         )
-    if last.get("op") == "ledger.close":
+    if last.get("op") == "ledger.close" and not first_holed_row(layout, name):
         return "rotated"
     if damage and (damage.name, damage.store) == (name, identity.store) and size < damage.shortest:
         return "damaged"

@@ -11,7 +11,7 @@ from arcaeon_instrument.store.layout import Layout
 
 
 def first_holed_row(layout: Layout, name: LedgerName) -> int | None:
-    """Where it starts. Nothing from there on was ever synced, and so nothing signed is looked at."""
+    """Where it starts. Signed rows were synced, so zeros in those are damage."""
     with suppress(OSError), layout.ledger(name).open("rb") as file:
         signed = newest_checkpoint(layout.checkpoints(name))
         fd, size = file.fileno(), file.seek(0, 2)
@@ -24,7 +24,8 @@ def first_holed_row(layout: Layout, name: LedgerName) -> int | None:
 
 
 def _row_with_a_hole(fd: int, zero: int, size: int) -> int | None:
-    """Zeros that stop inside a sector are damage, and those after the last line end are a torn tail."""
-    if not has_hole(read_at(fd, zero, SECTOR), zero) or zero >= size - len(next(lines_backward(fd, size))):
-        return None
-    return zero - len(next(lines_backward(fd, zero))) or None
+    """Zeros that fit no sector are damage, and those after the last line end are a torn tail."""
+    lead = next(lines_backward(fd, zero))
+    start, last_line_end = zero - len(lead), size - len(next(lines_backward(fd, size)))
+    is_hole = has_hole(lead + read_at(fd, zero, SECTOR), start) and zero < last_line_end
+    return start if is_hole and start > 0 else None  # the first row is synced before the file has its name

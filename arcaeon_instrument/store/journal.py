@@ -34,6 +34,8 @@ _CHECK = struct.Struct("<I")
 _HEAD = struct.Struct("<I10sQIQI")
 RECORD_OVERHEAD = _CHECK.size + _HEAD.size
 
+Append = tuple[int, bytes, int, bytes]  # rows and envelopes, each after its offset
+
 
 class Record(NamedTuple):
     generation: int
@@ -64,17 +66,21 @@ class Journal:
             self.remove()
             raise
 
-    def keep(self, at: int, offset: int, rows: bytes, content_offset: int, envelopes: bytes) -> int | None:
-        """Write a record and sync. Gives its end, or None if that failed or an erasure removed the file."""
-        head = _HEAD.pack(self._generation, self._day, offset, len(rows), content_offset, len(envelopes))
-        record = _CHECK.pack(crc32(body := head + rows + envelopes)) + body
+    def keep(self, at: int, appends: list[Append]) -> int | None:
+        """Write and sync. Gives where they end, or None if that failed or an erasure removed the file."""
+        # A record for each, since another process may sign up to any of their ends.
+        records = b"".join([self._record(*each) for each in appends])
         try:
-            if os.pwrite(self._fd, record, at) < len(record):
+            if os.pwrite(self._fd, records, at) < len(records):
                 return None
             sync_file(self._fd)
-            return at + len(record) if os.fstat(self._fd).st_nlink else None
+            return at + len(records) if os.fstat(self._fd).st_nlink else None
         except OSError:
             return None
+
+    def _record(self, offset: int, rows: bytes, content_offset: int, envelopes: bytes) -> bytes:
+        head = _HEAD.pack(self._generation, self._day, offset, len(rows), content_offset, len(envelopes))
+        return _CHECK.pack(crc32(body := head + rows + envelopes)) + body
 
     def remove(self) -> None:
         with suppress(OSError):

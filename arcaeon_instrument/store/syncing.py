@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from arcaeon_instrument.store.journal import JOURNAL_BYTES, RECORD_OVERHEAD, Journal
+from arcaeon_instrument.store.journal import JOURNAL_BYTES, RECORD_OVERHEAD, Append, Journal
 
 SYNCS_BEFORE_A_JOURNAL = 16  # so that a quiet namespace, or one that is shared, never pays for making one
 _LARGEST_APPEND = 32 << 10  # writing more twice costs more than a sync saves
@@ -18,19 +18,17 @@ class _Stretch:
         self.journal = journal
         self.follows_synced_rows = False
         self.room = JOURNAL_BYTES
-        self.waiting: list[tuple[int, bytes, int, bytes]] = []
-        self._end: int | None = 0
+        self.waiting: list[Append] = []
+        self._end, self._is_sound = 0, True
 
     def sync(self) -> bool:
-        """Those that wait become one record. False if the journal cannot be relied on."""
-        if self._end is not None and (appends := self.waiting[:]):
-            at, self._end = self._end, None  # an interrupt in between has to leave it failed
+        """False if the journal cannot be relied on."""
+        if self._is_sound and (appends := self.waiting[:]):
+            self._is_sound = False  # an interrupt in between has to leave it so
             del self.waiting[: len(appends)]
-            offsets, rows, content_offsets, envelopes = zip(*appends, strict=True)
-            self._end = self.journal.keep(
-                at, offsets[0], b"".join(rows), content_offsets[0], b"".join(envelopes)
-            )
-        return self._end is not None
+            if end := self.journal.keep(self._end, appends):
+                self._end, self._is_sound = end, True
+        return self._is_sound
 
 
 class Syncer:

@@ -1,11 +1,13 @@
 import asyncio
 import signal
+from itertools import count
 
 import pytest
 from helpers import API_KEY, Disk, calls, only_call, outline, rows, run_python
 from langchain_core.tools import tool
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import ConcurrentMultiSpanProcessor, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
+from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from arcaeon_instrument import (
     LedgerCallbackHandler,
@@ -209,3 +211,53 @@ def test_span_attributes_reach_decorated_calls_and_the_innermost_wins(store, rec
         ("tenant", "span"),
         ("tenant", "inner"),
     ]
+
+
+class OnlyEnds(SpanProcessor):
+    def __init__(self, inner):
+        self.on_end = inner.on_end
+
+
+@pytest.mark.parametrize("is_decorated", [True, False])
+def test_live_spans_whose_starts_were_not_shown_are_recorded_once_and_at_once(store, recorder, is_decorated):
+    (provider := TracerProvider(shutdown_on_exit=False)).add_span_processor(
+        OnlyEnds(processor := LedgerSpanProcessor(recorder))
+    )
+    with provider.get_tracer("test").start_as_current_span("execute_tool lookup"):
+        if is_decorated:
+            record_tool(lambda: 1, recorder=recorder, name="lookup")()
+    assert len(calls(store)) == 1 and processor.force_flush() and len(calls(store)) == 1
+
+
+def test_processors_that_run_side_by_side_record_each_call_once(store, recorder):
+    provider = TracerProvider(active_span_processor=ConcurrentMultiSpanProcessor(), shutdown_on_exit=False)
+    for _ in range(2):
+        provider.add_span_processor(LedgerSpanProcessor(recorder))
+    for _ in range(100):
+        provider.get_tracer("test").start_span("execute_tool lookup").end()
+    provider.shutdown()
+    assert [call["status"] for call in calls(store)] == ["ok"] * 100
+
+
+@pytest.mark.parametrize(
+    "through", [LedgerSpanProcessor, lambda recorder: SimpleSpanProcessor(LedgerSpanExporter(recorder))]
+)
+def test_spans_that_repeat_their_ids_are_new_calls(store, recorder, through):
+    class SameIds(IdGenerator):
+        def generate_trace_id(self):
+            self.spans = count(1)
+            return 7
+
+        def generate_span_id(self):
+            return next(self.spans)
+
+    (provider := TracerProvider(id_generator=SameIds(), shutdown_on_exit=False)).add_span_processor(
+        through(recorder)
+    )
+    for _ in range(3):
+        with (tracer := provider.get_tracer("test")).start_as_current_span("invoke_agent billing"):
+            tracer.start_span("execute_tool lookup").end()
+    assert len(calls(store)) == 3
+    assert len({call["run"] for call in calls(store)} - {None}) == (
+        3 if through is LedgerSpanProcessor else 0
+    )

@@ -18,13 +18,14 @@ from arcaeon_instrument.capture.otel import live
 from arcaeon_instrument.capture.received.intake import Intake
 from arcaeon_instrument.capture.received.otlp_json import spans_in_json
 from arcaeon_instrument.capture.received.sender import Sender
+from arcaeon_instrument.recording.background import stragglers
 
 every_trace = pytest.mark.parametrize("name", EXPECTED)
 
 
 @pytest.fixture(autouse=True)
 def saved_span_ids_are_new():
-    for recent in (claims._described, live.live_traces, live._ended_agents):
+    for recent in (claims._described, claims.traces, live._ended_agents):
         recent.clear()
 
 
@@ -82,6 +83,14 @@ for span in kept.get_finished_spans():
     assert_as_expected(store, "strands.json")
 
 
+def test_the_recorders_flush_takes_in_replayed_spans(store, recorder):
+    processor = LedgerSpanProcessor(recorder)
+    for span in finished_spans("strands.json"):
+        processor.on_end(span)
+    recorder.flush()
+    assert_as_expected(store, "strands.json")
+
+
 def test_replayed_spans_wait_for_a_store_that_refuses_them(store, recorder, monkeypatch):
     processor = LedgerSpanProcessor(recorder)
     for span in finished_spans("strands.json"):
@@ -89,7 +98,8 @@ def test_replayed_spans_wait_for_a_store_that_refuses_them(store, recorder, monk
     with monkeypatch.context() as patch:
         patch.setattr("os.write", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
         assert not processor.force_flush()
-    assert processor.force_flush()
+        stragglers._run_due()  # its clock's own try
+    stragglers._run_due()
     assert_as_expected(store, "strands.json")
 
 

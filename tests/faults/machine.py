@@ -8,7 +8,7 @@ import stat
 import threading
 from pathlib import Path
 
-from helpers import calls, reports
+from helpers import calls, reports, rows
 
 from arcaeon_instrument import Recorder, record_tool
 from arcaeon_instrument.recording import background
@@ -43,7 +43,7 @@ def assert_sound(store, effects):
     ledger, *others = reports(store)
     assert [report.name for report in others if report.name.startswith("billing")] == []
     assert all(report.verdict.ok is True for report in (ledger, *others)), (ledger, others)
-    assert not ledger.findings.gaps
+    assert {row["reason"] for row in rows(store) if row["op"] == "gap"} <= {"rows_torn"}
 
 
 class Power:

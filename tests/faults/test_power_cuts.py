@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from faults.machine import Agent, Failing, Power, assert_sound, recorded
-from helpers import ledger_of, record, rows, stored_bytes, verdict
+from helpers import checkpoints_of, cli, ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context
 from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
@@ -58,7 +58,7 @@ def test_a_store_survives_a_cut_at_each_step_of_its_making(power, scale):
         assert_sound(disk / "store", acknowledged)
 
 
-def with_a_hole(store, *, signed, length=512):
+def with_a_hole(store, *, signed, length=512, late=0):
     """Gives what was done before the rows that have it, and those rows."""
     agent = Agent(store, durability="os")
     agent.act(3)
@@ -69,7 +69,7 @@ def with_a_hole(store, *, signed, length=512):
         agent.recorder.flush()
     whole = ledger_of(copy := shutil.copytree(store, "restarted")).read_bytes()
     agent.recorder.close()
-    start = size + 512 - size % 512
+    start = size + 512 - size % 512 + late
     ledger_of(copy).write_bytes(holed := whole[:start] + bytes(length) + whole[start + length :])
     return safe, holed[whole.rindex(b"\n", 0, start) + 1 :]
 
@@ -81,11 +81,40 @@ def test_unsynced_rows_with_a_hole_are_set_aside(store):
     (kept,) = Path("restarted/private/torn").iterdir()
     named = [row["digest"][-64:] for row in rows("restarted") if row.get("reason") == "torn_tail"]
     assert (kept.read_bytes(), named) == (torn, [kept.name])
+    assert cli("verify", "--store", "restarted", "--require", "complete").returncode == 1
 
 
-@pytest.mark.parametrize(("signed", "length"), [(True, 512), (False, 20)])
-def test_zeros_that_no_power_cut_leaves_are_a_break(store, signed, length):
-    with_a_hole(store, signed=signed, length=length)
+def test_a_hole_before_the_closing_row_undoes_the_rotation(store):
+    (agent := Agent(store, durability="os")).act()
+    agent.recorder.flush()
+    safe, start = list(agent.effects), (ledger_of(store).stat().st_size | 511) + 1
+    agent.act(5)
+    with closing(open_store(store).writer("billing")) as writer:
+        writer.rotate(lambda _: shutil.copytree(store, "restarted"))
+    agent.recorder.close()
+    whole = ledger_of("restarted").read_bytes()
+    ledger_of("restarted").write_bytes(whole[:start] + bytes(512) + whole[start + 512 :])
+    assert_sound(Path("restarted"), safe)
+
+
+@pytest.mark.parametrize("zeroed", ["its start", "one byte", "many records"])
+def test_only_the_last_checkpoint_can_have_a_hole(store, zeroed):
+    for _ in range(8):
+        record(store)
+    whole = bytearray((path := checkpoints_of(store)).read_bytes())
+    whole[-1:] = b" " * 512 + b"\n"  # so that the last record crosses a sector's end
+    last = whole.rindex(b"\n", 0, -1) + 1
+    start = {"its start": last, "one byte": last + 1 | 511, "many records": whole.index(b"\n") + 1}[zeroed]
+    end = (max(start, last) | 511) + 1
+    path.write_bytes(whole[:start] + bytes(end - start) + whole[end:])
+    assert verdict(store).ok is (zeroed == "its start")
+    record(store)
+    assert verdict(store).ok is (zeroed == "its start")
+
+
+@pytest.mark.parametrize(("signed", "length", "late"), [(True, 512, 0), (False, 20, 0), (False, 1, 511)])
+def test_zeros_that_no_power_cut_leaves_are_a_break(store, signed, length, late):
+    with_a_hole(store, signed=signed, length=length, late=late)
     before = ledger_of("restarted").read_bytes()
     assert verdict("restarted").ok is False
     record("restarted")

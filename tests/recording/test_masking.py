@@ -1,6 +1,4 @@
 import base64
-import csv
-import io
 import json
 import re
 from collections import namedtuple
@@ -274,56 +272,3 @@ def test_one_secret_among_many_texts_is_masked_and_nothing_else(secret, filler):
     rows[200]["tags"][1] = secret
     shown = kept(rows)
     assert "[masked:" in shown[200]["tags"].pop() and rows[200]["tags"].pop() and shown == rows
-
-
-def as_csv(rows, **options):
-    csv.writer(text := io.StringIO(), **options).writerows(rows)
-    return text.getvalue()
-
-
-def as_grid(rows, edge, ruler):
-    header, *rest = [f"{edge} {' | '.join(f'{cell:24}' for cell in row)} {edge}" for row in rows]
-    return "\n".join(["The users:", "", header, ruler, *rest, "(2 rows)"])
-
-
-TABLES = [
-    as_csv,
-    lambda rows: as_csv(rows, delimiter=";", quoting=csv.QUOTE_ALL),
-    lambda rows: as_csv(rows, delimiter="\t", lineterminator="\n").strip(),
-    lambda rows: "\ufeff" + as_csv(rows),
-    lambda rows: as_grid(rows, "|", "|:---|---|"),
-    lambda rows: as_grid(rows, "", "-----+-----"),
-    lambda rows: json.dumps({"count": 2, "csv": as_csv(rows)}),
-    lambda rows: rows,
-    lambda rows: json.dumps(rows, indent=2),
-    lambda rows: {"columns": rows[0], "rows": [tuple(row) for row in rows[1:]]},
-    lambda rows: json.dumps({"data": rows[1:], "fields": [{"name": name} for name in rows[0]]}),
-]
-
-
-@pytest.mark.parametrize("table", TABLES)
-@pytest.mark.parametrize("name", ["password", "API Key", "access_token", "db_password"])
-@pytest.mark.parametrize("at", range(3))
-def test_a_column_of_secrets_is_masked_and_the_others_stay(table, name, at):
-    rows = [["user", "note"], ["annabel", 'says "hi", twice'], ["bob", "none yet"]]
-    for row, cell in zip(rows, [name, SECRET, "s3cond,one"], strict=True):
-        row.insert(at, cell)
-    shown = json.dumps(kept(table(rows)))
-    assert [part for part in (SECRET, "s3cond", ",one") if part in shown] == []
-    assert all(part in shown for part in ("user", "note", "annabel", "twice", "bob", "none yet"))
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        "| Endpoint | Auth |\n|---|---|\n| /orders | required |\n",
-        "def connect(\n    user, password,\n    host, port,\n):",
-        "token,count\nthe,12\nand,9\n",
-        "Enter your password\nand then, press return",
-        "name,password\n\nThen, later, we left.",
-        [["user", "Reset my password"], ["assistant", "Done, at 10:15."]],
-        {"columns": ["id", "primary_key"], "rows": [[1, "abc123"]]},
-    ],
-)
-def test_what_only_looks_like_a_column_of_secrets_stays(value):
-    assert kept(value) == value

@@ -157,7 +157,16 @@ def test_rows_of_a_table_may_point_at_each_other():
     rows[0]["next"], rows[2]["self"], rows[3]["table"] = rows[1], rows[2], rows
     first, _, looped, inside, *_ = Copier(bytes).copy(rows)
     assert first == {"id": 0, "next": {"id": 1}} and inside == {"id": 3, "table": "<cycle>"}
-    assert looped == {"id": 2, "self": {"id": 2, "self": "<cycle>"}}
+    assert looped == {"id": 2, "self": "<cycle>"}
+
+
+def test_children_that_point_at_their_parents_are_copied_once():
+    folders = [{"name": n} for n in range(8)]
+    for folder in folders:
+        folder["files"] = [{"parent": folder} for _ in range(500)]
+    assert Copier(bytes).copy(folders) == [
+        {"name": n, "files": [{"parent": "<cycle>"}] * 500} for n in range(8)
+    ]
 
 
 def test_a_very_deep_table_is_cut(store, recorder):

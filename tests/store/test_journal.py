@@ -13,7 +13,9 @@ from faults.machine import Agent, Power, assert_sound, recorded
 from helpers import API_KEY, DATA, cli, content_of, ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context, record_tool
+from arcaeon_instrument.proof.notary import sign_if_possible
 from arcaeon_instrument.store.journal import JOURNAL_BYTES
+from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.syncing import SYNCS_BEFORE_A_JOURNAL
 
 BUSY = SYNCS_BEFORE_A_JOURNAL + 2
@@ -62,6 +64,15 @@ def test_a_checkpoint_does_not_cost_a_busy_writer_its_journal(store, agent, powe
     agent.act(10)
     assert power.synced == before * 10
     assert_sound(power.cut("restarted"), agent.effects)
+
+
+def test_calls_after_another_writers_checkpoint_are_brought_back(store, agent, power):
+    agent.act(3)
+    sign_if_possible(other := open_store(store), other.ledgers())
+    agent.act(10)
+    restarted = power.cut("restarted")
+    assert verdict(restarted).ok is not False
+    assert_sound(restarted, agent.effects)
 
 
 def test_a_quiet_writer_makes_none(store, power):

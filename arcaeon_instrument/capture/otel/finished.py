@@ -64,7 +64,9 @@ class FinishedSpans:
         request, note = call.request(trace_id), call.first.note
         request.ambient = ambient
         request.scope = inherit(request.scope, (node.note.scope for node in call.first.ancestors()))
-        known = (claims.described_by(node.note.span_id, node.note.name) for node in call.nodes)
+        known = (
+            claims.described_by(node.note.span_id, node.note.name, node.note.start_ns) for node in call.nodes
+        )
         seen = next(filter(None, known), None) or claims.around(
             request.span_id, request.tool, note.parent_id, note.start_ns, note.end_ns
         )

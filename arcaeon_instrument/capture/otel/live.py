@@ -6,7 +6,7 @@ from typing import Any
 
 from opentelemetry.trace import get_current_span
 
-from arcaeon_instrument.capture.claims import MOST_CLAIMS
+from arcaeon_instrument.capture.claims import MOST_CLAIMS, claims
 from arcaeon_instrument.capture.live_spans import MOST_LIVE_SPANS, inherited, note_start
 from arcaeon_instrument.capture.otel.sdk_spans import attributes_of, value_limit, view
 from arcaeon_instrument.capture.spans.fields import is_undecided
@@ -42,6 +42,7 @@ class LiveNode(Node):
         self.is_counted_elsewhere = _has_model_at_work(self.run)
         if self.note.schemas:
             self.share_schemas()
+        claims.ran_here(seen.trace_id)
         nodes[seen.span_id] = self
         if len(nodes) > MOST_LIVE_SPANS:
             by_span.pop(nodes.popitem(last=False)[0], None)
@@ -71,7 +72,11 @@ class LiveNode(Node):
         agent = self.agent()
         if isinstance(agent, LiveNode):
             is_under_way = agent is self or not agent.note.end_ns
-            if self.run is None and is_under_way and (self.trace_id, agent.note.span_id) not in _ended_agents:
+            if (
+                self.run is None
+                and is_under_way
+                and (agent.note.span_id, agent.note.start_ns) not in _ended_agents
+            ):
                 ambient = agent.live.ambient
                 namespace = inherited(agent.live, ambient).over(ambient).namespace
                 self.run = agent.own_run = self.recorder.open_run(
@@ -83,7 +88,6 @@ class LiveNode(Node):
     def end_run(self) -> None:
         """Count this span's tokens, and end the run if it is the agent's."""
         note = self.note
-        _remember(live_traces, self.trace_id)
         is_idle_agent = note.role == "agent" and self.run is None and self.agent() is self
         if (note.usage or note.role == "model" or is_idle_agent) and (run := self.join_run()):
             if self.is_counted_elsewhere or _has_model_at_work(run):
@@ -93,14 +97,9 @@ class LiveNode(Node):
                 run.count_usage(self.recorder.channels[0], *usage)
         if self.own_run:
             self.own_run.end(note.status, error_type=note.values.get("error_type"))
-            _remember(_ended_agents, (self.trace_id, note.span_id))
-
-
-def _remember(recent: OrderedDict[Any, None], key: object) -> None:
-    recent[key] = None
-    recent.move_to_end(key)
-    if len(recent) > MOST_CLAIMS:
-        recent.popitem(last=False)
+            _ended_agents[note.span_id, note.start_ns] = None
+            if len(_ended_agents) > MOST_CLAIMS:
+                _ended_agents.popitem(last=False)
 
 
 def _has_model_at_work(run: Run | None) -> bool:
@@ -114,6 +113,5 @@ def _run_of_current_span() -> Run | None:
 
 
 nodes: OrderedDict[int, LiveNode] = OrderedDict()
-live_traces: OrderedDict[int, None] = OrderedDict()  # the newest of those that ran in this process
 _ended_agents: OrderedDict[tuple[int, int], None] = OrderedDict()  # a span that is played again is no new run
 host_runs.append(_run_of_current_span)

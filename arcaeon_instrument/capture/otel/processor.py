@@ -2,7 +2,8 @@
 
 import logging
 import sys
-import time
+from itertools import islice
+from traceback import walk_stack
 from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context
@@ -11,8 +12,9 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from arcaeon_instrument.capture.claims import claims
 from arcaeon_instrument.capture.live_spans import inherited, live_spans
 from arcaeon_instrument.capture.otel.finished import FinishedSpans
-from arcaeon_instrument.capture.otel.live import LiveNode, live_traces, nodes
+from arcaeon_instrument.capture.otel.live import LiveNode, nodes
 from arcaeon_instrument.capture.otel.observing import claimed_by_span, flushed, new_execution, record_finished
+from arcaeon_instrument.capture.otel.turns import turns
 from arcaeon_instrument.capture.spans.notes import CALLS, MCP
 from arcaeon_instrument.capture.spans.tree import SpanCall, call_of
 from arcaeon_instrument.recording.events import Request, outcome_of
@@ -33,30 +35,31 @@ class LedgerSpanProcessor(SpanProcessor):
         self.recorder = checked_recorder(recorder)
         self._finished = FinishedSpans(recorder)
         self._replayed: ReplayedSpans | None = None
-        self._made_ns = time.time_ns()
+        claims.wanted = True
+        turns.add(self)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
-            self._start(span)
+            with turns.at(span.context.span_id):
+                self._start(span)
         except Exception:
             logger.exception("The start of a span could not be read")
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
-            self._end(span)
+            with turns.at(span.context.span_id):
+                self._end(span)
         except Exception:
             logger.exception("The end of a span could not be read")
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         self._finished.release()
-        took_replayed = self._replayed is None or self._replayed.release()
-        return flushed(self.recorder) and took_replayed
+        return flushed(self.recorder)
 
     def shutdown(self) -> None:
         self.force_flush()
 
     def _start(self, span: Span) -> None:
-        claims.wanted = True
         if span.end_time is not None:
             return  # it is being replayed
         if (node := nodes.get(span.context.span_id)) and node.live.span is span:
@@ -90,7 +93,9 @@ class LedgerSpanProcessor(SpanProcessor):
             return
         node.join_run()
         request, inside = _request(call), _inside(node)
-        execution = claims.described_by(note.span_id, note.name) or claimed_by_span(request, inside)
+        execution = claims.described_by(note.span_id, note.name, note.start_ns) or claimed_by_span(
+            request, inside
+        )
         if execution is None and note.name in claims.decorated:
             return  # the decorator is about to see it, with its arguments and the power to stop it
         by_span[note.span_id] = call.execution = execution or new_execution(request, inside)
@@ -98,6 +103,8 @@ class LedgerSpanProcessor(SpanProcessor):
 
     def _end(self, span: ReadableSpan) -> None:
         span_id = span.context.span_id
+        if span_id in nodes:
+            claims.ran_here(span.context.trace_id)  # first, for another processor that finds the node gone
         if (node := nodes.pop(span_id, None)) is None:
             self._end_unseen(span)
             return
@@ -127,8 +134,7 @@ class LedgerSpanProcessor(SpanProcessor):
         node.call = node.waiting = None  # its values can go, though its children may outlive it
 
     def _end_unseen(self, span: ReadableSpan) -> None:
-        was_under_way = (span.start_time or 0) < self._made_ns <= (span.end_time or 0)
-        if was_under_way or span.context.trace_id in live_traces:
+        if span.context.trace_id in claims.traces or _is_ending_now():
             self._finished.take([span], EMPTY)
             return
         if self._replayed is None:
@@ -144,13 +150,18 @@ class LedgerSpanProcessor(SpanProcessor):
         request, inside = _request(call), _inside(node)
         seen = (
             call.execution
-            or claims.described_by(request.span_id, request.tool)
+            or claims.described_by(request.span_id, request.tool, node.note.start_ns)
             or claimed_by_span(request, inside)
             or claimed_by_span(request, _started_during(node.note.start_ns))
         )
         call.execution = execution = record_finished(self.recorder, request, call.outcome(), seen, inside)
         for each in call.nodes:
             claims.describes(each.note.span_id, each.note.name, execution)
+
+
+def _is_ending_now() -> bool:
+    """Whether the SDK is the caller, as it is for a span that started before this processor was added."""
+    return any(frame.f_code is Span.end.__code__ for frame, _ in islice(walk_stack(sys._getframe()), 16))
 
 
 def _first(call: SpanCall) -> LiveNode:

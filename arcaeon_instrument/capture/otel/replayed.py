@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from functools import cached_property
 
 from opentelemetry.sdk.trace import ReadableSpan
@@ -25,6 +26,7 @@ class ReplayedSpans:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._sender = recorder, Sender(recorder.namespace)
+        recorder.before_flush.append(self._record_all)
         self.after_fork()
         reset_after_fork(self)
 
@@ -41,33 +43,34 @@ class ReplayedSpans:
             self._batch.add(seen)
             self._is_arriving = True
             if len(self._batch.spans) % _SPANS_AT_ONCE == 0:
-                self._record(is_all=False)
+                self._quietly(self._keep)
         stragglers.run(self._release_if_quiet)
-
-    def release(self) -> bool:
-        """False if the store refused them. They are then kept for the next try."""
-        with self._lock:
-            self._is_arriving = False
-            return self._record(is_all=True)
 
     def _release_if_quiet(self) -> None:
         was_arriving, self._is_arriving = self._is_arriving, False
-        if was_arriving:
+        if was_arriving or not (self._quietly(self._record_all) or stragglers.is_finished):
             stragglers.run(self._release_if_quiet)
-        else:
-            self.release()
 
-    def _record(self, *, is_all: bool) -> bool:
-        try:
-            if self._batch.spans:
-                self._intake.take(
-                    arrivals := self._intake.read(self._sender, self._batch.spans), only_keep=True
-                )
-                self._batch = Batch()
-                self._kept.update(arrivals)
-            if is_all and self._kept:
+    def _keep(self) -> None:
+        if self._batch.spans:
+            arrivals = self._intake.read(self._sender, self._batch.spans)
+            self._intake.take(arrivals, only_keep=True)
+            self._batch = Batch()
+            self._kept.update(arrivals)
+
+    def _record_all(self) -> None:
+        """If the store refuses them, they stay for the next try."""
+        with self._lock:
+            self._is_arriving = False
+            self._keep()
+            if self._kept:
                 self._intake.finish_traces(self._kept)
                 self._kept = set()
+
+    @staticmethod
+    def _quietly(step: Callable[[], None]) -> bool:
+        try:
+            step()
         except (ArcaeonError, OSError) as error:
             logger.error("Replayed spans cannot be recorded now: %s", error)
             return False

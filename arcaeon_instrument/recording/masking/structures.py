@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, Protocol, TypeVar
 
+from arcaeon_instrument.recording.masking.columns import COLUMN_KEYS, RuleFor, column_names, header_row
 from arcaeon_instrument.recording.masking.names import NameRule, labels_an_identifier
-from arcaeon_instrument.recording.masking.tables import COLUMN_KEYS, RuleFor, column_names
 from arcaeon_instrument.recording.masking.text import marker
 from arcaeon_instrument.recording.values import CARD_SIZED, distinct
 
@@ -109,12 +109,6 @@ class Rewriter:
     def _members(self, members: dict[str, Any]) -> dict[str, Any]:
         if self._telling.isdisjoint(members):
             return self._values_in(members.copy(), members.items(), None)
-        for key in members.keys() & COLUMN_KEYS:
-            if names := column_names(members[key], self._rule_for):
-                members = {
-                    each: value if each == key else self._rows(names, value)
-                    for each, value in members.items()
-                }
         cleaned: dict[str, Any] = {}
         for key, value in members.items():
             name = key
@@ -122,6 +116,9 @@ class Rewriter:
                 labels = (members.get(key[:-5] + label) for label in _LABELS)
                 name = next((each for each in labels if type(each) is str and self._rule_for(each)), key)
             cleaned[distinct(self._cleaned.get(key, key), cleaned)] = self._named(name, value)
+        for key in members.keys() & COLUMN_KEYS:
+            if names := column_names(members[key], self._rule_for):
+                cleaned |= {each: self._rows(names, value) for each, value in cleaned.items() if each != key}
         return cleaned
 
     def _rows(self, names: list[str], rows: Any) -> Any:
@@ -142,11 +139,14 @@ class Rewriter:
     def _items(self, items: list[Any], label: str) -> list[Any]:
         if not items:
             return items
-        # The first of two columns is taken for names, as below.
-        if (names := column_names(items[0], self._rule_for)) and (
-            len(names) > 2 or not self._rule_for(names[0])
-        ):
-            items = [items[0], *self._rows(names, items[1:])]
+        cleaned = self._each_item(items, label)
+        if type(items[0]) is list and (names := header_row(items[0], self._rule_for)):
+            cleaned[1:] = self._rows(names, cleaned[1:])
+        if len(items) == 2 and (names := column_names(items[0], self._rule_for)):  # the columns, and the rows
+            cleaned[1] = self._rows(names, cleaned[1])
+        return cleaned
+
+    def _each_item(self, items: list[Any], label: str) -> list[Any]:
         if type(items[0]) is list and all(type(item) is list and len(item) == 2 for item in items):  # headers
             return [[self.value(name, ""), self._named(_as_name(name), value)] for name, value in items]
         if str not in map(type, items):

@@ -1,0 +1,179 @@
+import csv
+import io
+import json
+import sqlite3
+from contextlib import closing
+from functools import partial
+
+import pandas
+import pytest
+import sqlalchemy
+from tabulate import tabulate
+
+from arcaeon_instrument.recording.masking.masker import Masker
+from arcaeon_instrument.recording.masking.rules import BUILT_IN
+from arcaeon_instrument.recording.payloads import envelope_data
+from arcaeon_instrument.recording.values import Copier
+
+SECRET = "tr0ub4dor-x9"
+
+
+def kept(value):
+    return json.loads(envelope_data({"value": value}, Masker(BUILT_IN), content=True))["value"]
+
+
+def as_csv(rows, **options):
+    csv.writer(text := io.StringIO(), **options).writerows(rows)
+    return text.getvalue()
+
+
+def as_grid(rows, edge, ruler):
+    header, *rest = [f"{edge} {' | '.join(f'{cell:24}' for cell in row)} {edge}" for row in rows]
+    return "\n".join(["The users:", "", header, ruler, *rest, "(2 rows)"])
+
+
+def drawn(rows, style):
+    return tabulate(rows, "firstrow", style)
+
+
+def inserted(rows):
+    names, *values = rows
+    tuples = ",\n".join(
+        "(" + ", ".join(f"trim('{cell}', 1)" if cell == "bob" else f"'{cell}'" for cell in row) + ")"
+        for row in values
+    )
+    return f"INSERT INTO users ({', '.join(map(json.dumps, names))}) VALUES {tuples};"
+
+
+def selected(rows):
+    cells = lambda row: ", ".join(f"'{cell}' AS \"{name}\"" for name, cell in zip(rows[0], row, strict=True))  # noqa: E731
+    return " UNION ALL ".join(f"SELECT {cells(row)}" for row in rows[1:])
+
+
+def from_sqlite(rows):
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        return database.execute(selected(rows)).fetchall()
+
+
+def from_sqlalchemy(rows):
+    with sqlalchemy.create_engine("sqlite://", poolclass=sqlalchemy.NullPool).connect() as database:
+        return database.exec_driver_sql(selected(rows)).all()
+
+
+TABLES = [
+    as_csv,
+    lambda rows: as_csv(rows, delimiter=";", quoting=csv.QUOTE_ALL),
+    lambda rows: as_csv(rows, delimiter="\t", lineterminator="\n").strip(),
+    lambda rows: "\ufeff" + as_csv(rows),
+    lambda rows: as_grid(rows, "|", "|:---|---|"),
+    lambda rows: as_grid(rows, "", "-----+-----"),
+    lambda rows: json.dumps({"count": 2, "csv": as_csv(rows)}),
+    lambda rows: rows,
+    lambda rows: (rows[0], rows[1:]),
+    lambda rows: {"description": [(name, None, None) for name in rows[0]], "rows": rows[1:]},
+    *(
+        partial(drawn, style=style)
+        for style in ("simple", "plain", "grid", "fancy_grid", "psql", "github", "rst")
+    ),
+    lambda rows: pandas.DataFrame(rows[1:], columns=rows[0]),
+    lambda rows: str(pandas.DataFrame(rows[1:], columns=rows[0])),
+    inserted,
+    lambda rows: (
+        f"COPY users ({', '.join(map(json.dumps, rows[0]))}) FROM stdin;\n".replace("API Key", "api_key")
+        + "".join("\t".join(row) + "\n" for row in rows[1:])
+    ),
+    from_sqlite,
+    from_sqlalchemy,
+    lambda rows: as_csv(rows, lineterminator="\n\n"),
+    lambda rows: as_csv([*rows[:2], ["# a note"], *rows[2:]]),
+    lambda rows: "+--+\n" + as_grid(rows, "|", "+---+---+").partition("\n\n")[2],
+    lambda rows: json.dumps(rows, indent=2),
+    lambda rows: {"columns": rows[0], "rows": [tuple(row) for row in rows[1:]]},
+    lambda rows: json.dumps({"data": rows[1:], "fields": [{"name": name} for name in rows[0]]}),
+]
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("name", ["password", "API Key", "access_token", "db_password"])
+@pytest.mark.parametrize("at", range(3))
+def test_a_column_of_secrets_is_masked_and_the_others_stay(table, name, at):
+    rows = [["user", "note"], ["annabel", 'says "hi", twice'], ["bob", "none yet"]]
+    for row, cell in zip(rows, [name, SECRET, "s3cond,one"], strict=True):
+        row.insert(at, cell)
+    shown = json.dumps(kept(table(rows)))
+    assert [part for part in (SECRET, "s3cond", ",one") if part in shown] == []
+    assert all(part in shown for part in ("user", "note", "annabel", "twice", "bob", "none yet"))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "| Endpoint | Auth |\n|---|---|\n| /orders | required |\n",
+        "def connect(\n    user, password,\n    host, port,\n):",
+        "token,count\nthe,12\nand,9\n",
+        "Enter your password\nand then, press return",
+        "name,password\n\nThen, later, we left.",
+        "| column | type |\n|---|---|\n| password | varchar |\n| created_at | timestamp |\n",
+        " column | type\n---+---\n id | int\n password | varchar\n created_at | timestamp\n",
+        "id,event,user\n1,login,bob\n2,reset password,alice\n3,logout,alice\n",
+        [["grant_type", "password"], ["username", "alice"], ["scope", "read"]],
+        "id,subject\nT1,Forgot password\nT2,Refund invoice 42\n",
+        [["T1", "Expired password", "open"], ["T2", "Refund invoice 42", "open"]],
+        "| Field | Type |\n|-|-|\n| password | varchar(255) |\n| api_key | Your key |\n",
+        "Field      Type          Null\npassword   varchar(255)  NO\ncreated2   datetime      NO\n",
+        "    password\n    = read(file2)\n",
+        [["user", "Reset my password"], ["assistant", "Done, at 10:15."]],
+        {"columns": ["id", "primary_key"], "rows": [[1, "abc123"]]},
+    ],
+)
+def test_what_only_looks_like_a_column_of_secrets_stays(value):
+    assert kept(value) == value
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        (
+            [["deploy", "--token", SECRET], ["login", "--password", "hunter2-abc"]],
+            [["deploy", "--token", "[masked:token]"], ["login", "--password", "[masked:password]"]],
+        ),
+        (
+            {"columns": ["password", "user"], "rows": [["hunter2x", "bob"]]},
+            {"columns": ["password", "user"], "rows": [["[masked:password]", "bob"]]},
+        ),
+        ([["user", "password"], ["bob", "abc"]], [["user", "password"], ["bob", "[masked:password]"]]),
+        (
+            "user|password\n-|-\nbob|abc\n\nitem|count\n-|-\npen|12\n",
+            "user|password\n-|-\nbob|[masked:password]\n\nitem|count\n-|-\npen|12\n",
+        ),
+    ],
+)
+def test_a_column_is_masked_beside_what_else_is(value, shown):
+    assert kept(value) == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "|Setting|Value|\n|-|-|\n|password|{}|\n|host|db1234|",
+        "key,value\nsmtp_password,{}\nhost,db1234\n",
+        "smtp_password,{}\nhost,db1234\n",
+        "-[ RECORD 1 ]---\nid       | 1\npassword | {}\nhost     | db1234\n",
+        "Key         Value\n---         -----\npassword    {}\nhost        db1234\n",
+        "password\n{}\n",
+        "  password  \n------------\n {}\n(1 row)\n",
+        "┌─┬─┐\n│ id │ password │\n│ int32 │ varchar │\n├─┼─┤\n│  1 │ {} │\n└─┴─┘\n",
+        "┌─┬─┐\n│ id ┆ password │\n│ --- ┆ --- │\n│ i64 ┆ str │\n╞═╪═╡\n│ 1 ┆ {} │\n└─┴─┘\n",
+        "| password |\n|---|\n| {} |\n",
+    ],
+)
+def test_only_the_secret_in_a_table_is_masked(text):
+    assert kept(text.format(SECRET)) == text.format("[masked:password]")
+
+
+def test_a_data_frame_is_kept_whole_or_says_how_much_is_not():
+    frame = pandas.DataFrame({"n": range(100), "day": pandas.Timestamp("2026-08-25")})
+    assert kept(frame)["data"] == [[n, "2026-08-25T00:00:00"] for n in range(100)]
+    some = Copier(bytes, most_values=201).copy(frame)
+    assert (len(some["data"]), some["rows_not_recorded"]) == (25, 75)
