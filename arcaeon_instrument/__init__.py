@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from arcaeon_instrument.audit.finding import find_calls as find_calls
-    from arcaeon_instrument.audit.finding import find_runs as find_runs
+    from arcaeon_instrument.audit.lookup import find_calls as find_calls
+    from arcaeon_instrument.audit.lookup import find_runs as find_runs
     from arcaeon_instrument.audit.records import RecordedCall as RecordedCall
     from arcaeon_instrument.audit.records import RecordedRun as RecordedRun
     from arcaeon_instrument.capture.decorator.wrapper import record_tool as record_tool
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from arcaeon_instrument.store.ledger_file import verify_file as verify_file
 
 _EXPORTS = {
-    "audit.finding": ("find_calls", "find_runs"),
+    "audit.lookup": ("find_calls", "find_runs"),
     "audit.records": ("RecordedCall", "RecordedRun"),
     "capture.decorator.wrapper": ("record_tool",),
     "capture.langchain.handler": ("LedgerCallbackHandler",),

@@ -68,8 +68,3 @@ def parsed(found: bytes) -> Envelope | None:
         return _decode(found) if found else Envelope()
     except (ValueError, RecursionError, msgspec.MsgspecError):
         return None
-
-
-def as_recorded(text: str) -> str:
-    """With any lone surrogate spelled out, as a recorder stores it."""
-    return text.encode(errors="backslashreplace").decode()

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import msgspec
 
-from arcaeon_instrument.audit.envelopes import as_recorded
 from arcaeon_instrument.audit.erasure_plans import Plan, waiting_plans
 from arcaeon_instrument.audit.ledgers import recovered_ledgers
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
@@ -22,6 +21,7 @@ from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.digests import digest_bytes
 from arcaeon_instrument.ledger.entries import Entry, Place, Subject
 from arcaeon_instrument.ledger.subjects import pseudonym
+from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.proof.notary import Notary
 from arcaeon_instrument.store.protocol import Store
 
@@ -68,7 +68,7 @@ def pseudonym_in(store: Store, subject: str) -> str:
 
 def marks_of(subject: str | None, alias: str | None) -> list[bytes]:
     """How an envelope spells its subject."""
-    return [msgspec.json.encode(as_recorded(each)) for each in (subject, alias) if each]
+    return [msgspec.json.encode(storable(each)) for each in (subject, alias) if each]
 
 
 def _find(store: Store, plan: Plan, selection: Selection) -> None:

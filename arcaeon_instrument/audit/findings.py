@@ -36,6 +36,7 @@ class Findings:
     has_open_gap: bool = False  # one of an unknown number of calls
     torn_tails: int = 0
     erasures: int = 0
+    last_erasure: int = 0  # its line
     content: Counter[str] = field(default_factory=Counter)  # envelopes by state, "lost" included
     first_altered: int | None = None
     ends_of_earlier: set[str] = field(default_factory=set)  # calls that began in an earlier generation
@@ -67,7 +68,7 @@ class Findings:
             self.has_open_gap |= row.get("calls") is None
             self.calls_in_gaps += calls if type(calls := row.get("calls")) is int else 0
         elif op == "erased":
-            self.erasures += 1
+            self.erasures, self.last_erasure = self.erasures + 1, line
         elif op == "recovered":
             self._recovered(row, line)
         elif op == "ledger.close" and self.opening:

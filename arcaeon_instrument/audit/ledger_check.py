@@ -110,6 +110,8 @@ class LedgerCheck:
         if findings.content["lost"] and self._strict:
             report.faults.append("content was lost in a crash")
         report.custody = judge_custody(evidence, findings.opening)
+        if report.custody.key_is == "given" and findings.last_erasure > report.custody.signed_through:
+            self._leave("erasure_unsigned")  # anyone could have added that row, to excuse signed content
         for bound in evidence.bounds:
             self._leave(bound)
 

@@ -17,6 +17,7 @@ BOUNDS = {
     "days_missing": "the store has sealed more days than are here",
     "openings_missing": "ledgers/days is incomplete, so some seals could not be held against the ledgers",
     "erasure_unfinished": "an erasure is under way or was interrupted; if so, run the same `erase` again",
+    "erasure_unsigned": "an erasure is not signed by the trusted key yet, so anyone may have made it",
     "journal_unreplayed": "a power cut left its newest rows torn, or only in its journal; `log` mends that",
     "key_changed": "its signing key has changed, and nobody vouches for the new one; give --trust",
     "key_not_in_policy": "the trust policy has no key for it",

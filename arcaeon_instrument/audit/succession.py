@@ -70,5 +70,9 @@ def reconcile(reports: dict[LedgerName, LedgerReport], *, strict: bool) -> None:
             for call in found.ends_of_earlier:
                 if not earlier.findings.unfinished.pop(call, None):  # it began earlier still
                     earlier.findings.ends_of_earlier.add(call)
-            if found.opening.get("reason") in ("damaged", "missing") and earlier.verdict.ok:
-                earlier.leave_unchecked("damage_seen", strict=strict)
+            note_damage_seen(earlier, found.opening, strict=strict)
+
+
+def note_damage_seen(report: LedgerReport, successor: Row, *, strict: bool) -> None:
+    if successor.get("reason") in ("damaged", "missing") and report.verdict.ok:
+        report.leave_unchecked("damage_seen", strict=strict)

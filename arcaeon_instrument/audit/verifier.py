@@ -19,9 +19,11 @@ from arcaeon_instrument.audit.succession import (
     ended_before,
     exists,
     hear_successor,
+    note_damage_seen,
     opening_of,
     reconcile,
 )
+from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.verdict import VerifyResult
@@ -51,6 +53,8 @@ class Verifier:
         if not path.is_dir():
             return [self._required(self._file(path))]
         is_inner = path.resolve().name == "ledgers" and not (path / "ledgers").is_dir()
+        if not (is_inner or (path / "ledgers").is_dir()) and any(path.glob("*.jsonl")):
+            raise InvalidInputError("it is no store; if it is a copy of `ledgers`, give it that name again")
         return self.store(open_store(path.resolve().parent if is_inner else path))
 
     def store(self, store: Store) -> list[LedgerReport]:
@@ -120,7 +124,9 @@ class Verifier:
         if around and source.name:
             evidence.claims += Seals(around[0], strict=self.strict).claims.get(source.name, ())
             hear_successor(evidence, source.name, successor)
-        return self._run(source, evidence, around)
+        report = self._run(source, evidence, around)
+        note_damage_seen(report, successor, strict=self.strict)
+        return report
 
     def _evidence(self, hearing: Hearing, ledger: str, opening: Row) -> Evidence:
         evidence = Evidence(self.trust)

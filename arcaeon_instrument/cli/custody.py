@@ -22,7 +22,7 @@ from arcaeon_instrument.cli.output import (
     warn,
 )
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
-from arcaeon_instrument.ledger.names import LedgerName, checked_namespace
+from arcaeon_instrument.ledger.names import LedgerName, checked_namespace, newest_of_each
 from arcaeon_instrument.proof.checkpoints import Checkpoint, Origin
 from arcaeon_instrument.proof.notary import Notary, newest_record, signer_for
 from arcaeon_instrument.proof.witnesses.choosing import witnesses_named
@@ -143,7 +143,7 @@ def rotate(
     )
     hearing.require_answers()
     seen = list(filter(None, {LedgerName.parse(said.ledger) for said in hearing.statements()}))
-    for ended in {name.namespace: name for name in names}.values():
+    for ended in newest_of_each(names):
         with closing(opened.writer(ended.namespace)) as writer:
             notary = Notary(opened, writer, may_change_key=new_key)
             if (lost := max([ended, *(name for name in seen if name.namespace == ended.namespace)])) > ended:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.audit.finding import find_calls
+from arcaeon_instrument.audit.lookup import find_calls
 from arcaeon_instrument.audit.report import combined
 from arcaeon_instrument.audit.verifier import Verifier
 from arcaeon_instrument.cli.output import counted, say

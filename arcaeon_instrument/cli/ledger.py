@@ -22,6 +22,7 @@ from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger import canonical
 from arcaeon_instrument.ledger.authority import authority
 from arcaeon_instrument.ledger.lines import is_wide_text, without_bom
+from arcaeon_instrument.ledger.names import newest_of_each
 from arcaeon_instrument.ledger.verdict import Head
 from arcaeon_instrument.store import ledger_file
 from arcaeon_instrument.store.opening import open_store
@@ -43,7 +44,7 @@ def head(ledger: Path | None, store: str | None, as_json: bool) -> int:
             heads[str(ledger)] = ledger_file.head_of(snapshot)
     else:
         opened = open_store(store)
-        for name in {name.namespace: name for name in ledgers_of(opened)}.values():
+        for name in newest_of_each(ledgers_of(opened)):
             with opened.snapshot(name) as snapshot:
                 found = ledger_file.head_of(snapshot)
             heads[str(name)] = (

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from arcaeon_instrument.audit.filters import STATUSES, Filter
-from arcaeon_instrument.audit.finding import filter_of
 from arcaeon_instrument.audit.following import follow_calls
+from arcaeon_instrument.audit.lookup import filter_of
 from arcaeon_instrument.audit.records import BRIEF, RecordedCall, RecordedRun
 from arcaeon_instrument.audit.search import searching
 from arcaeon_instrument.audit.times import zone_named

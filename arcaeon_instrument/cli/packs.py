@@ -1,21 +1,19 @@
 """`pack` and `report`."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 
 from arcaeon_instrument.audit.filters import Filter
-from arcaeon_instrument.audit.finding import filter_of
+from arcaeon_instrument.audit.lookup import filter_of
 from arcaeon_instrument.audit.packs.archive import write_pack
 from arcaeon_instrument.audit.packs.completeness import PROVABLE_FILTERS
 from arcaeon_instrument.audit.packs.excerpt import Excerpt
 from arcaeon_instrument.audit.packs.gathering import gather
 from arcaeon_instrument.audit.packs.rendering import page_digest, rendered
+from arcaeon_instrument.cli.files import private_output
 from arcaeon_instrument.cli.filters import filter_options
 from arcaeon_instrument.cli.output import (
     complain_of_breaks,
@@ -28,7 +26,6 @@ from arcaeon_instrument.cli.output import (
 from arcaeon_instrument.errors import DamagedLedgerError
 from arcaeon_instrument.ledger.subjects import opening
 from arcaeon_instrument.proof.trust import Policy
-from arcaeon_instrument.store.files import BINARY, PRIVATE_FILE
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.protocol import Store
 
@@ -54,7 +51,7 @@ def pack(store: str | None, out: Path, complete: bool, trust: Path | None, **fil
         raise DamagedLedgerError(f"no pack was made, since this record is broken: {excerpt.breaks[0]}")
     if complete:
         excerpt.opening = opening(opened.subject_key() or b"", wanted.subject or "").hex()
-    with _replacing(out) as file:
+    with private_output(out) as file:
         write_pack(file, opened, excerpt)
     _say_what(out, excerpt)
 
@@ -67,7 +64,7 @@ def pack(store: str | None, out: Path, complete: bool, trust: Path | None, **fil
 def report(store: str | None, out: Path, trust: Path | None, **filters: Any) -> int:
     """Write one web page of calls, which checks itself and loads nothing."""
     excerpt = _excerpt(open_store(store), filter_of(filters), trust)  # type: ignore[arg-type]
-    with _replacing(out) as file:
+    with private_output(out) as file:
         file.write(rendered(excerpt))
     _say_what(out, excerpt)
     return complain_of_breaks(excerpt.breaks)
@@ -78,20 +75,6 @@ def _excerpt(store: Store, wanted: Filter, trust: Path | None, *, every_ledger: 
     excerpt = gather(store, wanted, every_ledger=every_ledger)
     excerpt.witnesses, excerpt.page = witnesses, page_digest()
     return excerpt
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """It holds private content, and half of one must not pass for the whole."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, PRIVATE_FILE), "wb") as file:
-            yield file
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _say_what(out: Path, excerpt: Excerpt) -> None:

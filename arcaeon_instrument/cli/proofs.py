@@ -17,6 +17,7 @@ from arcaeon_instrument.audit.proof_check import Check, check_proof, read_proof
 from arcaeon_instrument.audit.report import worst
 from arcaeon_instrument.audit.run_check import DayGiven, check_run
 from arcaeon_instrument.audit.run_proofs import RunProof, prove_run
+from arcaeon_instrument.cli.files import private_output
 from arcaeon_instrument.cli.output import (
     exit_code,
     json_option,
@@ -95,7 +96,10 @@ def prove(
             opened, namespace, lambda: prove_run(opened, run_id or "", namespace=namespace, base_url=base_url)
         )
     text = msgspec.json.format(msgspec.json.encode(proof)) + b"\n"
-    if out:
+    if out and content:
+        with private_output(out) as file:
+            file.write(text)
+    elif out:
         out.write_bytes(text)
     else:
         click.echo(text, nl=False)

@@ -1,6 +1,7 @@
 """Namespaces, and the names of their ledgers."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from arcaeon_instrument.errors import InvalidInputError
@@ -39,3 +40,8 @@ class LedgerName(NamedTuple):
 def with_predecessors(names: list[LedgerName]) -> list[LedgerName]:
     """One absent predecessor stands for any number, so that a huge generation in a name costs nothing."""
     return sorted({*names, *(LedgerName(namespace, number - 1) for namespace, number in names if number > 1)})
+
+
+def newest_of_each(names: Iterable[LedgerName]) -> list[LedgerName]:
+    """One for each namespace."""
+    return list({name.namespace: name for name in sorted(names)}.values())

@@ -16,7 +16,7 @@ from arcaeon_instrument.ledger.checkpoint_records import (
     tail_digest,
 )
 from arcaeon_instrument.ledger.entries import Entry
-from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.ledger.names import LedgerName, newest_of_each
 from arcaeon_instrument.proof.checkpoints import Checkpoint, Origin
 from arcaeon_instrument.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument.proof.notes import LOG, BadNote, Signer
@@ -50,7 +50,7 @@ def has_unsigned_rows(store: Store, name: LedgerName) -> bool:
 
 def sign_if_possible(store: Store, names: list[LedgerName]) -> None:
     """For a command that needs rows signed. Without the key, or on a reader's copy, nothing happens."""
-    for name in {name.namespace: name for name in names}.values():
+    for name in newest_of_each(names):
         with suppress(ArcaeonError, OSError):
             if has_unsigned_rows(store, name):
                 store.require_original()

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import msgspec
 
 from arcaeon_instrument.ledger.entries import Status
+from arcaeon_instrument.ledger.texts import error_text
 from arcaeon_instrument.recording.scope import EMPTY, Scope
-from arcaeon_instrument.recording.texts import error_text
 
 Via = Literal["langchain", "otel", "decorator", "proxy", "hook"]
 

@@ -4,7 +4,7 @@ import os
 from typing import Literal, NamedTuple
 
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
-from arcaeon_instrument.recording.texts import storable
+from arcaeon_instrument.ledger.texts import storable
 
 Durability = Literal["disk", "os"]
 OnFailure = Literal["raise", "continue"]

@@ -11,6 +11,7 @@ from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.authority import authority_block
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import UNKNOWN_TOOL, Entry, Subject
+from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument.recording.masking.masker import Masker, texts_in
 from arcaeon_instrument.recording.masking.rules import BUILT_IN, Rules
@@ -19,7 +20,6 @@ from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
 from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.recording.runs import Run
 from arcaeon_instrument.recording.scope import Scope
-from arcaeon_instrument.recording.texts import storable
 from arcaeon_instrument.recording.values import Copier
 
 # Parts of an agent's injected state that the model has seen anyway, or that only name things.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from arcaeon_instrument.ledger.names import checked_namespace
+from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, checked_label
-from arcaeon_instrument.recording.texts import storable
 
 
 class Scope(NamedTuple):

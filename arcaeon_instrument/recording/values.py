@@ -12,9 +12,9 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from itertools import chain, islice
 from typing import Any
 
+from arcaeon_instrument.ledger.texts import error_text, storable, type_name
 from arcaeon_instrument.recording.fields import declared_fields, frame_fields
 from arcaeon_instrument.recording.masking.text import marker
-from arcaeon_instrument.recording.texts import error_text, storable, type_name
 
 MAX_NESTING = 100
 MAX_VALUES = 5_000_000

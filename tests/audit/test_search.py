@@ -158,21 +158,3 @@ def test_following_a_live_ledger(store):
         ("later", 0),
         ("later", 1),
     ]
-
-
-def test_an_argument_that_is_named_like_a_receiver_is_found(store):
-    with Recorder("billing", store=store) as recorder:
-
-        class Desk:
-            @record_tool(recorder=recorder)
-            def upgrade(self, cls): ...
-
-            @classmethod
-            @record_tool(recorder=recorder)
-            def quote(cls, flight): ...
-
-        record_tool(lambda flight, cls: None, recorder=recorder)("LH1", cls="first")
-        Desk().upgrade("first")
-        Desk.quote("LH1")
-    expected = [{"flight": "LH1", "cls": "first"}, {"cls": "first"}, {"flight": "LH1"}]
-    assert [call["arguments"] for call in calls(store)] == expected

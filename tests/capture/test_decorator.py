@@ -15,7 +15,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg, tool
 from pydantic import SecretStr
 
-from arcaeon_instrument import attach, instrument, record_tool
+from arcaeon_instrument import Recorder, attach, instrument, record_tool
 
 
 @record_tool
@@ -263,3 +263,22 @@ def test_a_secret_type_is_masked_where_an_error_quotes_it(store):
     with pytest.raises(ValueError, match="Zq7"):
         record_tool(lambda word: int(word.get_secret_value()))(SecretStr("Zq7hunterX9"))
     assert b"Zq7" not in stored_bytes(store)
+
+
+def test_an_argument_that_is_named_like_a_receiver_is_recorded(store):
+    with Recorder("billing", store=store) as recorder:
+
+        class Desk:
+            @record_tool(recorder=recorder)
+            def upgrade(self, cls): ...
+
+            @classmethod
+            @record_tool(recorder=recorder)
+            def quote(cls, flight): ...
+
+        record_tool(lambda flight, cls: None, recorder=recorder)("LH1", cls="first")
+        record_tool(lambda cls: None, recorder=recorder)("economy")
+        Desk().upgrade("first")
+        Desk.quote("LH1")
+    expected = [{"flight": "LH1", "cls": "first"}, {"cls": "economy"}, {"cls": "first"}, {"flight": "LH1"}]
+    assert [call["arguments"] for call in calls(store)] == expected

@@ -1,12 +1,14 @@
 import json
+import shutil
 import threading
 import time
+from pathlib import Path
 
 import pytest
-from helpers import calls, cli, content_of, reports, stored_bytes, verdict
+from helpers import calls, cli, content_of, ledger_of, reports, rows, stored_bytes, verdict
 from traces import Receiver, joined, made
 
-from arcaeon_instrument import Recorder, SealExporter, context, record_tool
+from arcaeon_instrument import Ledger, Recorder, SealExporter, context, record_tool
 from arcaeon_instrument.audit.erasure import Selection, carry_out, plans_for
 from arcaeon_instrument.audit.report import LedgerReport
 from arcaeon_instrument.ledger.verdict import VerifyResult
@@ -176,3 +178,18 @@ def test_the_inbox_of_a_running_receiver(store):
         receiver.post(made(1, trace=1))
     assert [call["result"] for call in calls(store, subject="y")] == ["kept"]
     assert [call["result"] for call in calls(store, subject=SUBJECT)] == [None, None]
+
+
+def test_with_a_trusted_key_only_a_signed_erasure_passes(store):
+    with Recorder("billing", store=store) as recorder, context(subject="customer-812"):
+        record_tool(lambda: "a result", recorder=recorder)()
+    Path("key.txt").write_text(cli("key").stdout)
+    forged = shutil.copytree(store, "forged")
+    bound = next(row["artefact"] for row in rows(store) if row["op"] == "tool.start")
+    with content_of(forged).open("r+b") as file:
+        file.write(b" " * bound["source_meta"]["content_length"])
+    Ledger(ledger_of(forged)).append({"op": "erased", "digests": [bound["digest"]]})
+    checked = cli("verify", forged, "--trust", "key.txt")
+    assert checked.returncode == 3 and "not signed by the trusted key" in checked.stdout
+    assert cli("erase", "--subject", "customer-812", "--reason", "asked").returncode == 0
+    assert cli("verify", "--trust", "key.txt", "--strict").returncode == 0

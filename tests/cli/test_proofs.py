@@ -92,3 +92,9 @@ def test_a_proof_carries_its_cosignatures(store, witness, namespace):
 
 def test_a_proof_that_is_not_json_is_refused_with_the_place():
     assert "line 1 column" in cli("verify-proof", "-", stdin=b'{"a": 1,}').stderr
+
+
+def test_a_proof_with_content_is_written_for_its_owner_alone(store):
+    record(store)
+    assert cli("prove", "--call", calls(store)[0]["call"], "--content", "--out", "proof.json").returncode == 0
+    assert Path("proof.json").stat().st_mode & 0o777 == 0o600

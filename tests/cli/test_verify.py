@@ -1,9 +1,10 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
-from helpers import DATA, cli, content_of, ledger_of, run_python
+from helpers import DATA, cli, content_of, ledger_of, record, run_python
 
 from arcaeon_instrument import Recorder, record_tool
 from arcaeon_instrument.cli import progress
@@ -112,3 +113,19 @@ def test_long_work_shows_progress_and_short_work_none(monkeypatch, capsys):
 @pytest.mark.parametrize("arguments", [["verify", "--nope"], ["nope"], ["log", "--on", "25/08"], []])
 def test_wrong_usage_is_exit_1(arguments):
     assert cli(*arguments).returncode == 1
+
+
+def test_a_renamed_copy_of_the_ledgers_is_told_what_to_do(store):
+    record(store)
+    assert (
+        "give it that name again" in cli("verify", shutil.copytree(store / "ledgers", "handed-over")).stdout
+    )
+    assert cli("verify", shutil.move("handed-over", "ledgers")).returncode == 0
+
+
+def test_one_file_that_a_writer_found_gone_is_not_verified_in_full(store):
+    record(store)
+    ledger_of(store).rename("away")
+    record(store)
+    Path("away").rename(ledger_of(store))
+    assert [cli("verify", path).returncode for path in (store, ledger_of(store))] == [3, 3]

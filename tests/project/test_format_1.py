@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from helpers import DATA, calls, cli, record, reports
+from helpers import DATA, PROJECT, calls, cli, record, reports
 from witnesses import WitnessProcess
 
-from arcaeon_instrument import WitnessStore
+from arcaeon_instrument import WitnessStore, verify_file
 from arcaeon_instrument.proof.trust import Policy
 
 
@@ -56,3 +56,11 @@ def test_its_day_is_still_anchored_and_sealing_carries_on(store):
     assert "PASS anchored by the timestamp authority" in said and "pending" in said and "FAIL" not in said
     assert list(json.loads(cli("seal", "--json").stdout)["written_off"].values()) == ["killed"]
     assert reports(store)[-1].verdict.ok is True
+
+
+def test_the_specifications_example_verifies():
+    example = (
+        (PROJECT / "docs" / "format.md").read_text("utf-8").partition("```jsonl\n")[2].partition("```")[0]
+    )
+    Path("example.jsonl").write_text(example, "utf-8")
+    assert verify_file("example.jsonl", strict=True).ok

@@ -46,7 +46,8 @@ class Parameters:
         self._positional = [each.name for each in declared if each.kind in _POSITIONAL]
         self._rest = next((each.name for each in declared if each.kind is each.VAR_POSITIONAL), "args")
         self._injected = {each.name for each in self._declared if _is_injected(each.annotation)}
-        if not is_bound and declared and declared[0].name in ("self", "cls"):
+        is_in_a_class = getattr(function, "__qualname__", "").split(".")[-2:-1] not in ([], ["<locals>"])
+        if is_in_a_class and not is_bound and declared and declared[0].name in ("self", "cls"):
             self._injected.add(declared[0].name)  # a method, under a decorator that does its own binding
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

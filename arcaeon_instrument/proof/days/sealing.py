@@ -12,6 +12,7 @@ import msgspec
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.entries import Entry
+from arcaeon_instrument.ledger.names import newest_of_each
 from arcaeon_instrument.ledger.runs import Ending, RunSoFar, seconds
 from arcaeon_instrument.proof.checkpoints import Checkpoint
 from arcaeon_instrument.proof.days.day_file import Day, Leaf, Opening, day_after, days_on
@@ -70,7 +71,7 @@ def seal(store: Store, abandon: Collection[str] = ()) -> Sealed:
 
 def _gather(store: Store, gathered: Gathered) -> tuple[list[Checkpoint], set[str]]:
     """Only signed rows are sealed, so each namespace is signed first. Also gives those with unread rows."""
-    for name in {name.namespace: name for name in store.ledgers()}.values():
+    for name in newest_of_each(store.ledgers()):
         if has_unsigned_rows(store, name):
             with closing(store.writer(name.namespace)) as writer:
                 Notary(store, writer).checkpoint()

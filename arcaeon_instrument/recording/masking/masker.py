@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import quote
 
+from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.recording.masking.assignments import find_assignments
 from arcaeon_instrument.recording.masking.cards import find_cards
 from arcaeon_instrument.recording.masking.keys import find_keys
@@ -16,7 +17,6 @@ from arcaeon_instrument.recording.masking.shapes import find_shapes
 from arcaeon_instrument.recording.masking.structures import Rewriter, changes_its_neighbours
 from arcaeon_instrument.recording.masking.tables import find_cells, headings
 from arcaeon_instrument.recording.masking.text import Found, marker, masked
-from arcaeon_instrument.recording.texts import storable
 from arcaeon_instrument.recording.values import Copier
 
 _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance

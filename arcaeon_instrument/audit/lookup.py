@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from datetime import tzinfo
 from typing import TypedDict, TypeVar, Unpack
 
-from arcaeon_instrument.audit.envelopes import as_recorded
 from arcaeon_instrument.audit.filters import STATUSES, Filter, window
 from arcaeon_instrument.audit.records import RecordedCall, RecordedRun
 from arcaeon_instrument.audit.search import Search, searching
 from arcaeon_instrument.audit.times import When
 from arcaeon_instrument.errors import DamagedLedgerError, InvalidInputError
+from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.store.opening import open_store
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def filter_of(filters: Filters) -> Filter:
         raise InvalidInputError(f"there is no filter {min(unknown)!r}")
     times = window(filters.get("on"), filters.get("since"), filters.get("until"), filters.get("tz"))
     texts = {
-        name: as_recorded(str(value))
+        name: storable(str(value))
         for name, value in filters.items()
         if value is not None and name not in ("on", "since", "until", "tz")
     }
