@@ -2,6 +2,7 @@ import pytest
 
 from arcaeon_instrument import instrument
 from arcaeon_instrument.capture import live_spans, tallies
+from arcaeon_instrument.capture.claims import claims
 from arcaeon_instrument.capture.langchain import chains, running
 from arcaeon_instrument.capture.otel.live import nodes
 from arcaeon_instrument.recording.execution import by_span
@@ -13,7 +14,8 @@ def instrumented(store):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_behind():
+def nothing_is_left_behind(monkeypatch):
+    monkeypatch.setattr(claims, "decorated", set())  # or another test's function could share a span's name
     yield
     tables = (chains.chains, running._running, by_span, tallies._expecting, live_spans.live_spans, nodes)
     left = [dict(table) for table in tables]

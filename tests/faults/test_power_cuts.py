@@ -12,6 +12,7 @@ from helpers import checkpoints_of, cli, ledger_of, record, rows, stored_bytes, 
 
 from arcaeon_instrument import Ledger, RecordingError, context
 from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
+from arcaeon_instrument.proof.notary import sign_if_possible
 from arcaeon_instrument.store.opening import open_store
 
 
@@ -30,11 +31,14 @@ def test_no_acknowledged_call_is_lost(power, scale, seed):
         if rng.random() < scale(0.06, 1):
             cuts.append((power.cut(f"cut-{len(cuts)}", rng), list(effects)))
 
+    def sign_elsewhere():
+        sign_if_possible(other := open_store(power.root / "store"), other.ledgers())
+
     power.before_sync = sometimes_cut
     for _ in range(scale(10, 40)):
         agent = rng.choice(agents)
         agent.act(rng.choice([1, 2, 25]), padding=rng.choice([0, 0, 3000]))
-        rng.choice([agent.recorder.flush, agent.recorder.close, agent.act, agent.act])()
+        rng.choice([agent.recorder.flush, agent.recorder.close, agent.act, agent.act, sign_elsewhere])()
     power.before_sync = lambda: None
     for agent in agents:
         agent.recorder.close()
