@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import time
@@ -162,3 +163,27 @@ def test_a_finished_trace_is_remembered_for_a_quarter_of_an_hour(store, recorder
     assert kept() == 1
     wait(intake, 11)
     assert (kept(), len(calls(store)), len(run_records(store))) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("apart_ms", [5, 5000])
+@pytest.mark.parametrize("way", ["together", "in turn", "much later", "with no roots"])
+def test_a_program_that_repeats_its_ids_has_each_run_recorded_once(store, recorder, wait, way, apart_ms):
+    def execution(number):
+        documents = copy.deepcopy([tool(3, gen_ai__tool__call__result=f"result {number}"), MODEL, ROOT])
+        for document, (start, end) in zip(documents, [(2, 3), (1, 2), (0, 4)], strict=True):
+            span = document["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
+            for key, ms in (("startTimeUnixNano", start), ("endTimeUnixNano", end)):
+                span[key] = str(1_790_000_000 * 10**9 + (number * apart_ms + ms) * 10**6)
+        return documents[:1] if way == "with no roots" else documents
+
+    intake = Intake(recorder)
+    for _ in range(2):
+        if way == "together":
+            send(intake, *execution(2), *execution(0), *execution(1))
+        for number in range(0 if way == "together" else 3):
+            send(intake, *execution(number))
+            wait(intake, 1000 if way == "much later" else 0)
+        wait(intake, 61)
+        assert sorted(call["result"] for call in calls(store)) == ["result 0", "result 1", "result 2"]
+        if way != "with no roots":
+            assert [(each["tokens"], each["tool_calls"]) for each in run_records(store)] == [(10, 1)] * 3

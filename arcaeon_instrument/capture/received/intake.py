@@ -8,6 +8,7 @@ from itertools import islice
 
 import msgspec
 
+from arcaeon_instrument.capture.received.repeats import executions_in
 from arcaeon_instrument.capture.received.sender import Sender, masked_note
 from arcaeon_instrument.capture.received.trace import ROOT_SECONDS, Trace, is_spent
 from arcaeon_instrument.capture.spans.notes import Note, Span
@@ -92,10 +93,27 @@ class Intake:
             if arrivals[parcel.trace] or not is_spent(notes, parcel.due, now):
                 kept[parcel.trace] += notes
         # The newest copy of a span counts, since an older one may have given up its content.
-        whole = ((name, kept[name] + notes) for name, notes in arrivals.items())
-        traces = [Trace(name, notes, now, is_final=is_final) for name, notes in whole if notes]
+        executions = {
+            name: executions_in(whole) for name, notes in arrivals.items() if (whole := kept[name] + notes)
+        }
+        for name, (*earlier, _) in executions.items():
+            for notes in earlier:
+                self._record(inbox, [Trace(name, notes, now, is_final=True)])
+        traces = [Trace(name, each[-1], now, is_final=is_final) for name, each in executions.items()]
+        self._record(inbox, traces)
+        inbox.add(
+            [
+                _parcel(trace.name, [node.note for node in trace.nodes], trace.due, is_rooted=trace.is_rooted)
+                for trace in traces
+                if not trace.is_over
+            ]
+        )
+
+    def _record(self, inbox: Inbox, traces: list[Trace]) -> None:
         namespaces = {namespace for trace in traces for namespace in trace.namespaces}
         receipts = inbox.receipts(namespaces, [each for trace in traces for each in trace.ids])
+        if renamed := [trace for trace in traces if trace.avoid_taken_ids(receipts)]:
+            receipts |= inbox.receipts(namespaces, [each for trace in renamed for each in trace.ids])
         written = self._write(each for trace in traces for each in trace.starts(self.recorder, receipts))
         if ending := [(trace, runs) for trace in traces if (runs := trace.runs_to_end(receipts))]:
             if written:
@@ -105,13 +123,6 @@ class Intake:
                 for trace, runs in ending
                 for run in runs
             )
-        inbox.add(
-            [
-                _parcel(trace.name, [node.note for node in trace.nodes], trace.due, is_rooted=trace.is_rooted)
-                for trace in traces
-                if not trace.is_over
-            ]
-        )
         for trace in traces:
             trace.release()
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 
 from arcaeon_instrument.capture.received.entries import ReceivedRun, call_entries
+from arcaeon_instrument.capture.received.repeats import is_of_another
 from arcaeon_instrument.capture.spans.notes import CALLS, MCP, Note
 from arcaeon_instrument.capture.spans.tree import Node, SpanCall, call_of, in_tree_order, tally
 from arcaeon_instrument.ledger.entries import Entry
@@ -78,6 +79,16 @@ class Trace:
         """Whether it can be forgotten."""
         return self._is_expired or self.due <= self.now
 
+    def avoid_taken_ids(self, receipts: Receipts) -> bool:
+        """True if any had to change, since another execution has them."""
+        calls = [
+            call for call, own in self._calls.items() if is_of_another(receipts.get(own), call.first.note)
+        ]
+        agents = [node for node, own in self._agents.items() if is_of_another(receipts.get(own), node.note)]
+        self._calls.update((call, self._own_id(call.first.note)) for call in calls)
+        self._agents.update((node, self._own_id(node.note)) for node in agents)
+        return bool(calls or agents)
+
     def starts(self, recorder: Recorder, receipts: Receipts) -> Iterator[tuple[str, list[Entry]]]:
         """By namespace: the rows of the calls that need wait no longer, after the starts of their runs."""
         for inner_id, call in self._inner_ids.items():
@@ -132,7 +143,10 @@ class Trace:
         for node in self.nodes:
             node.call = node.silent = None
 
-    def _id(self, span_id: int) -> str:
+    def _own_id(self, note: Note) -> str:
+        return self._id(f"{note.span_id} {note.start_ns // 1000}")
+
+    def _id(self, span_id: int | str) -> str:
         return blake2b(f"{self._seed}{span_id}".encode(), digest_size=16).hexdigest()
 
     def _call_id(self, note: Note) -> str:
