@@ -42,8 +42,9 @@ class _Claims:
                 self._take(oldest, self._started_under[oldest][0])
             self._started_under.move_to_end((span_id, execution.tool))
 
-    def describes(self, span_id: int, tool: str, execution: Execution) -> Execution:
+    def describes(self, span_id: int, tool: str, start_ns: int | None, execution: Execution) -> Execution:
         with self._lock:
+            execution.span_ns = max(execution.span_ns, start_ns or 0)
             execution.span_id = execution.span_id or span_id
             self._described[span_id, tool] = execution
             if len(self._described) > MOST_CLAIMS:
@@ -57,7 +58,7 @@ class _Claims:
                 return found
             for execution in self._started_under.get((span_id, tool), ()):
                 if not (execution.span_id or _was_over_by(start_ns, execution)):
-                    return self.describes(span_id, tool, self._take((span_id, tool), execution))
+                    return self.describes(span_id, tool, start_ns, self._take((span_id, tool), execution))
         return None
 
     def around(self, span_id: int, tool: str, parent_id: int, start_ns: int, end_ns: int) -> Execution | None:
@@ -66,7 +67,7 @@ class _Claims:
             for execution in reversed(self._started_under.get((parent_id, tool), ())):
                 encloses = execution.began_ns <= start_ns and end_ns <= (execution.ended_ns or end_ns)
                 if encloses and not execution.span_id:
-                    return self.describes(span_id, tool, self._take((parent_id, tool), execution))
+                    return self.describes(span_id, tool, start_ns, self._take((parent_id, tool), execution))
         return None
 
     def _take(self, key: _Key, execution: Execution) -> Execution:
@@ -80,7 +81,7 @@ class _Claims:
 
 def _was_over_by(start_ns: int, execution: Execution) -> bool:
     """Then the span only shares its id, as spans do in a program that seeds `random` again."""
-    return 0 < execution.ended_ns < start_ns
+    return 0 < execution.ended_ns < start_ns and execution.span_ns < start_ns
 
 
 claims = _Claims()

@@ -26,7 +26,7 @@ class Record(Protocol):
 class Execution:
     __slots__ = (
         *("arguments", "attachments", "began_ns", "ended_ns", "id", "observers", "owner", "parent"),
-        *("parent_id", "records", "run", "scope", "sources", "span_id", "target", "tool", "via"),
+        *("parent_id", "records", "run", "scope", "sources", "span_id", "span_ns", "target", "tool", "via"),
     )
 
     def __init__(self, tool: str, via: Via, parent: "Execution | None") -> None:
@@ -48,6 +48,7 @@ class Execution:
         self.arguments: Any = None
         self.run: Any = None
         self.span_id = 0  # the span that describes it
+        self.span_ns = 0  # the latest start of such a span, by its own clock
 
     def end(self, outcome: Outcome) -> None:
         if not self.ended_ns:

@@ -33,14 +33,19 @@ def declared_fields(value: Any) -> list[tuple[str, Any]] | None:
 
 def frame_fields(value: Any, most_cells: int) -> dict[str, Any] | None:
     """A data frame in full, since its `repr` leaves rows out. One that is too large keeps its first rows."""
-    library = _library_class(type(value))
-    if library not in ("pandas.DataFrame", "polars.DataFrame"):
+    library, _, name = _library_class(type(value)).partition(".")
+    if library not in ("pandas", "polars") or name not in ("DataFrame", "Series"):
         return None
-    rows, width = value.shape
-    kept = value.head(most_cells // (width + 2))
-    is_pandas = library.startswith("pandas")
-    fields = kept.to_dict("split") if is_pandas else {"columns": kept.columns, "data": kept.rows()}
-    return {**fields, "rows_not_recorded": rows - len(kept)} if len(kept) < rows else dict(fields)
+    frame = value.to_frame() if name == "Series" else value
+    kept = frame.head(most_cells // (frame.shape[1] + 2))
+    if library == "polars":
+        fields = {"columns": kept.columns, "data": kept.rows()}
+    else:
+        if any(level is not None for level in kept.index.names):  # as a column, it is masked by its name
+            kept = kept.reset_index(allow_duplicates=True)
+        rows = list(kept.itertuples(index=False, name=None))
+        fields = {"index": kept.index.tolist(), "columns": kept.columns.tolist(), "data": rows}
+    return {**fields, "rows_not_recorded": len(frame) - len(kept)} if len(kept) < len(frame) else fields
 
 
 def _library_class(kind: type) -> str:

@@ -20,7 +20,14 @@ from arcaeon_instrument.ledger.lines import (
     without_bom,
 )
 from arcaeon_instrument.store import locks
-from arcaeon_instrument.store.files import AppendFile, lines_backward, read_at, read_range
+from arcaeon_instrument.store.files import (
+    AppendFile,
+    lines_backward,
+    read_at,
+    read_range,
+    sync_file,
+    write_all,
+)
 
 
 class NotUTF8(LedgerWriteError):
@@ -76,10 +83,17 @@ class ChainFile:
 
     def set_aside_from(self, row_start: int, size: int) -> None:
         """Treat all from there on as a torn tail. Whole calls may be in it, which makes it a gap too."""
-        fd, self.file.size = self.file.fd, size
-        chain = self._last_chain(lines_backward(fd, row_start))
+        fd = self.file.fd
         gap = {"op": "gap", "calls": None, "since": None, "until": clock.now(), "reason": "rows_torn"}
-        self._set_aside(b"".join(read_range(fd, row_start, size)), chain, gap)
+        chain = self._last_chain(lines_backward(fd, row_start))
+        lines, chain = self._kept_aside(b"".join(read_range(fd, row_start, size)), chain, gap)
+        # Over the old rows, and only then cut: a crash in between must not leave a sound, shorter ledger.
+        with self.file.path.open("r+b", buffering=0) as file:
+            file.seek(row_start)
+            write_all(file.fileno(), lines.ljust(size - row_start, b"\0"))
+            sync_file(file.fileno())
+        self.file.resize(row_start + len(lines))
+        self.tip = (self.file.size, chain)
 
     def close(self) -> None:
         fd, self.lock_fd = self.lock_fd, -1
@@ -105,7 +119,9 @@ class ChainFile:
         whole = lines if torn else concatenate([fragment], lines)
         chain = self._last_chain(whole)
         if torn:
-            self._set_aside(bare, chain)
+            naming, chain = self._kept_aside(bare, chain)
+            self.file.resize(size - len(bare))
+            self.append(naming, chain)
         elif bare:
             self.append(b"\n", chain)
         else:
@@ -123,7 +139,8 @@ class ChainFile:
                 raise NotUTF8(self.file.path)
         return GENESIS
 
-    def _set_aside(self, fragment: bytes, chain: str, *more: Row) -> None:
+    def _kept_aside(self, fragment: bytes, chain: str, *more: Row) -> tuple[bytes, str]:
+        """Gives the rows that take its place, and their chain."""
         digest = sha256(fragment).hexdigest()
         named = {"digest": f"{RAW_BYTES}:{digest}", "length": len(fragment)}
         lines = b""
@@ -131,8 +148,7 @@ class ChainFile:
             line, chain = seal(chain, canonical.plain_body({**row, "ts": clock.now()}))
             lines += line
         self._keep_torn(digest, fragment)
-        self.file.resize(self.file.size - len(fragment))
-        self.append(lines, chain)
+        return lines, chain
 
 
 def rows_backward(fd: int, size: int, start: int = 0) -> Iterator[Row]:

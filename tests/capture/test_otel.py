@@ -1,5 +1,6 @@
 import asyncio
 import signal
+import time
 from itertools import count
 
 import pytest
@@ -261,3 +262,11 @@ def test_spans_that_repeat_their_ids_are_new_calls(store, recorder, through):
     assert len({call["run"] for call in calls(store)} - {None}) == (
         3 if through is LedgerSpanProcessor else 0
     )
+
+
+@every_pipeline
+def test_a_span_from_a_clock_that_runs_ahead_is_one_call(store, provider):
+    ahead = time.time_ns() + 10**10
+    provider.get_tracer("test").start_span("execute_tool lookup", start_time=ahead).end(ahead + 1000)
+    provider.force_flush()
+    assert outline(store) == [("lookup", "ok")]

@@ -88,6 +88,23 @@ def test_unsynced_rows_with_a_hole_are_set_aside(store):
     assert cli("verify", "--store", "restarted", "--require", "complete").returncode == 1
 
 
+def test_a_failure_while_a_hole_is_mended_never_hides_the_loss(store, monkeypatch):
+    with_a_hole(store, signed=False)
+    for at in itertools.count(1):
+        agent = Agent(copy := shutil.copytree("restarted", f"try-{at}"))
+        with (
+            suppress(RecordingError),
+            Failing(monkeypatch, at, names=["write", "ftruncate", "fdatasync"]) as fault,
+        ):
+            agent.act()
+        agent.recorder.close()
+        record(copy)
+        assert verdict(copy).ok is False or any(row["op"] == "gap" for row in rows(copy)), fault.failed
+        if not fault.failed:
+            break
+    assert at > 4
+
+
 def test_a_hole_before_the_closing_row_undoes_the_rotation(store):
     (agent := Agent(store, durability="os")).act()
     agent.recorder.flush()

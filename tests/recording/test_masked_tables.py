@@ -123,6 +123,11 @@ def test_a_column_of_secrets_is_masked_and_the_others_stay(table, name, at):
         "| Field | Type |\n|-|-|\n| password | varchar(255) |\n| api_key | Your key |\n",
         "Field      Type          Null\npassword   varchar(255)  NO\ncreated2   datetime      NO\n",
         "    password\n    = read(file2)\n",
+        "#define DEPTH_PASS   0x0B96\n",
+        "    :return: (username,password)\n    :rtype: (str,str)\n",
+        "pass\ntime.sleep(0.1)\n",
+        "test,pass,fail\nlogin,1200,3",
+        "user,method,result\nalice,password,success\nbob,passkey,failure\n",
         [["user", "Reset my password"], ["assistant", "Done, at 10:15."]],
         {"columns": ["id", "primary_key"], "rows": [[1, "abc123"]]},
     ],
@@ -162,6 +167,13 @@ def test_a_column_is_masked_beside_what_else_is(value, shown):
         "-[ RECORD 1 ]---\nid       | 1\npassword | {}\nhost     | db1234\n",
         "Key         Value\n---         -----\npassword    {}\nhost        db1234\n",
         "password\n{}\n",
+        "sqlite> select user,password from u;\nuser,password\nal,{}",
+        "id,qty,n\n1,2,3\nid,name,password\n1,al,{}",
+        "user,password\nal,{0}\n\ndb_password,name\n{0},bo",
+        "user,count(*),cost ($),password\nal,1,2,{}",
+        "id, name, password\n1, al, {}",
+        'INSERT INTO u (a,password) VALUES ("a","{}")',
+        "COPY u (password) FROM stdin;\n{}\n\\.\nCOMMIT;\n",
         "  password  \n------------\n {}\n(1 row)\n",
         "┌─┬─┐\n│ id │ password │\n│ int32 │ varchar │\n├─┼─┤\n│  1 │ {} │\n└─┴─┘\n",
         "┌─┬─┐\n│ id ┆ password │\n│ --- ┆ --- │\n│ i64 ┆ str │\n╞═╪═╡\n│ 1 ┆ {} │\n└─┴─┘\n",
@@ -177,3 +189,30 @@ def test_a_data_frame_is_kept_whole_or_says_how_much_is_not():
     assert kept(frame)["data"] == [[n, "2026-08-25T00:00:00"] for n in range(100)]
     some = Copier(bytes, most_values=201).copy(frame)
     assert (len(some["data"]), some["rows_not_recorded"]) == (25, 75)
+
+
+USERS = pandas.DataFrame({"user": ["annabel"], "password": ["letmein"]})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "frame",
+    [
+        USERS.set_axis(["2024", "Password (plain)"], axis=1),
+        USERS.set_axis([0, "Reset token"], axis=1),
+        USERS.set_axis(pandas.MultiIndex.from_tuples([("a", "user"), ("a", "password")]), axis=1),
+        USERS.assign(password=[b"letmein"]),
+        USERS.set_index("password"),
+        USERS.set_index("user").T,
+        USERS.set_index("user").password,
+        pandas.concat([USERS, USERS], axis=1),
+    ],
+)
+def test_a_data_frame_of_any_shape_is_masked_by_its_labels(frame):
+    shown = json.dumps(kept(frame))
+    assert "letmein" not in shown and "annabel" in shown
+
+
+def test_a_header_that_could_be_a_pair_still_masks_what_looks_like_a_secret():
+    assert kept([["customer", "password"], ["al", SECRET]])[1] == ["al", "[masked:password]"]
+    assert SECRET not in kept(f"password,sha256\n{SECRET},x")

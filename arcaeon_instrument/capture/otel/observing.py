@@ -11,12 +11,12 @@ from arcaeon_instrument.recording.recorder import Recorder
 def claimed_by_span(request: Request, nearby: Execution | None) -> Execution | None:
     """`nearby`, if this span is the first to describe it."""
     if nearby and nearby.tool == request.tool and not nearby.span_id:
-        return claims.describes(request.span_id, request.tool, nearby)
+        return claims.describes(request.span_id, request.tool, request.at_ns, nearby)
     return None
 
 
 def new_execution(request: Request, parent: Execution | None) -> Execution:
-    return claims.describes(request.span_id, request.tool, start_execution(request, parent))
+    return claims.describes(request.span_id, request.tool, request.at_ns, start_execution(request, parent))
 
 
 def record_finished(

@@ -89,7 +89,9 @@ class LedgerSpanProcessor(SpanProcessor):
         call, note = call_of(node), node.note
         if call.first is not node:
             if call.execution:
-                by_span[note.span_id] = claims.describes(note.span_id, note.name, call.execution)
+                by_span[note.span_id] = claims.describes(
+                    note.span_id, note.name, note.start_ns, call.execution
+                )
             return
         node.join_run()
         request, inside = _request(call), _inside(node)
@@ -129,7 +131,7 @@ class LedgerSpanProcessor(SpanProcessor):
                 if not (may_be_inner and note.role in MCP):  # only that one has no values of its own
                     self._end_call(call)
             elif call.execution:
-                claims.describes(span_id, note.name, call.execution)
+                claims.describes(span_id, note.name, note.start_ns, call.execution)
         node.end_run()
         node.call = node.waiting = None  # its values can go, though its children may outlive it
 
@@ -156,7 +158,7 @@ class LedgerSpanProcessor(SpanProcessor):
         )
         call.execution = execution = record_finished(self.recorder, request, call.outcome(), seen, inside)
         for each in call.nodes:
-            claims.describes(each.note.span_id, each.note.name, execution)
+            claims.describes(each.note.span_id, each.note.name, each.note.start_ns, execution)
 
 
 def _is_ending_now() -> bool:

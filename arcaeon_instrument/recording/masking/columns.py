@@ -25,6 +25,8 @@ _TITLE = re.compile(
     r"(?i)(?!.*\b(?:a|the|my|your|our|forgot|reset|change|lost|wrong) )\w[\w.-]*(?: [\w.-]+){0,2}"
 )
 _ID = re.compile(r"[A-Z#]{0,4}-?[0-9]+")
+_RANDOM = re.compile(r"(?=[^0-9]*+[0-9])(?=[^A-Za-z]*+[A-Za-z])(?!\S*\w[(\[])\S{6,}(?<![,;:])(?<!_t)")
+_VERDICTS = frozenset({"fail", "failed", "skip", "error"})
 _WHOSE = re.compile(r"(?i)(?:user|login|e?-?mail|account|host|service|app|id)(?:[ _]?(?:name|id))?|name")
 
 
@@ -32,26 +34,36 @@ def secret_columns(names: Sequence[str], rule_for: RuleFor) -> dict[int, NameRul
     """By position. A row that starts with an id is data, whatever its other cells say."""
     if _ID.fullmatch(next(filter(None, names), "")):
         return {}
-    return {n: rule for n, name in enumerate(names) if (rule := rule_for(name)) and _TITLE.fullmatch(name)}
+    is_a_tally = not _VERDICTS.isdisjoint(map(str.lower, names))
+    titles = ((n, name) for n, name in enumerate(names) if not (is_a_tally and name.lower() == "pass"))
+    return {n: rule for n, name in titles if (rule := rule_for(name)) and _TITLE.fullmatch(name)}
 
 
-def column_names(header: Any, rule_for: RuleFor) -> list[str] | None:
-    """If this is a list of names, or of columns that have names, and one of them is a secret's."""
-    if type(header) is not list:
-        return None
-    names = list(map(_name_of, header))
-    are_names = all(type(name) is str and len(name) < 64 for name in names)
-    return names if are_names and secret_columns(names, rule_for) else None
+def declared_columns(labels: Any, rule_for: RuleFor) -> dict[int, str]:
+    """By position, the secrets' names in a list of labels, of columns that have names, or of their levels."""
+    if type(labels) is not list:
+        return {}
+    parts = (
+        [each.get("name")] if type(each) is dict else each if type(each) is list else [each]
+        for each in labels
+    )
+    return {
+        n: name for n, names in enumerate(parts) for name in names if type(name) is str and rule_for(name)
+    }
 
 
-def header_row(row: list[Any], rule_for: RuleFor) -> list[str] | None:
+def header_row(row: list[Any], rule_for: RuleFor) -> dict[int, str]:
+    """The same, for a first row that may as well be data."""
+    if set(map(type, row)) != {str}:
+        return {}
+    return {n: row[n] for n in secret_columns(row, rule_for) if n or len(row) > 2}
+
+
+def may_be_a_pair(header: list[str]) -> bool:
     """Rows of two are mostly names with their values, unless the first column says whose a secret is."""
-    names = column_names(row, rule_for) if set(map(type, row)) == {str} else None
-    is_a_pair = names and len(names) == 2 and not _WHOSE.fullmatch(names[0])
-    return None if is_a_pair else names
+    return len(header) == 2 and not _WHOSE.fullmatch(header[0])
 
 
-def _name_of(column: Any) -> Any:
-    if type(column) is dict:
-        return column.get("name")
-    return column[0] if type(column) is list and column else column  # as a cursor's `description` has it
+def looks_random(value: str) -> bool:
+    """For a place that may not be a secret's at all. Code has such words too, so its signs count against."""
+    return bool(_RANDOM.fullmatch(value))

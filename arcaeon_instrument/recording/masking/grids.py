@@ -1,6 +1,7 @@
 """The rows and cells of a table in text: CSV, Markdown, or what a SQL client draws."""
 
 import re
+from bisect import bisect_left
 from functools import cache
 
 Span = tuple[int, int]
@@ -46,7 +47,9 @@ def has_a_row_above(text: bytes, start: int, delimiter: bytes) -> bool:
     return is_as_wide and not is_prose(above, delimiter)
 
 
-def body_at(text: bytes, at: int, delimiter: bytes, width: int) -> tuple[list[list[Span]], int]:
+def body_at(
+    text: bytes, at: int, delimiter: bytes, width: int, headings: list[int]
+) -> tuple[list[list[Span]], int]:
     """Its rows, and where they end. After a blank or a note, only a row of the full width carries it on."""
     rows, end, odd = [], at, 0
     while at < len(text) and odd <= _MOST_ODD_ROWS:
@@ -56,7 +59,7 @@ def body_at(text: bytes, at: int, delimiter: bytes, width: int) -> tuple[list[li
             at = end = ruler.end()
             continue
         cells, after = row_at(text, at, delimiter)
-        if odd and RULER.match(text, after):
+        if odd and (RULER.match(text, after) or bisect_left(headings, at) < bisect_left(headings, after)):
             break
         if len(cells) < 2 or (odd and (len(cells) != width or is_prose(text[at:after], delimiter))):
             odd += 1

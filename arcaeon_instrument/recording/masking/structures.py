@@ -4,7 +4,14 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, Protocol, TypeVar
 
-from arcaeon_instrument.recording.masking.columns import COLUMN_KEYS, RuleFor, column_names, header_row
+from arcaeon_instrument.recording.masking.columns import (
+    COLUMN_KEYS,
+    RuleFor,
+    declared_columns,
+    header_row,
+    looks_random,
+    may_be_a_pair,
+)
 from arcaeon_instrument.recording.masking.names import NameRule, labels_an_identifier
 from arcaeon_instrument.recording.masking.text import marker
 from arcaeon_instrument.recording.values import CARD_SIZED, distinct
@@ -117,33 +124,35 @@ class Rewriter:
                 name = next((each for each in labels if type(each) is str and self._rule_for(each)), key)
             cleaned[distinct(self._cleaned.get(key, key), cleaned)] = self._named(name, value)
         for key in members.keys() & COLUMN_KEYS:
-            if names := column_names(members[key], self._rule_for):
-                cleaned |= {each: self._rows(names, value) for each, value in cleaned.items() if each != key}
+            if columns := declared_columns(members[key], self._rule_for):
+                for each in cleaned.keys() - {key, "index"}:
+                    cleaned[each] = self._rows(columns, len(members[key]), cleaned[each])
+        if "columns" in members and type(rows := cleaned.get("data")) is list:  # a data frame on its side
+            for n, name in declared_columns(members.get("index"), self._rule_for).items():
+                rows[n : n + 1] = [self._named(name, row) for row in rows[n : n + 1]]
         return cleaned
 
-    def _rows(self, names: list[str], rows: Any) -> Any:
-        """With only the columns of secrets masked."""
+    def _rows(self, columns: dict[int, str], width: int, rows: Any, *, is_sure: bool = True) -> Any:
+        """With only these columns masked."""
+
+        def masked(row: list[Any]) -> list[Any]:
+            secret = (n for n in columns if is_sure or looks_random(str(row[n])))
+            changed = {n: self._named(columns[n], row[n]) for n in secret}
+            return [changed.get(n, cell) for n, cell in enumerate(row)]
+
         if type(rows) is not list:
             return rows
-        secret = [name if self._rule_for(name) else None for name in names]
-        return [
-            [
-                self._named(name, cell) if name and type(cell) in (str, int) else cell
-                for name, cell in zip(secret, row, strict=True)
-            ]
-            if type(row) is list and len(row) == len(names)
-            else row
-            for row in rows
-        ]
+        return [masked(row) if type(row) is list and len(row) == width else row for row in rows]
 
     def _items(self, items: list[Any], label: str) -> list[Any]:
         if not items:
             return items
-        cleaned = self._each_item(items, label)
-        if type(items[0]) is list and (names := header_row(items[0], self._rule_for)):
-            cleaned[1:] = self._rows(names, cleaned[1:])
-        if len(items) == 2 and (names := column_names(items[0], self._rule_for)):  # the columns, and the rows
-            cleaned[1] = self._rows(names, cleaned[1])
+        cleaned, first = self._each_item(items, label), items[0]
+        if type(first) is list:
+            if columns := header_row(first, self._rule_for):
+                cleaned[1:] = self._rows(columns, len(first), cleaned[1:], is_sure=not may_be_a_pair(first))
+            if len(items) == 2 and (columns := declared_columns(first, self._rule_for)):  # labels, and rows
+                cleaned[1] = self._rows(columns, len(first), cleaned[1])
         return cleaned
 
     def _each_item(self, items: list[Any], label: str) -> list[Any]:

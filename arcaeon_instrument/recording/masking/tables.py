@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 
 from arcaeon_instrument.recording.masking import grids
 from arcaeon_instrument.recording.masking.assignments import is_secret
-from arcaeon_instrument.recording.masking.columns import RuleFor, secret_columns
+from arcaeon_instrument.recording.masking.columns import RuleFor, looks_random, secret_columns
 from arcaeon_instrument.recording.masking.grids import LONGEST_HEADER, PADDING, Span
 from arcaeon_instrument.recording.masking.marks import matches_at
 from arcaeon_instrument.recording.masking.names import NameRule
@@ -25,13 +25,15 @@ _TOKEN = re.compile(r"\S+")
 _COLUMN_LIST = re.compile(
     rb"""(?i)\(([\w\s,"`\[\].]{1,4096}+)\)\s*+(?:values?\s*+(?=\()|(from stdin;\r?\n))"""
 )
-_IN_VALUES = re.compile(rb"(?s)'((?:[^'\\]|''|\\.)*+)'|[(),]|[^'(),]++")
+_IN_VALUES = re.compile(rb"""(?s)'((?:[^'\\]|''|\\.)*+)'|"((?:[^"\\]|""|\\.)*+)"|[(),]|[^'"(),]++""")
 _TYPE = re.compile(
     rb"(?i)(?:n?(?:var)?(?:char|binary)2?|character varying|blob|bytea)(?:\(\w+\))?|text|str|string|---"
 )
 # Tables in documentation have words under `Auth` or `Token`.
 _MORE_THAN_A_WORD = re.compile(rb"(?:Bearer |Basic )?(?:(?=\S*[0-9])\S{3,}|\S{16,})|[^\s=]++=.+")
-_LOOKS_RANDOM = re.compile(rb"(?=[^0-9]*+[0-9])(?=[^A-Za-z]*+[A-Za-z])\S{6,}")
+# A directive, JSON, or an indented list: CSV is not indented.
+_SOURCE_LINE = re.compile(rb'#[a-z]++[ \t]|\s*+[{\[]"|[ \t][^|\xe2,;]*+[,;][^|\xe2]*+\Z')
+_CODE = re.compile(r"\A\s*+(?:#|//|pass\b)|\w\(")
 
 
 def headings(text: bytes, starts: list[int], rule_for: RuleFor) -> list[int]:
@@ -62,87 +64,99 @@ def find_cells(text: bytes, starts: list[int], rule_for: RuleFor) -> Iterator[Fo
         elif at >= line_end:
             start = text.rfind(b"\n", max(0, at - LONGEST_HEADER), at) + 1
             line_end = text.find(b"\n", at) + 1 or len(text)
-            if line_end - start > LONGEST_HEADER:
+            if line_end - start > LONGEST_HEADER or _SOURCE_LINE.match(text, start, line_end):
                 continue
             if delimiter := grids.delimiter_of(text[start:line_end]):
-                read_to = yield from _in_grid(text, start, delimiter, rule_for)
+                read_to = yield from _in_grid(text, start, delimiter, starts, rule_for)
             else:
                 read_to = yield from _in_aligned(text, start, line_end, rule_for)
 
 
-def _in_grid(text: bytes, start: int, delimiter: bytes, rule_for: RuleFor) -> Finds:
+def _in_grid(text: bytes, start: int, delimiter: bytes, starts: list[int], rule_for: RuleFor) -> Finds:
     cells, end = grids.row_at(text, start, delimiter)
-    if grids.is_prose(text[start:end], delimiter):
-        return start
     values = [text[slice(*cell)].strip(PADDING) for cell in cells]
-    names = [value.decode("utf-8-sig", "replace") for value in values]
-    columns = secret_columns(names, rule_for)
-    filled = [n for n, value in enumerate(values) if value]
-    is_in_the_body = grids.has_a_row_above(text, start, delimiter)
-    if len(filled) > 1 and (rule := columns.get(filled[0])):  # as in a table of settings
-        value = values[filled[1]]
-        if _LOOKS_RANDOM.fullmatch(value) or (is_in_the_body and len(filled) == 2 and b" " not in value):
-            is_header = not is_in_the_body and (len(filled) > 2 or grids.RULER.match(text, end))
-            if not is_header:
-                yield from _secret_in(text, cells[filled[1]], rule)
-                return end
-    if is_in_the_body or not (columns and all(map(_NAME.fullmatch, values))):
+    if not (columns := secret_columns([value.decode("utf-8-sig", "replace") for value in values], rule_for)):
         return start
-    if len(filled) == 1 and not grids.RULER.match(text, end):
-        return start  # a line of code, or of JSON
-    return (yield from _under(text, end, delimiter, columns, len(cells)))
-
-
-def _under(text: bytes, at: int, delimiter: bytes, columns: Columns, width: int) -> Finds:
-    rows, end = grids.body_at(text, at, delimiter, width)
-    for row in rows:
-        for n, rule in columns.items():
-            if n < len(row):
-                yield from _secret_in(text, row[n], rule)
+    filled = [n for n, value in enumerate(values) if value]
+    is_prose, is_ruled = grids.is_prose(text[start:end], delimiter), grids.RULER.match(text, end)
+    is_in_the_body = grids.has_a_row_above(text, start, delimiter)
+    odd_titles = sum(not _NAME.fullmatch(value) for value in values)
+    is_sure = not (is_prose or is_in_the_body or odd_titles)
+    may_be_a_setting = is_in_the_body or not (len(filled) > 2 or is_ruled)
+    if len(filled) > 1 and filled[0] in columns and may_be_a_setting and not is_prose:
+        is_plainly_one = is_in_the_body and len(filled) == 2 and b" " not in values[filled[1]]
+        rule = columns[filled[0]] if is_plainly_one else _unsure(columns[filled[0]])
+        if found := _secret_in(text, cells[filled[1]], rule):
+            yield found
+            if is_in_the_body:
+                return end
+            is_sure = False
+    is_code = (len(filled) == 1 and not is_ruled) or (delimiter in (b",", b";") and not values[-1])
+    is_a_body_row = is_in_the_body and (
+        (len(filled) == 2 and filled[0] in columns) or any(map(_TYPE.fullmatch, values))
+    )
+    if is_code or is_a_body_row or 2 * odd_titles > len(filled):
+        return start
+    rows, end = grids.body_at(text, end, delimiter, len(cells), starts)
+    if not is_sure:
+        rows, columns = (
+            [row for row in rows if len(row) == len(cells)],
+            {n: _unsure(columns[n]) for n in columns},
+        )
+    yield from _under(text, rows, columns)
     return end
 
 
+def _unsure(rule: NameRule) -> NameRule:
+    """Where the layout may be chance, a value has to look like a secret."""
+    return rule._replace(fits=lambda value: looks_random(value) and (not rule.fits or rule.fits(value)))
+
+
+def _under(text: bytes, rows: list[list[Span]], columns: Columns) -> Iterator[Found]:
+    cells = ((cell, columns[n]) for row in rows for n, cell in enumerate(row) if n in columns)
+    return filter(None, (_secret_in(text, cell, rule) for cell, rule in cells))
+
+
 def _in_aligned(text: bytes, start: int, end: int, rule_for: RuleFor) -> Finds:
-    """Spaces alone could be anything, so here a value has to look like a secret."""
     header = text[start:end].decode("utf-8", "surrogateescape")
     cells = list(_ALIGNED_CELL.finditer(header))
     if (
         len(cells) == 2
         and (rule := rule_for(cells[0][0]))
-        and (found := _random_in(start, header, cells[1], rule))
+        and (found := _aligned_secret(text, start, cells[1], rule))
     ):
         yield found
         return end
-    if not all(
-        _NAME.fullmatch(name := _bytes(cell[0])) and not (b"(" in name and _TYPE.fullmatch(name))
-        for cell in cells
-    ):
+    if _CODE.search(header) or not all(_NAME.fullmatch(_bytes(cell[0])) for cell in cells):
         return start
     titles = [*cells, *(_TOKEN.finditer(header) if len(cells) > 1 else ())]  # one space may part two of them
     columns = secret_columns([title[0] for title in titles], rule_for)
-    while columns and end < len(text):
+    rule_at = {at: rule for n, rule in columns.items() for at in range(*titles[n].span())}
+    while rule_at and end < len(text):
         start, end = end, text.find(b"\n", end) + 1 or len(text)
-        line = text[start : min(end, start + LONGEST_HEADER)].decode("utf-8", "surrogateescape")
-        tokens = list(_TOKEN.finditer(line))
-        if not grids.RULER.match(text, start) and not (tokens and (len(tokens) > 1) == (len(cells) > 1)):
+        if grids.RULER.match(text, start):
+            continue
+        tokens = list(
+            _TOKEN.finditer(text[start : min(end, start + LONGEST_HEADER)].decode("utf-8", "surrogateescape"))
+        )
+        if not tokens or (len(tokens) > 1) != (len(cells) > 1):
             return start
-        for token in tokens:
-            above = (
-                rule
-                for n, rule in columns.items()
-                if titles[n].start() < token.end() and token.start() < titles[n].end()
-            )
-            if (rule := next(above, None)) and (found := _random_in(start, line, token, rule)):
-                yield found
+        above = (
+            (token, next(filter(None, map(rule_at.get, range(*token.span()))), None)) for token in tokens
+        )
+        finds = [
+            found for token, rule in above if rule and (found := _aligned_secret(text, start, token, rule))
+        ]
+        if len(cells) == 1 and not finds:
+            return start  # a list of words
+        yield from finds
     return end
 
 
-def _random_in(line_start: int, line: str, cell: re.Match[str], rule: NameRule) -> Found | None:
-    value = _bytes(cell[0])
-    if not (_LOOKS_RANDOM.fullmatch(value) and is_secret(value, rule)) or _TYPE.fullmatch(value):
-        return None
-    start = line_start + len(_bytes(line[: cell.start()]))
-    return Found(start, start + len(value), rule.kind)
+def _aligned_secret(text: bytes, line_start: int, cell: re.Match[str], rule: NameRule) -> Found | None:
+    line = cell.string
+    start = line_start + (cell.start() if line.isascii() else len(_bytes(line[: cell.start()])))
+    return _secret_in(text, (start, start + len(_bytes(cell[0]))), _unsure(rule))
 
 
 def _in_statement(text: bytes, listed: re.Match[bytes], rule_for: RuleFor) -> Finds:
@@ -150,22 +164,34 @@ def _in_statement(text: bytes, listed: re.Match[bytes], rule_for: RuleFor) -> Fi
     names = [name.strip(b' \t\r\n"`[]').decode() for name in listed[1].split(b",")]
     columns, at = secret_columns(names, rule_for), listed.end()
     if listed[2]:
-        return (yield from _under(text, at, b"\t", columns, len(names)))
+        rows = []
+        while at < len(text) and not text.startswith(b"\\.", at):
+            row, at = grids.row_at(text, at, b"\t")
+            if len(row) != len(names):
+                break
+            rows.append(row)
+        yield from _under(text, rows, columns)
+        return at
     depth = column = 0
     while (token := _IN_VALUES.match(text, at)) and (depth or token[0].strip() in (b"", b"(", b",")):
         at = token.end()
-        if token[1] and column in columns:
-            yield from _secret_in(text, token.span(1), columns[column])
+        if (
+            token.lastindex
+            and column in columns
+            and (found := _secret_in(text, token.span(token.lastindex), columns[column]))
+        ):
+            yield found
         depth += (token[0] == b"(") - (token[0] == b")")
         column = column + (token[0] == b"," and depth == 1) if depth else 0
     return at
 
 
-def _secret_in(text: bytes, cell: Span, rule: NameRule) -> Iterator[Found]:
+def _secret_in(text: bytes, cell: Span, rule: NameRule) -> Found | None:
     value = text[slice(*cell)].strip(PADDING)
     is_likely = rule.kind in ("password", "custom") or rule.fits or _MORE_THAN_A_WORD.fullmatch(value)
     if is_likely and is_secret(value, rule) and not _TYPE.fullmatch(value):
-        yield Found(start := text.index(value, cell[0]), start + len(value), rule.kind)
+        return Found(start := text.index(value, cell[0]), start + len(value), rule.kind)
+    return None
 
 
 def _bytes(text: str) -> bytes:
