@@ -94,7 +94,7 @@ def _large_results(folder: Path, recorder: Recorder) -> None:
     ]
     records = _results()["1 MB of records"][0]
     print("\nMilliseconds for a 1 MB result. The floor is hashing, writing and syncing it.")
-    with open(folder / "floor", "ab", buffering=0) as file:
+    with open(folder / "large", "ab", buffering=0) as file:
         for label, result in (
             ("prose", prose),
             ("digit-heavy JSON", records),
@@ -150,7 +150,9 @@ def _awaiting(runner: asyncio.Runner, result: Any, handlers: dict[str, Any]) -> 
 
     # forgesight's handler raises in every awaited call.
     return {
-        name: partial(call, config) for name, config in _configs(handlers).items() if name != "forgesight"
+        name: partial(call, config)
+        for name, config in _configs(handlers).items()
+        if name not in ("forgesight", "floor")
     }
 
 

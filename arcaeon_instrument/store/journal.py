@@ -52,6 +52,7 @@ class Journal:
     def __init__(self, layout: Layout, name: LedgerName, day: str) -> None:
         self._generation, self._day = name.generation, day.encode()
         self._path = layout.journals(name.namespace) / os.urandom(8).hex()
+        self._name = os.fspath(self._path)
         make_folder(self._path.parent.parent, PRIVATE_FOLDER)
         make_folder(self._path.parent, PRIVATE_FOLDER)
         self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | BINARY, PRIVATE_FILE)
@@ -74,7 +75,8 @@ class Journal:
             if os.pwrite(self._fd, records, at) < len(records):
                 return None
             sync_file(self._fd)
-            return at + len(records) if os.fstat(self._fd).st_nlink else None
+            # No `stat`: after one, Linux gives the next write a fresh time, which its sync has to write too.
+            return at + len(records) if os.access(self._name, os.F_OK) else None
         except OSError:
             return None
 
