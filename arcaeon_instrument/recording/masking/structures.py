@@ -2,7 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable
+from functools import cached_property
+from itertools import compress
 from typing import Any, Protocol, TypeVar
+
+import msgspec
 
 from arcaeon_instrument.recording.masking.columns import (
     COLUMN_KEYS,
@@ -12,6 +16,7 @@ from arcaeon_instrument.recording.masking.columns import (
     looks_random,
     may_be_a_pair,
 )
+from arcaeon_instrument.recording.masking.marks import Marks
 from arcaeon_instrument.recording.masking.names import NameRule, labels_an_identifier
 from arcaeon_instrument.recording.masking.text import marker
 from arcaeon_instrument.recording.values import CARD_SIZED, distinct
@@ -29,11 +34,14 @@ _LABELS = (
     "parameter",
     "setting",
 )
+_LONG_LIST, _MOST_CAUSES = 64, 1000
 _VALUE_KEYS = ("value", "Value")
 _SMALLEST_CARD = CARD_SIZED.start
 _COMMAND = re.compile(r"(?:^|/)(?:curl|mysql[a-z]*|sshpass|redis-cli)$")
 _MASK = re.compile(r"\[masked:\w+\]")
 _FLAG = re.compile(r"--[\w-]{1,60}")
+
+_encode = msgspec.json.Encoder().encode
 
 _Container = TypeVar("_Container", dict[str, Any], list[Any])
 
@@ -62,6 +70,11 @@ class Rewriter:
         cleaned: dict[str, str],
     ) -> None:
         self._masker, self._rule_for, self._cleaned = masker, rule_for, cleaned
+        self._causes = {
+            *cleaned,
+            *masker.declared,
+            *(each for each in suspects if changes_its_neighbours(each, rule_for)),
+        }
         value_keys = (text for text in texts if text.endswith(_VALUE_KEYS))
         self._telling = {*suspects, *masker.declared, *COLUMN_KEYS, *value_keys}  # no other key has a say
 
@@ -155,11 +168,21 @@ class Rewriter:
                 cleaned[1] = self._rows(columns, len(first), cleaned[1])
         return cleaned
 
+    def _worth_a_look(self, items: list[Any]) -> Iterable[tuple[int, Any]]:
+        """In a long list, searching an item's JSON is much quicker than walking it."""
+        if len(items) < _LONG_LIST or len(self._causes) > _MOST_CAUSES:
+            return enumerate(items)
+        return compress(enumerate(items), map(self._signs.find, map(_encode, items)))
+
+    @cached_property
+    def _signs(self) -> Marks:
+        return Marks(_encode(text[-16:])[1:-1] or b'""' for text in self._causes)
+
     def _each_item(self, items: list[Any], label: str) -> list[Any]:
         if type(items[0]) is list and all(type(item) is list and len(item) == 2 for item in items):  # headers
             return [[self.value(name, ""), self._named(_as_name(name), value)] for name, value in items]
         if str not in map(type, items):
-            return self._values_in(items.copy(), enumerate(items), label)
+            return self._values_in(items.copy(), self._worth_a_look(items), label)
         if (
             type(items[0]) is str
             and _COMMAND.search(items[0][-20:])
