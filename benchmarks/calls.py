@@ -43,7 +43,7 @@ def _results() -> dict[str, tuple[Any, int]]:
     return {
         "a sentence": ("Order 1042 shipped on 25 August.", 200),
         "20 records": (orders[:20], 100),
-        "100 KB of prose": (" ".join(rng.choices(words, k=15_000))[:100_000], 10),
+        "100 KB of text": (" ".join(rng.choices(words, k=15_000))[:100_000], 10),
         "1 MB of records": (orders, 1),
     }
 
