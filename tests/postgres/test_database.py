@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import signal
@@ -341,3 +342,17 @@ def test_while_it_is_down_on_failure_decides(keys, monkeypatch, fault):
             recorder.close()
         assert ran == [1, 2, 4, 5] and [report.findings.calls_in_gaps for report in reports(url)] == [1, 0]
         assert len(calls(url, status="ok")) == 3 and verdict(url)
+
+
+def test_recorders_and_searches_that_are_over_keep_no_connection(url):
+    others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    gc.disable()
+    try:
+        for _ in range(3):
+            with Recorder("billing", store=url) as recorder:
+                record_tool(lambda: 1, recorder=recorder)()
+            assert calls(url) and verdict(url)
+        with psycopg.connect(url, autocommit=True) as connection:
+            eventually(lambda: connection.execute(others).rowcount == 0)
+    finally:
+        gc.enable()

@@ -156,6 +156,12 @@ class Database:
         else:
             connection.close()
 
+    def close_idle(self) -> None:
+        """Otherwise they last until this is collected, and a server allows only so many."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
     def cut_overdue(self) -> None:
         for connection, deadline in list(self._deadlines.items()):
             if time.monotonic() > deadline:

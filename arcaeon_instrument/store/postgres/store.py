@@ -61,7 +61,7 @@ class PostgresStore:
             find_key(variable, None)
 
     def writer(self, namespace: str) -> PostgresWriter:
-        return PostgresWriter(Appender(self._database, self._setup, namespace))
+        return PostgresWriter(Appender(self._database, self._setup, namespace), self._database)
 
     def ledgers(self) -> list[LedgerName]:
         with suppress(NoSchema):

@@ -8,6 +8,7 @@ from arcaeon_instrument.forks import reset_after_fork
 from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.postgres.appender import Appender
+from arcaeon_instrument.store.postgres.database import Database
 from arcaeon_instrument.store.protocol import Settled, WouldBlock
 
 _MOST_BYTES_IN_A_COMMIT = 16 << 20
@@ -32,8 +33,8 @@ class PostgresWriter:
 
     is_remote = True
 
-    def __init__(self, appender: Appender) -> None:
-        self._appender = appender
+    def __init__(self, appender: Appender, database: Database) -> None:
+        self._appender, self._database = appender, database
         self.after_fork()
         reset_after_fork(self)
 
@@ -117,7 +118,8 @@ class PostgresWriter:
 
     def sync(self, mark: int | None = None) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._database.close_idle()
 
     def settle(self) -> Settled:
         with self._turn:
