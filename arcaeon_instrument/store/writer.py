@@ -42,7 +42,7 @@ class FolderWriter:
         self._drop_files()
 
     def append(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
-        if self._append_lock.acquire(blocking=False):
+        if self._append_lock.acquire(False):  # without blocking; the keyword is slow to parse
             try:
                 self._with_files(Appender.append, (entries, wait), wait)
                 return self._appended

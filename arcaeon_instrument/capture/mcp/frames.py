@@ -12,6 +12,7 @@ MAX_FRAME_BYTES = 256 << 20
 Message = dict[str, Any]
 
 _CHUNK = 1 << 16
+_CR = ord("\r")  # `in` is slow with bytes on its left, which it first tries as a number
 _ID_AT_THE_START = re.compile(
     rb'\A\s*\{(?:\s*"\w+"\s*:\s*"[\w./]*"\s*,)*\s*"id"\s*:\s*(-?\d{1,18}|"[^"\\]{0,200}")'
 )
@@ -57,7 +58,7 @@ def frames_from(fd: int, read: Any = os.read) -> Iterator[bytes | Piece]:
 
 def requests_in(frame: bytes) -> list[Message]:
     """From a client, read as the most forgiving server would."""
-    if b'"tools/call"' not in frame and not _MAY_BE_A_CALL.search(frame):
+    if frame.find(b'"tools/call"') < 0 and not _MAY_BE_A_CALL.search(frame):
         return replies_in(frame)
     try:
         value = _plainly_unrepeated(frame) or _decode_unrepeated(_text_of(frame))
@@ -67,7 +68,7 @@ def requests_in(frame: bytes) -> list[Message]:
         value = None
     if type(value) not in (dict, list):
         raise Ambiguous("it is not one JSON-RPC message on one line")
-    if b"\r" in frame and b"\r" in frame.strip():  # some servers end a line at a carriage return
+    if _CR in frame and _CR in frame.strip():  # some servers end a line at a carriage return
         raise Ambiguous("it has a carriage return inside")
     return _messages(value)
 
@@ -114,7 +115,7 @@ def _plainly_unrepeated(frame: bytes) -> Any:
         is_whole = _encode(value := _decode(frame)).count(b":") == frame.count(b":")
     except (ValueError, msgspec.MsgspecError):
         return None
-    return value if is_whole and b"\\u003" not in frame else None
+    return value if is_whole and frame.find(b"\\u003") < 0 else None
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> Message:

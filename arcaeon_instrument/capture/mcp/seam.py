@@ -3,8 +3,11 @@
 import re
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 from arcaeon_instrument.capture.mcp import frames, results
 from arcaeon_instrument.capture.mcp.frames import Ambiguous, Message
@@ -21,15 +24,14 @@ MOST_WAITING = 100_000
 PARSE_ERROR, NOT_FORWARDED = -32700, -32603
 
 _TRACEPARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-.*")
-_TOOL_NAME = re.compile(r"[\w./:-]{1,128}", re.ASCII)
-_NO_SCHEMA = Schema()
+_LONGEST_TOOL_NAME = 128
+_looks_like_a_tool = lru_cache(maxsize=256)(re.compile(r"[\w./:-]+", re.ASCII).fullmatch)
 
 
-@dataclass(eq=False, slots=True)
-class _Asked:
+class _Asked(msgspec.Struct, eq=False):
     method: str
     execution: Execution | None
-    task: str
+    task: str = ""
     shares_its_id: bool = False  # with another call, so a reply could be either's
 
 
@@ -42,29 +44,35 @@ class Seam:
         self._recorder, self._session, self._max_frame = recorder, session, max_frame
         self._notes = {"server": server} if server else {}
         self._lock = threading.Lock()
-        self._waiting: OrderedDict[str, list[_Asked]] = OrderedDict()  # clients may repeat an id
+        self._waiting: OrderedDict[Hashable, list[_Asked]] = OrderedDict()  # clients may repeat an id
         self._tasks: OrderedDict[Any, Execution] = OrderedDict()
         self._paused: OrderedDict[Any, str] = OrderedDict()
-        self._cancelled: OrderedDict[str, None] = OrderedDict()
+        self._cancelled: OrderedDict[Hashable, None] = OrderedDict()
         self._schemas: dict[Any, Schema] = {}
 
     def from_client(self, frame: bytes) -> bytes | None:
         """None once the frame may go on. Otherwise it must not, and this is the client's answer."""
         try:
-            messages = [each for each in frames.requests_in(frame) if "method" in each]
+            messages = frames.requests_in(frame)
         except Ambiguous as error:
             return self.refuse(frames.id_in(frame, frame), str(error), PARSE_ERROR)
-        started: dict[int, Execution] = {}
+        taken: list[tuple[Message, Execution | None]] = []
         try:
-            for at, message in enumerate(messages):
-                if message["method"] == "tools/call":
-                    started[at] = self._start(message, len(frame))
+            for message in messages:
+                if message.get("method") == "tools/call":
+                    taken.append((message, self._start(message, len(frame))))
+                elif "method" in message:
+                    taken.append((message, None))
         except (DeniedError, RecordingError) as error:
-            for execution in started.values():
-                execution.end(Outcome("not_run", reason="stopped"))
+            for _, execution in taken:
+                if execution:
+                    execution.end(Outcome("not_run", reason="stopped"))
             return _stopped(frame, messages, error)
-        for at, message in enumerate(messages):
-            self._expect(message, started.get(at))
+        for message, execution in taken:
+            if execution:
+                self._expect(message, _Asked("tools/call", execution))
+            else:
+                self._follow(message)
         return None
 
     def refuse(self, request_id: Any, why: str, code: int = NOT_FORWARDED) -> bytes:
@@ -78,13 +86,10 @@ class Seam:
         if not (replies := frames.replies_in(frame)) and frame.startswith(b"{") and b'"jsonrpc"' in frame:
             self.unreadable_reply(frames.id_in(frame, frame))
         for reply in replies:
-            if reply.get("method") in ("notifications/tasks/status", "notifications/tasks"):
-                self._task_news(members(reply.get("params")))
-            elif (
-                "method" not in reply
-                and ("result" in reply or "error" in reply)
-                and (asked := self._answered(reply))
-            ):
+            if "method" in reply:
+                if reply["method"] in ("notifications/tasks/status", "notifications/tasks"):
+                    self._task_news(members(reply.get("params")))
+            elif ("result" in reply or "error" in reply) and (asked := self._answered(reply)):
                 self._take(asked, reply, len(frame))
 
     def unreadable_reply(self, request_id: Any) -> None:
@@ -102,17 +107,17 @@ class Seam:
 
     def _start(self, message: Message, size: int) -> Execution:
         params = members(message.get("params"))
-        name, meta = params.get("name"), members(params.get("_meta"))
-        schema = self._schemas.get(name, _NO_SCHEMA) if type(name) is str else _NO_SCHEMA
-        arguments = {} if params.get("arguments") is None else params["arguments"]
-        request = Request(
-            str(name), "proxy", arguments, schema.hash, conversation=self._session, notes=self._notes
-        )
-        request.secret_names = schema.secret_names
+        name, arguments = params.get("name"), params.get("arguments")
+        request = Request(str(name), "proxy", {} if arguments is None else arguments)
+        request.conversation, request.notes = self._session, self._notes
+        if type(name) is not str:
+            request.tool_exists = False
+        elif schema := self._schemas.get(name):
+            request.schema_hash, request.secret_names = schema.hash, schema.secret_names
         # A client may have cached the list of tools, so without one a name is judged by its looks.
-        is_plausible = not self._schemas and type(name) is str and _TOOL_NAME.fullmatch(name)
-        request.tool_exists = schema is not _NO_SCHEMA or bool(is_plausible)
-        if meta:
+        elif self._schemas or len(name) > _LONGEST_TOOL_NAME or not _looks_like_a_tool(name):
+            request.tool_exists = False
+        if type(meta := params.get("_meta")) is dict:
             request.scope = Scope(scope_in(meta, ATTRIBUTE_KEYS).subject)  # the agent does not say who it is
             if traced := _TRACEPARENT.fullmatch(str(meta.get("traceparent"))):
                 request.trace_id, request.span_id = int(traced[1], 16), int(traced[2], 16)
@@ -127,7 +132,8 @@ class Seam:
             record.admit()
         return execution
 
-    def _expect(self, message: Message, execution: Execution | None) -> None:
+    def _follow(self, message: Message) -> None:
+        """Any request or notification but a call."""
         method, params = str(message["method"]), members(message.get("params"))
         if method == "notifications/cancelled":
             asked = self._answered({"id": params.get("requestId")})
@@ -136,11 +142,14 @@ class Seam:
                 _trim(self._cancelled)
             if asked and asked.execution:
                 asked.execution.end(Outcome("cancelled", error=params.get("reason", ABSENT)))
-        elif "id" in message:
+        else:
+            self._expect(message, _Asked(method, None, str(params.get("taskId"))))
+
+    def _expect(self, message: Message, asked: _Asked) -> None:
+        if "id" in message:
             with self._lock:
                 key = _key(message["id"])
-                # A call that was cancelled may still be answered.
-                asked = _Asked(method, execution, str(params.get("taskId")), key in self._cancelled)
+                asked.shares_its_id = key in self._cancelled  # a cancelled call may still be answered
                 self._waiting.setdefault(key, []).append(asked)
                 _trim(self._waiting)
 
@@ -151,30 +160,15 @@ class Seam:
                 key = _key(str(request_id))
             if not (waiting := self._waiting.get(key)):
                 return None
-            asked = waiting[0]
             if len(waiting) > 1:
-                is_for_a_call = not members(reply.get("result")).keys().isdisjoint(("content", "isError"))
-                fitting = [
-                    each for each in waiting if "result" not in reply or bool(each.execution) == is_for_a_call
-                ]
-                asked = (fitting or waiting)[0]
-                for each in fitting if len(fitting) > 1 else ():
-                    each.shares_its_id = True
-            waiting.remove(asked)
-            if not waiting:
-                del self._waiting[key]
-            return asked
+                waiting.remove(asked := _likeliest(waiting, reply))
+                return asked
+            del self._waiting[key]
+            return waiting[0]
 
     def _take(self, asked: _Asked, reply: Message, size: int) -> None:
-        result, execution = members(reply.get("result")), asked.execution
-        if asked.method == "tools/list":
-            for tool in map(members, tools if type(tools := result.get("tools")) is list else ()):
-                self._schemas[str(tool.get("name"))] = schema_from(tool.get("inputSchema"))
-        elif asked.method == "tasks/result":
-            execution = self._tasks.pop(asked.task, None)
-        elif asked.method.startswith("tasks/"):
-            self._task_news({"taskId": asked.task, **result})
-        if execution is None:
+        result = members(reply.get("result"))
+        if (execution := asked.execution or self._learn(asked, result)) is None:
             return
         if task := results.task_in(reply):
             self._tasks[task] = execution
@@ -190,6 +184,17 @@ class Seam:
             outcome.reason = "shared_id"
         execution.end(outcome)
 
+    def _learn(self, asked: _Asked, result: Message) -> Execution | None:
+        """From the reply to anything but a call. Gives the call whose result it fetches, if any."""
+        if asked.method == "tools/list":
+            for tool in map(members, tools if type(tools := result.get("tools")) is list else ()):
+                self._schemas[str(tool.get("name"))] = schema_from(tool.get("inputSchema"))
+        elif asked.method == "tasks/result":
+            return self._tasks.pop(asked.task, None)
+        elif asked.method.startswith("tasks/"):
+            self._task_news({"taskId": asked.task, **result})
+        return None
+
     def _task_news(self, task: Message) -> None:
         if (outcome := results.outcome_of_task(task)) and (
             execution := self._tasks.pop(str(task.get("taskId")), None)
@@ -197,8 +202,20 @@ class Seam:
             execution.end(outcome)
 
 
-def _key(request_id: Any) -> str:
-    return repr(int(request_id) if type(request_id) is float and request_id.is_integer() else request_id)
+def _likeliest(waiting: list[_Asked], reply: Message) -> _Asked:
+    """Of those with the reply's id."""
+    is_for_a_call = not members(reply.get("result")).keys().isdisjoint(("content", "isError"))
+    fitting = [each for each in waiting if "result" not in reply or bool(each.execution) == is_for_a_call]
+    for each in fitting if len(fitting) > 1 else ():
+        each.shares_its_id = True
+    return (fitting or waiting)[0]
+
+
+def _key(request_id: Any) -> Hashable:
+    """7.0 is 7, but `true` is not 1."""
+    kind = type(request_id)
+    is_usual = kind is int or kind is str or (kind is float and request_id.is_integer())
+    return request_id if is_usual else (repr(request_id),)
 
 
 def _trim(table: OrderedDict[Any, Any]) -> None:
@@ -208,7 +225,10 @@ def _trim(table: OrderedDict[Any, Any]) -> None:
 
 def _stopped(frame: bytes, messages: list[Message], error: DeniedError | RecordingError) -> bytes:
     """A batch goes on whole or not at all."""
-    ids, as_batch = [each["id"] for each in messages if "id" in each], frame.lstrip().startswith(b"[")
+    ids, as_batch = (
+        [each["id"] for each in messages if "id" in each and "method" in each],
+        frame.lstrip().startswith(b"["),
+    )
     if isinstance(error, DeniedError) and ids and not as_batch:  # as a result, which the model gets to read
         result = {
             "content": [{"type": "text", "text": str(error)}],
