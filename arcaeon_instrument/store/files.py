@@ -9,6 +9,7 @@ from pathlib import Path
 
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
+from arcaeon_instrument.store.sizes import OpenFile
 
 BINARY = getattr(os, "O_BINARY", 0)
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
@@ -122,31 +123,14 @@ def lines_backward(fd: int, end: int) -> Iterator[bytes]:
     yield b"".join(reversed(pieces))
 
 
-class AppendFile:
+class AppendFile(OpenFile):
     """An open file that only grows. Whoever changes it holds the ledger's lock."""
 
     def __init__(self, path: Path, *, create_mode: int | None = None) -> None:
-        self.path = path
-        self._name = os.fspath(path)
         flags = os.O_RDWR | os.O_APPEND | BINARY | (0 if create_mode is None else os.O_CREAT)
-        self.fd = os.open(path, flags, create_mode or 0)
-        self._opened = os.fstat(self.fd)
-        self.size = self._synced = self._opened.st_size
+        super().__init__(path, os.open(path, flags, create_mode or 0))
+        self.size = self._synced = self.opened.st_size
         self._sync_failed = False
-
-    def size_now(self) -> int | None:
-        """None if the path no longer leads to this file."""
-        try:
-            found = os.stat(self._name)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        same = found.st_ino == self._opened.st_ino and found.st_dev == self._opened.st_dev
-        return found.st_size if same else None
-
-    def size_if_kept(self) -> int | None:
-        """None if the file was deleted or replaced. Cheaper than `size_now`, but blind to a move."""
-        found = os.fstat(self.fd)
-        return found.st_size if found.st_nlink else None
 
     def append(self, data: bytes) -> None:
         size = self.size
@@ -187,7 +171,7 @@ class AppendFile:
     def _write_again(self, start: int, end: int) -> None:
         """A failed sync marks its pages clean, so the next one would succeed without writing them."""
         with suppress(FileNotFoundError), open(self.path, "r+b") as again:
-            if os.path.samestat(os.fstat(again.fileno()), self._opened):
+            if os.path.samestat(os.fstat(again.fileno()), self.opened):
                 again.seek(start)
                 again.writelines(read_range(self.fd, start, end))
 

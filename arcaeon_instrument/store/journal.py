@@ -75,7 +75,7 @@ class Journal:
             if os.pwrite(self._fd, records, at) < len(records):
                 return None
             sync_file(self._fd)
-            # No `stat`: after one, Linux gives the next write a fresh time, which its sync has to write too.
+            # No `stat`, for the reason that `OpenFile` gives.
             return at + len(records) if os.access(self._name, os.F_OK) else None
         except OSError:
             return None

@@ -12,6 +12,7 @@ from helpers import calls, reports, rows
 
 from arcaeon_instrument import Recorder, record_tool
 from arcaeon_instrument.recording import background
+from arcaeon_instrument.store import sizes
 
 
 class Agent:
@@ -33,7 +34,7 @@ def recorded(store):
     return [call["arguments"]["effect"] for call in calls(store) if "effect" in (call["arguments"] or ())]
 
 
-def assert_sound(store, effects):
+def assert_sound(store, effects, *, may_have_a_hole=False):
     """Once a writer has been there, every effect has one record, and one generation holds them all."""
     agent = Agent(store)
     agent.act()
@@ -43,7 +44,8 @@ def assert_sound(store, effects):
     ledger, *others = reports(store)
     assert [report.name for report in others if report.name.startswith("billing")] == []
     assert all(report.verdict.ok is True for report in (ledger, *others)), (ledger, others)
-    assert {row["reason"] for row in rows(store) if row["op"] == "gap"} <= {"rows_torn"}
+    gaps = {row["reason"] for row in rows(store) if row["op"] == "gap"}
+    assert gaps <= ({"rows_torn"} if may_have_a_hole else set())
 
 
 class Power:
@@ -125,6 +127,7 @@ class Failing:
     )
 
     def __init__(self, monkeypatch, at, *, names=ALL, code=errno.EIO, lasting=False):
+        monkeypatch.setattr(sizes, "statx", None)  # one that fails is followed by a `stat`
         self._context = monkeypatch.context()
         self._at, self._names, self._code, self._lasting = at, names, code, lasting
         self.count, self.failed = 0, None

@@ -46,7 +46,7 @@ def test_no_acknowledged_call_is_lost(power, scale, seed):
     for disk, acknowledged in cuts:
         if acknowledged or ledger_of(disk / "store").exists():
             assert verdict(disk / "store").ok is not False, disk
-        assert_sound(disk / "store", acknowledged)
+        assert_sound(disk / "store", acknowledged, may_have_a_hole=True)
         shutil.rmtree(disk)
 
 
@@ -59,7 +59,7 @@ def test_a_store_survives_a_cut_at_each_step_of_its_making(power, scale):
         agent.act()
     assert len(cuts) > 10
     for disk, acknowledged in cuts:
-        assert_sound(disk / "store", acknowledged)
+        assert_sound(disk / "store", acknowledged, may_have_a_hole=True)
 
 
 def with_a_hole(store, *, signed, length=512, late=0):
@@ -81,7 +81,7 @@ def with_a_hole(store, *, signed, length=512, late=0):
 def test_unsynced_rows_with_a_hole_are_set_aside(store):
     safe, torn = with_a_hole(store, signed=False)
     assert verdict("restarted").ok is None and verdict("restarted", strict=True).ok is False
-    assert_sound(Path("restarted"), safe)
+    assert_sound(Path("restarted"), safe, may_have_a_hole=True)
     (kept,) = Path("restarted/private/torn").iterdir()
     named = [row["digest"][-64:] for row in rows("restarted") if row.get("reason") == "torn_tail"]
     assert (kept.read_bytes(), named) == (torn, [kept.name])
@@ -115,7 +115,7 @@ def test_a_hole_before_the_closing_row_undoes_the_rotation(store):
     agent.recorder.close()
     whole = ledger_of("restarted").read_bytes()
     ledger_of("restarted").write_bytes(whole[:start] + bytes(512) + whole[start + 512 :])
-    assert_sound(Path("restarted"), safe)
+    assert_sound(Path("restarted"), safe, may_have_a_hole=True)
 
 
 @pytest.mark.parametrize("zeroed", ["its start", "one byte", "many records"])
@@ -172,7 +172,7 @@ def test_an_erasure_that_is_cut_short_can_be_finished_and_a_finished_one_lasts(p
         assert verdict(disk / "store").ok is not False, disk
         erase(disk / "store")
         assert erased not in stored_bytes(disk), disk
-        assert_sound(disk / "store", agent.effects)
+        assert_sound(disk / "store", agent.effects, may_have_a_hole=True)
 
 
 @pytest.mark.parametrize("generation", [1, 2])

@@ -66,7 +66,7 @@ def test_a_clock_that_jumps_between_days_loses_nothing_even_with_a_power_cut(sto
                 agent.act()
                 shift[0] = rng.choice([0, -0.001, -1, -2, -3])
                 agent.act(rng.choice([1, BUSY]))
-            assert_sound(cut := power.cut("cut", rng), effects)
+            assert_sound(cut := power.cut("cut", rng), effects, may_have_a_hole=True)
             shutil.rmtree(cut)
             if turn % 3 == 2:
                 seal(open_store(store))

@@ -124,7 +124,7 @@ def test_a_power_cut_during_the_replay_loses_nothing(agent, after_a_cut, monkeyp
         record(after_a_cut)
     assert len(cuts) > 3
     for cut in cuts:
-        assert_sound(cut, agent.effects)
+        assert_sound(cut, agent.effects, may_have_a_hole=True)
 
 
 def test_the_journal_wraps_around_and_large_calls_pass_it_by(store, agent, power):
