@@ -1,8 +1,17 @@
 """A forked child inherits locks that are held and threads that are gone. Their owners start afresh."""
 
+import codecs
+import logging  # noqa: F401 (so that a fork takes its lock after ours: importing a module may need it)
 import os
+import threading
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, Protocol, TypeVar
+
+T = TypeVar("T")
+
+_LONGEST_WAIT_SECONDS = 10  # in case the import is waiting for the thread that forks
 
 
 class ForkAware(Protocol):
@@ -11,6 +20,8 @@ class ForkAware(Protocol):
 
 _owners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 depth = 0  # how many forks lie between the first process and this one
+# Hold this for any import after set-up. A child would wait for ever for one that another thread had begun.
+postponed = threading.RLock()
 
 
 def reset_after_fork(owner: ForkAware) -> None:
@@ -18,12 +29,38 @@ def reset_after_fork(owner: ForkAware) -> None:
     _owners.add(owner)
 
 
+class cached_property(Generic[T]):
+    """Before Python 3.12, the standard one has a lock, which a child could inherit held."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, _: type | None = None) -> T:
+        if instance is None:
+            raise AttributeError(self._compute.__name__)
+        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
+
+
+def _wait_for_imports() -> None:
+    postponed.acquire(timeout=_LONGEST_WAIT_SECONDS)
+
+
+def _let_imports_go_on() -> None:
+    with suppress(RuntimeError):  # the wait ran out
+        postponed.release()
+
+
 def _reset_all() -> None:
-    global depth
-    depth += 1
+    global depth, postponed
+    depth, postponed = depth + 1, threading.RLock()
     for owner in list(_owners):
         owner.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_all)
+    os.register_at_fork(
+        before=_wait_for_imports, after_in_parent=_let_imports_go_on, after_in_child=_reset_all
+    )
+    for _name in ("ascii", "latin-1", "utf-8-sig"):  # the first use of each is an import too
+        codecs.lookup(_name)

@@ -1,11 +1,11 @@
 """Checking a chain: the one place where its verdict is made."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from hashlib import sha256
 
 import msgspec
 
+from arcaeon_instrument.forks import cached_property
 from arcaeon_instrument.ledger import canonical
 from arcaeon_instrument.ledger.canonical import MAX_DEPTH, MAX_ROW_BYTES, Row
 from arcaeon_instrument.ledger.chain import GENESIS, link, unsealed
@@ -23,6 +23,7 @@ from arcaeon_instrument.ledger.lines import (
 from arcaeon_instrument.ledger.shapes import SEAL_BYTES, Shapes, is_plain
 from arcaeon_instrument.ledger.verdict import Head, VerifyResult, scope
 
+_BACKSLASH, _BRACKET = b"\\["  # `in` is several times as fast with a number on its left
 _decode = msgspec.json.Decoder(dict, float_hook=canonical.plain_float).decode
 
 
@@ -65,8 +66,8 @@ class ChainWalk:
                     claimed == sha256(self.chain.encode() + body).hexdigest()[:32]
                     # A repeated key takes a colon out of the body. Only an escaped colon could put one back.
                     and colons == body.count(b":") + 1
-                    and (b"\\" not in line or b"\\u003" not in line)
-                    and ((colons < MAX_DEPTH and b"[" not in line) or not canonical.too_deep(line))
+                    and (_BACKSLASH not in line or b"\\u003" not in line)
+                    and ((colons < MAX_DEPTH and _BRACKET not in line) or not canonical.too_deep(line))
                 )
             except (ValueError, KeyError, RecursionError, msgspec.MsgspecError):
                 sound = False

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.digests import digest_bytes
 
@@ -66,7 +67,8 @@ class _Rule:
         self.pinned = _listed(getattr(rule, "schema_hash", None))
         self.limits: Limits | None = None
         if schema := getattr(rule, "arguments", None):
-            from arcaeon_instrument.permissions import limits  # most of a hook's start-up time
+            with forks.postponed:
+                from arcaeon_instrument.permissions import limits  # most of a hook's start-up time
 
             self.limits = limits.Limits(schema, f"{place}: arguments")
 

@@ -7,6 +7,7 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, Literal
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row, c14n
@@ -104,7 +105,8 @@ def _of_file(path: Path) -> Row:
 
 
 def _of_url(url: str, cap: int) -> Row:
-    from arcaeon_instrument.recording.fetch import digest_of_url  # httpx is slow to import
+    with forks.postponed:
+        from arcaeon_instrument.recording.fetch import digest_of_url  # httpx is slow to import
 
     mask = Masker(BUILT_IN).text
     shown = mask(storable(url))

@@ -29,7 +29,7 @@ def start_thread(job: Job, name: str) -> bool:
 def in_asyncio() -> bool:
     try:
         sys.modules["asyncio"].get_running_loop()  # a program that has no loop is spared the import
-    except (KeyError, RuntimeError):
+    except (KeyError, AttributeError, RuntimeError):  # another thread may be half way through importing it
         return False
     return True
 
@@ -67,8 +67,10 @@ class Later:
 
     def _started(self) -> bool:
         if self._first.acquire(blocking=False):
-            if multiprocessing := sys.modules.get("multiprocessing.util"):
-                multiprocessing.Finalize(None, _exit, exitpriority=0)  # its children skip atexit
+            # Its children skip atexit. While it is still being imported, this is not one of them.
+            multiprocessing = sys.modules.get("multiprocessing.util")
+            if multiprocessing and hasattr(multiprocessing, "Finalize"):
+                multiprocessing.Finalize(None, _exit, exitpriority=0)
             if not start_thread(self._loop, f"arcaeon-{self._name}"):
                 self._first.release()
                 return False

@@ -1,14 +1,15 @@
 """One call on its way into one ledger."""
 
-import os
 import time
 from typing import Any
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.errors import RecordingError
 from arcaeon_instrument.recording.background import in_asyncio, waiters
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument.recording.execution import Execution
+from arcaeon_instrument.recording.loop_syncs import synced
 from arcaeon_instrument.recording.rows import Rows
 from arcaeon_instrument.recording.scope import Scope
 from arcaeon_instrument.store.protocol import WouldBlock
@@ -18,7 +19,17 @@ class Call:
     """Write its start with `admit`, `admit_async` or `note`, then `end` it."""
 
     __slots__ = (
-        *("_channel", "_fails_closed", "_late", "_mark", "_pid", "_rows", "_start", "_started_ns", "_state"),
+        *(
+            "_channel",
+            "_fails_closed",
+            "_late",
+            "_mark",
+            "_forks",
+            "_rows",
+            "_start",
+            "_started_ns",
+            "_state",
+        ),
         *("_lacks", "destination", "execution", "gates"),
     )
 
@@ -38,7 +49,7 @@ class Call:
         self._rows = rows
         self._channel = channel
         self._fails_closed = fails_closed
-        self._pid = os.getpid()
+        self._forks = forks.depth
         self._late: dict[str, Any] = {}
         self._state = "new"  # then "open", then "over"
         self._mark: int | None = None
@@ -88,8 +99,6 @@ class Call:
             raise
 
     async def _shares_a_sync(self) -> bool:
-        from arcaeon_instrument.recording.loop_syncs import synced
-
         try:
             succeeded = await synced(self._channel.sync_all)
         except BaseException:
@@ -125,7 +134,7 @@ class Call:
     def end(self, outcome: Outcome) -> None:
         """Only the first end counts. Never raises."""
         state, self._state = self._state, "over"
-        if state == "open" and self._pid == os.getpid():  # a forked child leaves it to its parent
+        if state == "open" and self._forks == forks.depth:  # a forked child leaves it to its parent
             duration_ns = outcome.duration_ns or time.perf_counter_ns() - self._started_ns
             if self.execution.attachments:
                 self._late["attachments"] = self.execution.attachments

@@ -1,15 +1,19 @@
 """Reading a URL whole, within a size and a time."""
 
+import codecs
 import time
 from hashlib import sha256
 
 import httpx
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.errors import FetchError, InvalidInputError
 from arcaeon_instrument.ledger.canonical import Row
 
 TIMEOUT_SECONDS = 30.0
 DEADLINE_SECONDS = 300.0
+
+codecs.lookup("idna")  # now, since the first request would import it, and a fork might come meanwhile
 
 
 def digest_of_url(url: str, shown: str, cap: int) -> tuple[str, Row]:
@@ -19,9 +23,9 @@ def digest_of_url(url: str, shown: str, cap: int) -> tuple[str, Row]:
     # The bytes as sent: nothing is inflated, so the cap bounds the memory too.
     headers = {"Accept-Encoding": "identity"}
     try:
-        with httpx.stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
-        ) as response:
+        with forks.postponed:  # the first client imports its transport
+            client = httpx.Client(follow_redirects=True, timeout=TIMEOUT_SECONDS)
+        with client, client.stream("GET", url, headers=headers) as response:
             if not response.is_success:
                 raise FetchError(f"{shown} answered {response.status_code} {response.reason_phrase}")
             for chunk in response.iter_raw():

@@ -1,18 +1,23 @@
 """Syncs for tasks on an event loop: all that are waiting share one trip to another thread."""
 
-import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from arcaeon_instrument.recording.background import waiters
 
-_Key = tuple[asyncio.AbstractEventLoop, Callable[[], None]]
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
 
-_gathering: dict[_Key, list[asyncio.Future[bool]]] = {}
+_Key = tuple["AbstractEventLoop", Callable[[], None]]
+
+_gathering: dict[_Key, list["Future[bool]"]] = {}
 
 
-def synced(sync: Callable[[], None]) -> asyncio.Future[bool]:
+def synced(sync: Callable[[], None]) -> "Future[bool]":
     """Says whether a `sync` that began after this call succeeded."""
+    import asyncio  # the program has by now, and one that has no loop is spared it
+
     loop = asyncio.get_running_loop()
     if (key := (loop, sync)) not in _gathering:
         _gathering[key] = []

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument.forks import cached_property
 from arcaeon_instrument.ledger.entries import Place
 from arcaeon_instrument.ledger.names import LedgerName, with_predecessors
 from arcaeon_instrument.store import erasing, journal, locks
@@ -149,7 +150,8 @@ class FolderStore:
         self._inbox.forget_removed()
 
     def index(self, names: list[LedgerName]) -> AbstractContextManager[Index]:
-        from arcaeon_instrument.store.index import index_of
+        with forks.postponed:
+            from arcaeon_instrument.store.index import index_of
 
         return index_of(self._layout, names)
 
@@ -161,7 +163,8 @@ class FolderStore:
 
     @cached_property
     def _inbox(self) -> "FolderInbox":
-        from arcaeon_instrument.store.inbox import FolderInbox  # most programs never need SQLite
+        with forks.postponed:
+            from arcaeon_instrument.store.inbox import FolderInbox  # most programs never need SQLite
 
         return FolderInbox(self._layout)
 

@@ -4,12 +4,12 @@ import sqlite3
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Self
 
 import msgspec
 
 from arcaeon_instrument.errors import LedgerWriteError
+from arcaeon_instrument.forks import cached_property
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import PRIVATE_FOLDER, make_folder, sync_folder
 from arcaeon_instrument.store.layout import Layout

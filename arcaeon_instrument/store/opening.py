@@ -5,6 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.store.folder import FolderStore
 from arcaeon_instrument.store.protocol import Store
@@ -30,7 +31,8 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
         raise InvalidInputError(f"a store is a folder or a postgresql:// URL, not {url[1]}://")
     if not find_spec("psycopg"):
         raise InvalidInputError("a database needs an extra: pip install 'arcaeon-instrument[postgres]'")
-    from arcaeon_instrument.store.postgres.store import PostgresStore
+    with forks.postponed:
+        from arcaeon_instrument.store.postgres.store import PostgresStore
 
     return PostgresStore(f"postgresql://{text[url.end() :].strip()}")
 

@@ -6,9 +6,11 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
+from arcaeon_instrument import forks
+from arcaeon_instrument.forks import cached_property
 from arcaeon_instrument.ledger.authority import schema_hash
 
 # By package and class name, so that no framework has to be imported.
@@ -118,10 +120,10 @@ def _is_host_type(kind: type) -> bool:
 def _schema_of(annotation: Any) -> Any:
     if annotation is inspect.Parameter.empty:
         return {}
-    from pydantic import TypeAdapter  # slow to import
-
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with forks.postponed, warnings.catch_warnings(action="ignore"):
+            from pydantic import TypeAdapter  # slow to import, and it imports more as it goes
+
             return TypeAdapter(annotation).json_schema()
     except Exception:
         return {"title": annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")}

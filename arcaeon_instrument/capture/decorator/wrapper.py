@@ -155,8 +155,8 @@ def _innermost(function: Any) -> Any:
 
 
 def _is_langchain_tool(value: Any) -> bool:
-    tools = sys.modules.get("langchain_core.tools.base")  # if it is not loaded, nothing is one
-    return tools is not None and tools.BaseTool in (value if isinstance(value, type) else type(value)).__mro__
+    tools = sys.modules.get("langchain_core.tools.base")  # until it is loaded, nothing is one
+    return getattr(tools, "BaseTool", None) in (value if isinstance(value, type) else type(value)).__mro__
 
 
 def _record_inside(tool: Any, recorder: Recorder | None, name: str | None) -> Any:

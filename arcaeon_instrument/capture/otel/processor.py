@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.capture.claims import claims
 from arcaeon_instrument.capture.live_spans import inherited, live_spans
 from arcaeon_instrument.capture.otel.finished import FinishedSpans
@@ -140,7 +141,8 @@ class LedgerSpanProcessor(SpanProcessor):
             self._finished.take([span], EMPTY)
             return
         if self._replayed is None:
-            from arcaeon_instrument.capture.otel.replayed import ReplayedSpans
+            with forks.postponed:
+                from arcaeon_instrument.capture.otel.replayed import ReplayedSpans
 
             self._replayed = ReplayedSpans(self.recorder)
         self._replayed.take(span)

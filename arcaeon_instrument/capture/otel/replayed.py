@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable
-from functools import cached_property
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -12,7 +11,7 @@ from arcaeon_instrument.capture.received.intake import Intake
 from arcaeon_instrument.capture.received.otlp import Batch
 from arcaeon_instrument.capture.received.sender import Sender
 from arcaeon_instrument.errors import ArcaeonError
-from arcaeon_instrument.forks import reset_after_fork
+from arcaeon_instrument.forks import cached_property, reset_after_fork
 from arcaeon_instrument.recording.background import stragglers
 from arcaeon_instrument.recording.recorder import Recorder
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Literal
 
+from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError, WitnessError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.proof.days.day_file import days_on
@@ -52,7 +53,8 @@ class Anchors:
         anchor.status = anchor.status if held else "missing"
         if anchor.status in ("attested", "stamped"):
             return
-        from arcaeon_instrument.proof.days import opentimestamps, rfc3161
+        with forks.postponed:
+            from arcaeon_instrument.proof.days import opentimestamps, rfc3161
 
         data = shelf.read(f"{day}.json") or b""
         if kind == "ots":

@@ -1,5 +1,6 @@
 """Talking to one witness over HTTP, within a time and a size."""
 
+import codecs
 import time
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -12,6 +13,8 @@ from arcaeon_instrument.forks import reset_after_fork
 
 TIMEOUT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 8 << 20
+
+codecs.lookup("idna")  # now, since the first request would import it, and a fork might come meanwhile
 
 
 class Answer(NamedTuple):

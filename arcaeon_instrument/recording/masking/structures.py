@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Collection, Iterable
-from functools import cached_property
 from itertools import compress
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
+from arcaeon_instrument.forks import cached_property
 from arcaeon_instrument.recording.masking.columns import (
     COLUMN_KEYS,
     RuleFor,

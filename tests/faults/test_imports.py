@@ -1,0 +1,78 @@
+"""While one thread is importing a module, others see it half made, and a forked child waits for it for ever."""
+
+import pytest
+from helpers import run_python, verdict, web_server
+
+_PROGRAM = """
+    import asyncio, os, queue, signal, sys, threading
+    from arcaeon_instrument import Recorder, WitnessExporter, bind_artefact, record_tool
+
+    store, namespace, witness, url = sys.argv[1:]
+    recorder = Recorder(namespace, store=store)
+    exporter = WitnessExporter(recorder, witness) if witness else None
+
+    @record_tool(recorder=recorder)
+    def look(text: str):
+        return bind_artefact(url) if url else text
+
+    @record_tool(recorder=recorder)
+    async def wait(seconds: int): ...
+
+    def work():
+        look("id,password\\n1,hunter22\\n")
+        asyncio.run(wait(1))
+        recorder.flush()
+        if exporter:
+            exporter.force_flush()
+
+    parent, asks, children = os.getpid(), queue.Queue(), []
+    is_free = threading.Event()
+
+    def pause_in_each_import(event, arguments):
+        is_a_module = event == "exec" and arguments[0].co_filename.endswith(".py")
+        if is_a_module and os.getpid() == parent and is_free.is_set() and len(children) < 8:
+            is_free.clear()
+            asks.put(True)
+            is_free.wait(0.2)
+
+    is_free.set()
+    sys.addaudithook(pause_in_each_import)
+    threading.Thread(target=lambda: (work(), asks.put(False))).start()
+    while asks.get():
+        if not (child := os.fork()):
+            signal.alarm(30)
+            work()
+            os._exit(0)
+        children.append(child)
+        is_free.set()
+    is_free.clear()
+    print(*{os.waitpid(child, 0)[1] for child in children})
+"""
+
+
+def a_page(request):
+    request.send_response(200)
+    request.end_headers()
+
+
+@pytest.mark.parametrize("uses", ["nothing else", "a witness", "a URL"])
+def test_a_fork_during_the_first_call_can_record(store, witness, namespace, uses):
+    with web_server(a_page) as url:
+        others = (witness.url if uses == "a witness" else "", url if uses == "a URL" else "")
+        assert run_python(_PROGRAM, store, namespace, *others) == "0\n"
+    assert verdict(store)
+
+
+def test_a_call_while_a_host_library_is_half_imported(store):
+    code = """
+        import sys, types
+        from arcaeon_instrument import Recorder, record_tool
+        from arcaeon_instrument.recording.background import in_asyncio
+
+        for name in ("multiprocessing.util", "asyncio", "langchain_core.tools.base"):
+            sys.modules[name] = types.ModuleType(name)
+        with Recorder("billing", store=sys.argv[1]) as recorder:
+            print(record_tool(lambda n: n, recorder=recorder)(7), in_asyncio())
+    """
+    assert run_python(code, store) == "7 False\n"
+    assert verdict(store, require={"complete"})
