@@ -15,6 +15,9 @@ from pathlib import Path
 from arcaeon_instrument import Recorder, find_calls, record_tool
 from arcaeon_instrument.audit.report import combined
 from arcaeon_instrument.audit.verifier import Verifier
+from arcaeon_instrument.recording.masking.masker import Masker
+from arcaeon_instrument.recording.masking.rules import BUILT_IN
+from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.store.opening import open_store
 
 PROJECT = Path(__file__).parent.parent
@@ -28,6 +31,10 @@ def record(store, count=1, namespace="billing"):
         tool = record_tool(lambda n: n, recorder=recorder, name="count")
         for number in range(count):
             tool(number)
+
+
+def kept(value):
+    return json.loads(envelope_data({"value": value}, Masker(BUILT_IN), content=True))["value"]
 
 
 def calls(store, **wanted):

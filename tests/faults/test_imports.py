@@ -1,4 +1,4 @@
-"""While one thread is importing a module, others see it half made, and a forked child waits for it for ever."""
+"""While one thread imports a module, others see it half made, and a forked child waits for it for ever."""
 
 import pytest
 from helpers import run_python, verdict, web_server

@@ -8,18 +8,12 @@ from functools import partial
 import pandas
 import pytest
 import sqlalchemy
+from helpers import kept
 from tabulate import tabulate
 
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import BUILT_IN
-from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.recording.values import Copier
 
 SECRET = "tr0ub4dor-x9"
-
-
-def kept(value):
-    return json.loads(envelope_data({"value": value}, Masker(BUILT_IN), content=True))["value"]
 
 
 def as_csv(rows, **options):
@@ -89,6 +83,13 @@ TABLES = [
     lambda rows: as_csv([*rows[:2], ["# a note"], *rows[2:]]),
     lambda rows: "+--+\n" + as_grid(rows, "|", "+---+---+").partition("\n\n")[2],
     lambda rows: json.dumps(rows, indent=2),
+    repr,
+    lambda rows: repr([("x", *row) for row in rows]),
+    lambda rows: repr({"columns": rows[0], "rows": [tuple(row) for row in rows[1:]]}),
+    lambda rows: pandas.DataFrame(rows[1:], columns=rows[0]).to_html(),
+    lambda rows: json.dumps({"page": pandas.DataFrame(rows[1:], columns=rows[0]).to_html()}),
+    partial(drawn, style="html"),
+    lambda rows: "<TABLE>" + "".join("<TR>" + "".join(f"<TD><b>{c}</b>" for c in row) for row in rows),
     lambda rows: {"columns": rows[0], "rows": [tuple(row) for row in rows[1:]]},
     lambda rows: json.dumps({"data": rows[1:], "fields": [{"name": name} for name in rows[0]]}),
 ]
@@ -111,6 +112,12 @@ def test_a_column_of_secrets_is_masked_and_the_others_stay(table, name, at):
     [
         "| Endpoint | Auth |\n|---|---|\n| /orders | required |\n",
         "def connect(\n    user, password,\n    host, port,\n):",
+        "<table><tr><th>Endpoint<th>Auth<tr><td>/orders<td>required</table>",
+        "<table><tr><td>password</td><td>The user's own</td></tr><tr><td>email</td><td>Where</td></tr>",
+        "<table><tr><td>Password:</td><td><input type=password></td></tr><tr><td>Remember</td><td>me</td>",
+        "<table><tr><th>a<th>password<tr><td>1<td></table><table><tr><td>x<td>y<tr><td>2<td>refunded",
+        "id\tsubject\tstate\n1\tLate parcel\topen\n2\tExpired password\topen\n",
+        "[('grant_type', 'password'), ('username', 'alice')]",
         "token,count\nthe,12\nand,9\n",
         "Enter your password\nand then, press return",
         "name,password\n\nThen, later, we left.",

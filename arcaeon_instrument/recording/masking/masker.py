@@ -1,5 +1,6 @@
 """Masking the values of one call. A secret found in one of them is then masked in all."""
 
+import ast
 import json
 import logging
 import re
@@ -10,8 +11,10 @@ from urllib.parse import quote
 from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.recording.masking.assignments import find_assignments
 from arcaeon_instrument.recording.masking.cards import find_cards
+from arcaeon_instrument.recording.masking.html_tables import CELL_MARK, find_html_cells
 from arcaeon_instrument.recording.masking.keys import find_keys
-from arcaeon_instrument.recording.masking.marks import starts_of
+from arcaeon_instrument.recording.masking.margins import Listing
+from arcaeon_instrument.recording.masking.marks import Places, starts_of
 from arcaeon_instrument.recording.masking.rules import Rules
 from arcaeon_instrument.recording.masking.shapes import find_shapes
 from arcaeon_instrument.recording.masking.structures import Rewriter, changes_its_neighbours
@@ -23,8 +26,9 @@ _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
 _MOST_REMEMBERED = 64
 # A value that stands apart from its name, or ASCII spelled as an escape. As one pattern, it is slow.
 _HIDDEN_FROM_A_SEARCH = (re.compile(r'alue\\{0,15}"'), re.compile(r"\\u00[2-7]"))
-_JSON_START = re.compile(r"\s*+[{\[]")
+_JSON_START = re.compile(r"\s*+(?:[{\[]|\([(\[])")
 _DEEPEST_JSON = 4
+_LONGEST_REPR = 100_000  # Python's parser needs a hundred times a literal's size
 _WORTH_KEEPING = 4096
 
 
@@ -71,14 +75,23 @@ class Masker:
         found = [*find_keys(text, places), *find_shapes(text, lowered, places)] if places else []
         if cards:
             found += find_cards(text)
-        if named and places and (stems := [stem for stem in self._rules.stems if stem in places]):
-            found += find_assignments(text, lowered, places, stems, self._rules.for_name)
-            if heads := headings(text, starts_of(stems, places), self._rules.for_name):
-                self._saw_a_heading = True
-                found += find_cells(text, heads, self._rules.for_name)
+        if named and not places.keys().isdisjoint(self._rules.stems):
+            found += self._named_in(text, lowered, places)
+            if lines := (listing := Listing(text)).text:
+                places = self._rules.marks.places_in(lowered := lines.lower())
+                found += map(listing.in_the_whole, self._named_in(lines, lowered, places))
         if len(text) > _WORTH_KEEPING:
             self._last_search = ((text, cards, named), found[:])
         return found
+
+    def _named_in(self, text: bytes, lowered: bytes, places: Places) -> Iterator[Found]:
+        stems, rule_for = [stem for stem in self._rules.stems if stem in places], self._rules.for_name
+        yield from find_assignments(text, lowered, places, stems, rule_for)
+        if heads := headings(text, starts_of(stems, places), rule_for):
+            self._saw_a_heading = True
+            yield from find_cells(text, heads, rule_for)
+        if CELL_MARK in places:
+            yield from find_html_cells(text, lowered, rule_for)
 
     def binary(self, text: bytes, *, cards: bool = True) -> bytes:
         finds = self.finds(text, cards=cards)
@@ -111,11 +124,12 @@ class Masker:
         return self._json_in(text) if may_hide_more and self._depth < _DEEPEST_JSON else text
 
     def _json_in(self, text: str) -> str:
-        """Text that is JSON is written anew only if reading it as JSON shows a secret."""
+        """Text that is JSON, or a `repr`, is written anew only if reading it so shows a secret."""
         try:
             parsed = json.loads(text)
         except (ValueError, RecursionError):
-            return text
+            if not self._saw_a_heading or (parsed := _literal(text)) is None:
+                return text
         copier, inner = Copier(self.binary), Masker(self._rules, self._depth + 1)
         values = copier.copy_each({"json": parsed})
         cleaned = inner.mask(values, copier.texts)
@@ -135,6 +149,13 @@ class Masker:
                 for spelling in (token, repr(token)[1:-1], json.dumps(token)[1:-1], quote(token, safe="")):
                     if len(spelling) >= _SHORTEST_REMEMBERED:
                         self._known.setdefault(spelling, kind)
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.strip()) if len(text) <= _LONGEST_REPR else None
+    except Exception:  # the parser has many ways to refuse
+        return None
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -85,8 +85,8 @@ def _in_grid(text: bytes, start: int, delimiter: bytes, starts: list[int], rule_
     may_be_a_setting = is_in_the_body or not (len(filled) > 2 or is_ruled)
     if len(filled) > 1 and filled[0] in columns and may_be_a_setting and not is_prose:
         is_plainly_one = is_in_the_body and len(filled) == 2 and b" " not in values[filled[1]]
-        rule = columns[filled[0]] if is_plainly_one else _unsure(columns[filled[0]])
-        if found := _secret_in(text, cells[filled[1]], rule):
+        rule = columns[filled[0]] if is_plainly_one else unsure(columns[filled[0]])
+        if found := secret_in(text, cells[filled[1]], rule):
             yield found
             if is_in_the_body:
                 return end
@@ -101,20 +101,20 @@ def _in_grid(text: bytes, start: int, delimiter: bytes, starts: list[int], rule_
     if not is_sure:
         rows, columns = (
             [row for row in rows if len(row) == len(cells)],
-            {n: _unsure(columns[n]) for n in columns},
+            {n: unsure(columns[n]) for n in columns},
         )
-    yield from _under(text, rows, columns)
+    yield from under(text, rows, columns)
     return end
 
 
-def _unsure(rule: NameRule) -> NameRule:
+def unsure(rule: NameRule) -> NameRule:
     """Where the layout may be chance, a value has to look like a secret."""
     return rule._replace(fits=lambda value: looks_random(value) and (not rule.fits or rule.fits(value)))
 
 
-def _under(text: bytes, rows: list[list[Span]], columns: Columns) -> Iterator[Found]:
+def under(text: bytes, rows: list[list[Span]], columns: Columns) -> Iterator[Found]:
     cells = ((cell, columns[n]) for row in rows for n, cell in enumerate(row) if n in columns)
-    return filter(None, (_secret_in(text, cell, rule) for cell, rule in cells))
+    return filter(None, (secret_in(text, cell, rule) for cell, rule in cells))
 
 
 def _in_aligned(text: bytes, start: int, end: int, rule_for: RuleFor) -> Finds:
@@ -156,7 +156,7 @@ def _in_aligned(text: bytes, start: int, end: int, rule_for: RuleFor) -> Finds:
 def _aligned_secret(text: bytes, line_start: int, cell: re.Match[str], rule: NameRule) -> Found | None:
     line = cell.string
     start = line_start + (cell.start() if line.isascii() else len(_bytes(line[: cell.start()])))
-    return _secret_in(text, (start, start + len(_bytes(cell[0]))), _unsure(rule))
+    return secret_in(text, (start, start + len(_bytes(cell[0]))), unsure(rule))
 
 
 def _in_statement(text: bytes, listed: re.Match[bytes], rule_for: RuleFor) -> Finds:
@@ -170,7 +170,7 @@ def _in_statement(text: bytes, listed: re.Match[bytes], rule_for: RuleFor) -> Fi
             if len(row) != len(names):
                 break
             rows.append(row)
-        yield from _under(text, rows, columns)
+        yield from under(text, rows, columns)
         return at
     depth = column = 0
     while (token := _IN_VALUES.match(text, at)) and (depth or token[0].strip() in (b"", b"(", b",")):
@@ -178,7 +178,7 @@ def _in_statement(text: bytes, listed: re.Match[bytes], rule_for: RuleFor) -> Fi
         if (
             token.lastindex
             and column in columns
-            and (found := _secret_in(text, token.span(token.lastindex), columns[column]))
+            and (found := secret_in(text, token.span(token.lastindex), columns[column]))
         ):
             yield found
         depth += (token[0] == b"(") - (token[0] == b")")
@@ -186,7 +186,7 @@ def _in_statement(text: bytes, listed: re.Match[bytes], rule_for: RuleFor) -> Fi
     return at
 
 
-def _secret_in(text: bytes, cell: Span, rule: NameRule) -> Found | None:
+def secret_in(text: bytes, cell: Span, rule: NameRule) -> Found | None:
     value = text[slice(*cell)].strip(PADDING)
     is_likely = rule.kind in ("password", "custom") or rule.fits or _MORE_THAN_A_WORD.fullmatch(value)
     if is_likely and is_secret(value, rule) and not _TYPE.fullmatch(value):

@@ -1,0 +1,47 @@
+"""A file is masked alike whether it is read as it is, with line numbers, or as a diff."""
+
+import difflib
+
+import pytest
+from helpers import kept
+
+SECRET = "tr0ub4dor-x9"
+
+FILES = {
+    "CSV": f"id,user,password\n1,annabel,{SECRET}\n2,bob,s3cond\n",
+    "Markdown": f"The users\n\n| user | API key |\n|---|---|\n| annabel | {SECRET} |\n",
+    "a name above its value": f"user: annabel\nenv:\n  - name: DB_PASSWORD\n    value: {SECRET}\n",
+    "a block": f"user: annabel\nsigning_key: |\n  {SECRET}\n  s3cond\nport: 1\n",
+    "several words": f"user: annabel\npassword: correct horse {SECRET}\n",
+}
+MARGINS = ["{:6}\t", "{}\t", "{:6}→", "{}:", "{}-", "{:3} | ", "{:4} │ ", "conf/app.yml:{}:", "app-1.yml-{}-"]
+
+
+def numbered(text, margin, first=1):
+    return "".join(margin.format(n) + line for n, line in enumerate(text.splitlines(True), first))
+
+
+def assert_masked(text):
+    shown = kept(text)
+    assert [part for part in (SECRET, "s3cond", "horse") if part in shown] == []
+    assert "annabel" in shown
+
+
+@pytest.mark.parametrize("margin", MARGINS)
+@pytest.mark.parametrize("file", FILES.values(), ids=FILES)
+def test_numbered_lines(file, margin):
+    assert_masked(numbered(file, margin))
+    assert_masked(f"Here is the file:\n{numbered(file, margin, 98)}That is all.")
+
+
+@pytest.mark.parametrize("file", FILES.values(), ids=FILES)
+def test_a_diff(file):
+    for before, after in (("", file), (file, ""), (file, file + "more\n")):
+        lines = difflib.unified_diff(before.splitlines(True), after.splitlines(True), "a/f", "b/f", n=9)
+        assert_masked("".join(lines))
+
+
+@pytest.mark.parametrize("margin", MARGINS)
+def test_only_the_secret_goes(margin):
+    file = "é: 1\nenv:\n  - name: DB_PASSWORD\n    value: {}\n  - name: PORT\n    value: 5432\n"
+    assert kept(numbered(file.format(SECRET), margin)) == numbered(file.format("[masked:password]"), margin)
