@@ -10,6 +10,8 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set, ValuesView
 from itertools import chain, islice
+from operator import setitem
+from types import NoneType
 from typing import Any
 
 from arcaeon_instrument.ledger.texts import error_text, storable, type_name
@@ -27,7 +29,7 @@ _CHARACTERS_PER_VALUE = MAX_CHARACTERS // MAX_VALUES
 _LARGEST_INTEGER = 10**400  # JSON readers refuse much longer ones
 _SMALLEST_INTEGER = -_LARGEST_INTEGER
 _LONGEST_KEY = 100
-_FEWEST_IN_A_TABLE = 8
+_FEWEST_IN_A_TABLE, _FEWEST_IN_A_COLUMN = 8, 32
 _SHOWN_AS_TEXT = (numbers.Number, uuid.UUID, datetime.timedelta)
 
 
@@ -176,7 +178,10 @@ class Copier:
         self._ancestors.add(id(copies))  # to count this level
         self._in_tables |= ids
         try:
-            self._copy_values(copies, dict.items if kind is dict else enumerate)
+            if len(copies) >= _FEWEST_IN_A_COLUMN and len(set(map(len, copies))) == 1:
+                self._copy_columns(copies)
+            else:
+                self._copy_values(copies, dict.items if kind is dict else enumerate)
         except _Tangled:
             if self._in_tables != ids:
                 raise  # the outermost table starts again
@@ -186,6 +191,35 @@ class Copier:
             self._ancestors.discard(id(copies))
             self._in_tables -= ids
         rows[:] = copies
+        return True
+
+    def _copy_columns(self, rows: list[Any]) -> None:
+        """In rows that are copies already, and all as long. A column mostly holds one type."""
+        width, are_dicts = len(rows[0]), type(rows[0]) is dict
+        cells = list(chain.from_iterable(map(dict.values, rows) if are_dicts else rows))
+        keys: list[Any] = []
+        for at in range(width):
+            if not self._takes_as_they_are(column := cells[at::width]):
+                keys = keys or list(chain.from_iterable(rows if are_dicts else [range(width)] * len(rows)))
+                copies = column if self._copy_table(column) else map(self.copy, column)
+                deque(map(setitem, rows, keys[at::width], copies), maxlen=0)
+
+    def _takes_as_they_are(self, values: list[Any]) -> bool:
+        """Whether `copy` would change none of them. If so, they count as copied."""
+        kinds, size = set(map(type, values)), len(values)
+        if NoneType in kinds:
+            kinds, values = kinds - {NoneType}, [value for value in values if value is not None]
+        if kinds == {str}:
+            size += sum(map(len, values)) // _CHARACTERS_PER_VALUE
+            if size > self._room or not all(map(str.isascii, values)):
+                return False
+            self.texts.update(values)
+        elif kinds == {int}:
+            if not _SMALLEST_INTEGER < min(values) <= max(values) < CARD_SIZED.start:
+                return False
+        elif kinds - {bool} and not (kinds == {float} and all(map(math.isfinite, values))):
+            return False
+        self._room -= size
         return True
 
     def _copy_values(

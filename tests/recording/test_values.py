@@ -3,6 +3,7 @@ import datetime
 import decimal
 import enum
 import io
+import itertools
 import uuid
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -150,6 +151,24 @@ def test_a_table_is_copied_as_its_rows_are_one_by_one(row, odd_one):
     together, apart = Copier(bytes), Copier(bytes)
     assert together.copy(rows) == [apart.copy(each) for each in rows]
     assert together.texts == apart.texts
+
+
+@pytest.mark.parametrize("shape", [dict, list])
+def test_a_long_table_is_copied_as_its_rows_are_one_by_one(shape):
+    cells = [None, True, 0, -7, 4111111111111111, -(10**500), 0.5, float("nan"), "", "text " * 20, "\ud800"]
+    cells += [b"x", (1, "a"), ["b", 2.0], {"c": float("inf")}]
+    for usual, odd in itertools.product(cells, cells):
+        rows = [{"id": n, "cell": odd if n == 20 else copy.deepcopy(usual)} for n in range(40)]
+        rows[5] = dict(reversed(rows[5].items())) if usual is odd else rows[5]
+        rows = rows if shape is dict else [list(row.values()) for row in rows]
+        before, together, apart = repr(rows), Copier(bytes), Copier(bytes)
+        assert repr(together.copy(rows)) == repr([apart.copy(each) for each in rows])
+        assert together.texts == apart.texts and repr(rows) == before
+
+
+def test_a_long_table_of_one_vast_text_is_cut():
+    copies = Copier(bytes, most_values=10_000).copy([["x" * 50_000] for _ in range(40)])
+    assert copies[0] == ["x" * 50_000] and copies[-1] == ["<not recorded: too large>"]
 
 
 def test_rows_of_a_table_may_point_at_each_other():

@@ -77,7 +77,7 @@ class Masker:
             found += find_cards(text)
         if named and not places.keys().isdisjoint(self._rules.stems):
             found += self._named_in(text, lowered, places)
-            if lines := (listing := Listing(text)).text:
+            if lines := (listing := Listing(text, places)).text:
                 places = self._rules.marks.places_in(lowered := lines.lower())
                 found += map(listing.in_the_whole, self._named_in(lines, lowered, places))
         if len(text) > _WORTH_KEEPING:

@@ -14,7 +14,7 @@ class NameRule(NamedTuple):
 
 # Every name with a rule has one of these in it, so text without them needs no closer look.
 STEMS = (
-    *("pass", "pw", "sec", "token", "key", "auth", "cred", "cookie", "jwt", "bearer"),
+    *("pass", "pw", "secret", "security", "token", "key", "auth", "cred", "cookie", "jwt", "bearer"),
     *("cv", "otp", "pin", "card", "cc_n", "ccn", "mnemonic", "phrase", "sig", "sessi"),
 )
 
