@@ -51,7 +51,7 @@ class Verifier:
     def path(self, path: Path) -> list[LedgerReport]:
         """A store's folder, its `ledgers` folder, or one ledger file."""
         if not path.is_dir():
-            return [self._required(self._file(path))]
+            return self._file(path)
         is_inner = path.resolve().name == "ledgers" and not (path / "ledgers").is_dir()
         if not (is_inner or (path / "ledgers").is_dir()) and any(path.glob("*.jsonl")):
             raise InvalidInputError("it is no store; if it is a copy of `ledgers`, give it that name again")
@@ -83,9 +83,7 @@ class Verifier:
                     store, name, evidence, has_successor=name.next() in {*names, *expected}
                 )
         reconcile(reports, strict=self.strict)
-        for _, plan in waiting_plans(store):
-            if (newest := store.newest(plan.namespace)) in reports:
-                reports[newest].leave_unchecked("erasure_unfinished", strict=self.strict)
+        self._note_erasures(store, reports)
         for name in left_out:
             if name.next() in reports:
                 reports[name.next()].notes.append("Earlier generations were left out, as was asked.")
@@ -102,11 +100,20 @@ class Verifier:
         if not report.verdict and not report.is_missing and not exists(store, name):
             # It was retired meanwhile.
             return LedgerReport(str(name), VerifyResult(ok=None), faults=[MISSING])
-        if report.findings.closed_at and not has_successor and not appears(store, name.next()):
-            report.leave_unchecked("successor_missing", strict=self.strict)
+        if not has_successor:
+            self._note_an_ending(store, name, report)
         return report
 
-    def _file(self, path: Path) -> LedgerReport:
+    def _note_an_ending(self, store: Store, name: LedgerName, report: LedgerReport) -> None:
+        if report.findings.closed_at and not appears(store, name.next()):
+            report.leave_unchecked("successor_missing", strict=self.strict)
+
+    def _note_erasures(self, store: Store, reports: dict[LedgerName, LedgerReport]) -> None:
+        for _, plan in waiting_plans(store):
+            if (newest := store.newest(plan.namespace)) in reports:
+                reports[newest].leave_unchecked("erasure_unfinished", strict=self.strict)
+
+    def _file(self, path: Path) -> list[LedgerReport]:
         """One that is in its place in a store is checked with the store's other evidence."""
         source, opening, successor = Source.at(path), {}, {}
         if path.is_file():  # a pipe can be read only once
@@ -121,12 +128,20 @@ class Verifier:
             source = source._replace(content=partial(envelopes_of, around[0], origin.ledger.namespace))
         ledger = str(source.name or (origin and origin.ledger) or self.namespace or path.stem)
         evidence = self._evidence(Hearing(self.witnesses, {ledger: source.checkpoints}), ledger, opening)
-        if around and source.name:
-            evidence.claims += Seals(around[0], strict=self.strict).claims.get(source.name, ())
-            hear_successor(evidence, source.name, successor)
+        if not (around and source.name):
+            return [self._required(self._run(source, evidence, around))]
+        seals = Seals(around[0], strict=self.strict)
+        evidence.claims += seals.claims.get(source.name, ())
+        hear_successor(evidence, source.name, successor)
         report = self._run(source, evidence, around)
         note_damage_seen(report, successor, strict=self.strict)
-        return report
+        self._note_an_ending(around[0], source.name, report)
+        self._note_erasures(around[0], {source.name: report})
+        # A damaged seal may be the one that would have shown a cut.
+        return [
+            self._required(report),
+            *([seals.report] if seals.report and not seals.report.verdict else []),
+        ]
 
     def _evidence(self, hearing: Hearing, ledger: str, opening: Row) -> Evidence:
         evidence = Evidence(self.trust)

@@ -117,6 +117,7 @@ def test_an_ended_generation_shows_that_the_next_was_dropped(store):
     cli("rotate")
     tampering.drop(store, "billing@2")
     assert verdict(store).verified_scope == "bounded_successor_missing"
+    assert cli("verify", ledger_of(store)).returncode == 3
 
 
 def test_only_a_signed_row_retires_a_generation(store):

@@ -122,6 +122,9 @@ def test_a_ledger_that_is_named_by_its_file_is_held_against_the_seals(store, tam
     tamper(store, "billing")
     done = cli("verify", ledger_of(store))
     assert done.returncode == 1 and "the seal of" in done.stdout
+    for openings in (store / "ledgers" / "days").iterdir():
+        openings.write_text("[]")
+    assert cli("verify", ledger_of(store)).returncode == 1
 
 
 def test_the_exporter_seals_on_its_clock_and_instrument_at_shutdown(store, recorder):
