@@ -301,6 +301,13 @@ def test_a_client_that_stalls_in_mid_statement_loses_its_turn(server, url):
     assert len(calls(url, status="ok")) == 3 and verdict(url, require=["complete"])
 
 
+def test_the_server_watches_for_a_receiver_that_is_cut_off_in_its_turn(url):
+    record(url)
+    with open_store(url).inbox() as turn:
+        settings = [turn.column(f"SHOW tcp_{name}")[0] for name in ("user_timeout", "keepalives_idle")]
+    assert settings == ["30000", "10"]
+
+
 def test_a_search_ends_when_the_server_falls_silent(server, url, monkeypatch):
     record(url)
     monkeypatch.setattr(Database.connection.__wrapped__, "__defaults__", (1,))

@@ -124,7 +124,11 @@ class Database:
         """A transaction with a lock, which a client that falls silent loses."""
         self.rows("SELECT")  # waits out an outage, and finds a connection that has died
         with self.connection() as connection:
-            lock = "SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))"
+            # During a COPY or a long answer it is not idle, so only TCP can tell that it has gone.
+            lock = (
+                f"SET LOCAL tcp_user_timeout = {idle_seconds * 1000}; SET LOCAL tcp_keepalives_idle = 10; "
+                "SET LOCAL tcp_keepalives_interval = 5; SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))"
+            )
             begin(connection, idle_seconds, 30, lock, f"arcaeon {what}")
             self._deadlines[connection] = time.monotonic() + _LONGEST_TURN_SECONDS
             yield connection
