@@ -32,6 +32,7 @@ def run(folder: Path) -> None:
         ),
         "ours, disk": ([*ours, "disk", "--", *server], "disk"),
         "ours, os": ([*ours, "os", "--", *server], "os"),
+        "floor": ([sys.executable, str(Path(__file__).with_name("floor.py")), str(folder), *server], "os"),
     }
     ids = count()
 
