@@ -1,6 +1,7 @@
 """A file is masked alike whether it is read as it is, with line numbers, or as a diff."""
 
 import difflib
+import json
 
 import pytest
 from helpers import kept
@@ -14,7 +15,20 @@ FILES = {
     "a block": f"user: annabel\nsigning_key: |\n  {SECRET}\n  s3cond\nport: 1\n",
     "several words": f"user: annabel\npassword: correct horse {SECRET}\n",
 }
-MARGINS = ["{:6}\t", "{}\t", "{:6}→", "{}:", "{}-", "{:3} | ", "{:4} │ ", "conf/app.yml:{}:", "app-1.yml-{}-"]
+MARGINS = [
+    "{:6}\t",
+    "{}\t",
+    "{:6}→",
+    "{}:",
+    "{}-",
+    "{:3} | ",
+    "{:4} │ ",
+    "conf/app.yml:{}:",
+    "app-1.yml-{}-",
+    "./@a/v-1-b.yml:{}:",
+    "../a.yml-{}-",
+    "^3f2a9c1e (Model 2026-08-25 10:00:00 +0000 {:3}) ",
+]
 
 
 def numbered(text, margin, first=1):
@@ -22,9 +36,9 @@ def numbered(text, margin, first=1):
 
 
 def assert_masked(text):
-    shown = kept(text)
-    assert [part for part in (SECRET, "s3cond", "horse") if part in shown] == []
-    assert "annabel" in shown
+    for shown in (kept(text), kept(json.dumps({"stdout": text}))):
+        assert [part for part in (SECRET, "s3cond", "horse") if part in shown] == []
+        assert "annabel" in shown
 
 
 @pytest.mark.parametrize("margin", MARGINS)
@@ -36,9 +50,36 @@ def test_numbered_lines(file, margin):
 
 @pytest.mark.parametrize("file", FILES.values(), ids=FILES)
 def test_a_diff(file):
-    for before, after in (("", file), (file, ""), (file, file + "more\n")):
+    for before, after in (
+        ("", file),
+        (file, ""),
+        (file, file + "more\n"),
+        (file.replace(SECRET, "s3cond-1"), file),
+    ):
         lines = difflib.unified_diff(before.splitlines(True), after.splitlines(True), "a/f", "b/f", n=9)
         assert_masked("".join(lines))
+
+
+def test_a_diff_that_moves_the_column_of_secrets():
+    assert_masked(
+        f"@@ -1,2 +1,2 @@\n-user,password\n-annabel,s3cond\n+id,user,password\n+1,annabel,{SECRET}\n"
+    )
+
+
+def test_a_listing_under_a_line_with_a_tab():
+    assert_masked("4.0K\tusers.csv\n" + numbered(FILES["several words"], MARGINS[0]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1|ann|password|2024\n2|bob|google|2023\n3|cy|saml|2022",
+        "1\tLogin\tExpired password\topen\n2\tBilling\tRefund request\topen",
+        numbered("class Login:\n    password: str | None = None\n    token: Optional[str]\n", MARGINS[0]),
+    ],
+)
+def test_rows_with_ids_and_annotations_stay(text):
+    assert kept(text) == text
 
 
 @pytest.mark.parametrize("margin", MARGINS)

@@ -3,6 +3,7 @@ import io
 import json
 import sqlite3
 from contextlib import closing
+from datetime import date
 from functools import partial
 
 import pandas
@@ -84,6 +85,9 @@ TABLES = [
     lambda rows: "+--+\n" + as_grid(rows, "|", "+---+---+").partition("\n\n")[2],
     lambda rows: json.dumps(rows, indent=2),
     repr,
+    lambda rows: "Result: " + repr([[*rows[0], "at"], *([*row, date(2026, 8, 25)] for row in rows[1:])]),
+    lambda rows: "\n".join(map(repr, rows)),
+    lambda rows: repr((rows[0], rows[1:])),
     lambda rows: repr([("x", *row) for row in rows]),
     lambda rows: repr({"columns": rows[0], "rows": [tuple(row) for row in rows[1:]]}),
     lambda rows: pandas.DataFrame(rows[1:], columns=rows[0]).to_html(),
@@ -118,6 +122,9 @@ def test_a_column_of_secrets_is_masked_and_the_others_stay(table, name, at):
         "<table><tr><th>a<th>password<tr><td>1<td></table><table><tr><td>x<td>y<tr><td>2<td>refunded",
         "id\tsubject\tstate\n1\tLate parcel\topen\n2\tExpired password\topen\n",
         "[('grant_type', 'password'), ('username', 'alice')]",
+        "<table><tr><td>Password</td><td>Required</td></tr></table>",
+        "<table><tr><th>user<th>password<tr><td>ann<td>&nbsp;</table>",
+        "fields = ['user', 'password', 'email']\nshow('a', 'b', 'c')",
         "token,count\nthe,12\nand,9\n",
         "Enter your password\nand then, press return",
         "name,password\n\nThen, later, we left.",
@@ -223,3 +230,26 @@ def test_a_data_frame_of_any_shape_is_masked_by_its_labels(frame):
 def test_a_header_that_could_be_a_pair_still_masks_what_looks_like_a_secret():
     assert kept([["customer", "password"], ["al", SECRET]])[1] == ["al", "[masked:password]"]
     assert SECRET not in kept(f"password,sha256\n{SECRET},x")
+
+
+_HEAD = "<table><tr><th>team</th><th>user</th><th>password</th></tr>"
+_SETTINGS = pandas.DataFrame({"name": ["HOST", "DB_PASSWORD"], "value": ["annabel", SECRET]})
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        _SETTINGS.to_html(),
+        pandas.DataFrame({"user": ["bob", "annabel"], "password": ["0ther-one", SECRET]}).T.to_html(),
+        f"<table><tr><td>User</td><td>annabel</td><tr><td>Password:&nbsp;</td><td>{SECRET}</td><td>Copy</td>",
+        f"{_HEAD}<tr><td><table><tr><td>a</td><td>b</td></tr></table></td><td>annabel</td><td>{SECRET}</td>",
+        f'{_HEAD}<tr><td rowspan="2">a</td><td>bob</td><td></td></tr><tr><td>annabel</td><td>{SECRET}</td>',
+        f"{_HEAD}<tr><td colspan=2>annabel</td><td>\n  {SECRET}\n</td></table>login failed for {SECRET}",
+        f"<table><tr><td colspan=3>A<tr><td>id<td>user<td>password<tr><td>1<td>annabel<td>ab<b>{SECRET}</b>",
+        f'{_HEAD}<tr><td>a</td><td>annabel</td><td>"{SECRET}"',
+    ],
+)
+def test_html_as_it_is_really_laid_out(page):
+    beside = json.dumps({"page": page, "rows": [["id", "password"], [1, "s3cond"]]})
+    for shown in (kept(page), json.dumps(json.loads(kept(beside))), kept(f"Got {json.dumps(page)}")):
+        assert SECRET not in shown and "s3cond" not in shown and "annabel" in shown

@@ -34,7 +34,10 @@ _LONGEST_QUOTED = 1 << 16
 _TAG_TEXT = re.compile(rb"<!\[CDATA\[[^<]{1,4096}+|[^<]{1,4096}+(?=</)")
 _SENTENCE = re.compile(rb"[A-Za-z][a-z]{0,14},? [A-Za-z]")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|digest|negotiate|apikey|bot|aws4-[\w-]{1,20}) ")
-_NO_SECRET = re.compile(rb"(?i)null|none|true|false|undefined|\*+|\$\{?\w+\}?|\[masked:\w+\]|\W{0,2}")
+_NO_SECRET = re.compile(
+    rb"(?i)null|none|true|false|undefined|\*+|\$\{?\w+\}?|\[masked:\w+\]|\W{0,2}|&nbsp;?"
+    rb"|(?-i:(?:\w+\.)?(?:Optional\[)?(?:str|bytes|SecretStr)\]?(?: \| None)?(?: = None)?,?\s*)"  # a type
+)
 _FLAG_SETTING_OR_PASSWORD = re.compile(rb"--|_|pass|pw|pin")
 _HEADERS = (b"authorization", b"cookie")
 _SECRET_IN_A_QUERY = re.compile(rb"key|sig|(?:[\w-]+[_-])?signature")

@@ -1,52 +1,103 @@
-"""Secrets in HTML tables: under a header, or beside their name in a row of two."""
+"""Secrets in HTML tables: under a header, or after their name in a row."""
 
+import html
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from arcaeon_instrument.recording.masking.columns import RuleFor, secret_columns
 from arcaeon_instrument.recording.masking.grids import Span
-from arcaeon_instrument.recording.masking.tables import Columns, secret_in, under, unsure
+from arcaeon_instrument.recording.masking.names import NameRule
+from arcaeon_instrument.recording.masking.tables import Columns, secret_in, unsure
 from arcaeon_instrument.recording.masking.text import Found
 
 CELL_MARK = b"<td"
 
-# A cell's text comes after any tags such as <b> or <code>.
+# Each tag, with the text after it. JSON around the page may have escaped its line ends.
+_BLANK = rb"(?:\s|\\[nrt]|&nbsp;)"
 _TAG = re.compile(
-    rb"<(table|tr|td|th)\b[^<>]{0,2000}+>(?:(?:\s|\\n)*+<(?!/?t[abdfhr])[^<>]{0,2000}+>)*+(?:\s|\\n)*+([^<]*+)"
+    rb"<(/?[a-z]\w*+)([^<>]{0,2000}+)>%b*+((?:%b*+(?:(?!%b)[^<])++)*+)" % (_BLANK, _BLANK, _BLANK)
 )
-_LONGEST_TITLE = 100
+_SPAN = re.compile(rb"""(row|col)span=\\?["']?([0-9]{1,6})""")
+_LONGEST_TITLE, _WIDEST_SPAN = 100, 50
+
+Cell = list[Span]  # its runs of text, between which are tags such as <b>
+
+
+@dataclass
+class _Table:
+    columns: Columns = field(default_factory=dict)
+    row: dict[int, Cell] = field(default_factory=dict)  # by column
+    cell: Cell | None = None
+    is_all_titles: bool = True
+    has_a_body: bool = False
+    rows: int = 0
+    column: int = 0
+    taken_until: dict[int, int] = field(default_factory=dict)  # the columns that an earlier row reaches into
+
+    def start_cell(self, attributes: bytes, *, is_a_title: bool) -> None:
+        while self.taken_until.get(self.column, 0) > self.rows:
+            self.column += 1
+        self.row[self.column] = self.cell = []
+        self.is_all_titles &= is_a_title
+        spans = {name: max(1, int(number)) for name, number in _SPAN.findall(attributes)}
+        after = self.column + min(spans.get(b"col", 1), _WIDEST_SPAN)
+        for column in range(self.column, min(after, _WIDEST_SPAN)) if b"row" in spans else ():
+            self.taken_until[column] = self.rows + spans[b"row"]
+        self.column = after
+
+    def end_row(self, text: bytes, rule_for: RuleFor) -> Iterator[Found]:
+        row, is_all_titles = self.row, self.is_all_titles
+        self.row, self.cell, self.column, self.is_all_titles = {}, None, 0, True
+        self.rows += bool(row)
+        cells, is_first = list(row.values()), not self.has_a_body
+        self.has_a_body |= len(cells) > 1
+        if is_first or is_all_titles:
+            titled = secret_columns([_title(text, cell) for cell in cells], rule_for)
+            if titled:
+                is_sure = is_all_titles or len(cells) > 2
+                at = list(row)
+                self.columns = {at[n]: rule if is_sure else unsure(rule) for n, rule in titled.items()}
+        if is_all_titles:
+            return
+        if not (is_first and titled):
+            for column in row.keys() & self.columns:
+                yield from _secrets_in(text, row[column], self.columns[column])
+        # A data frame puts its index before the name, and on its side has a value for each record.
+        named = cells[1:] if cells and _title(text, cells[0]).isdigit() else cells
+        if named and (rule := secret_columns([_title(text, named[0])], rule_for).get(0)):
+            for cell in named[1:]:
+                yield from _secrets_in(text, cell, unsure(rule))
 
 
 def find_html_cells(text: bytes, lowered: bytes, rule_for: RuleFor) -> Iterator[Found]:
-    columns: Columns = {}
-    for number, row, is_all_titles in _rows(lowered):
-        named: Columns = {}
-        if is_all_titles or number == 0 or len(row) == 2:
-            titles = [text[start:end].strip()[:_LONGEST_TITLE].decode(errors="replace") for start, end in row]
-            named = secret_columns([title.rstrip(":") for title in titles], rule_for)
-        if len(row) == 2 and 0 in named and not is_all_titles:
-            rule = named[0] if b" " not in text[slice(*row[1])] else unsure(named[0])
-            if found := secret_in(text, row[1], rule):
-                yield found
-            named = {}
-        if number == 0 or (is_all_titles and named):
-            columns = named if is_all_titles or len(row) > 2 else {n: unsure(named[n]) for n in named}
-        elif not is_all_titles:
-            yield from under(text, [row], columns)
-
-
-def _rows(lowered: bytes) -> Iterator[tuple[int, list[Span], bool]]:
-    """Each with its number in its table, and whether every cell is a `th`."""
-    row: list[Span] = []
-    number, is_all_titles = 0, True
+    tables = [_Table()]  # the innermost is last
     for tag in _TAG.finditer(lowered):
-        if tag[1] in (b"td", b"th"):
-            row.append((tag.start(2), tag.start(2) + len(tag[2].rstrip())))
-            is_all_titles &= tag[1] == b"th"
-            continue
-        if row:
-            yield number, row, is_all_titles
-        number = 0 if tag[1] == b"table" else number + bool(row)
-        row, is_all_titles = [], True
-    if row:
-        yield number, row, is_all_titles
+        name, table = tag[1], tables[-1]
+        if name in (b"td", b"th"):
+            table.start_cell(tag[2], is_a_title=name == b"th")
+        elif name in (b"/td", b"/th"):
+            table.cell = None
+        elif name == b"table":
+            tables.append(_Table())
+        elif name in (b"tr", b"/tr", b"/table"):
+            yield from table.end_row(text, rule_for)
+            if name == b"/table":
+                tables = tables if len(tables) > 1 else [_Table(), table]
+                tables.pop()
+        if tag[3] and (cell := tables[-1].cell) is not None:
+            cell.append(tag.span(3))
+    for table in tables:
+        yield from table.end_row(text, rule_for)
+
+
+def _title(text: bytes, cell: Cell) -> str:
+    start, end = cell[0] if cell else (0, 0)
+    return html.unescape(text[start : min(end, start + _LONGEST_TITLE)].decode(errors="replace")).rstrip(
+        ":* "
+    )
+
+
+def _secrets_in(text: bytes, cell: Cell, rule: NameRule) -> Iterator[Found]:
+    """What follows the first run is mostly a button or a note."""
+    return filter(None, (secret_in(text, run, unsure(rule) if n else rule) for n, run in enumerate(cell)))

@@ -1,52 +1,84 @@
-"""Lines as `cat -n`, `grep -n` and `diff` show them. What stands before each hides how they are laid out."""
+"""Lines as `cat -n`, `grep -n`, `git blame` and `diff` show them. A margin hides how they are laid out."""
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from arcaeon_instrument.recording.masking.columns import looks_random
 from arcaeon_instrument.recording.masking.marks import Places
 from arcaeon_instrument.recording.masking.text import Found
 
-_NUMBER = (
-    rb" {0,8}+(?=[^\s0-9]{0,200}+[0-9])"  # most lines fail here, which is quick
-    rb"(?:[0-9]{1,7}+(?:\t|\xe2\x86\x92|[ ]{0,2}(?:\||\xe2\x94\x82) ?|:(?![0-9]{2}:)|-(?![0-9]{2}-))"
-    rb"|(?=[\w-]{0,80}+[./]\w)[\w./-]{1,200}?([:-])[0-9]{1,7}+\1)"
-)
-_NUMBERED = re.compile(rb"\n" + _NUMBER)
-_NUMBERED_OR_CHANGED = re.compile(rb"\n(?:" + _NUMBER + rb"|[-+ ])")
 HUNK_MARK = b"@@ -"
+
+_NUMBERED = re.compile(
+    rb"""\n[ ]{0,8}+(?=[^\s0-9]{0,200}+[0-9])  # most lines fail here, which is quick
+    (?: [0-9]{1,7}+(?: \t | \xe2\x86\x92 | [ ]{0,2}(?:\||\xe2\x94\x82)[ ]? | :(?![0-9]{2}:) | -(?![0-9]{2}-) )
+      | (?=[\w@-]{0,80}+[./]) (?: [\w@./-]{1,200}+:[0-9]{1,7}+: | [\w@./-]{1,200}-[0-9]{1,7}+- )
+      | \^?[0-9a-f]{7,40}+[ ][^\n()]{0,200}+\([^\n()]{1,200}+(?<=[0-9])\)[ ]
+    )""",
+    re.VERBOSE,
+)
+_MAY_BE_AN_ID = re.compile(rb"\n[0-9]++([\t|])")
+_CHANGED = re.compile(rb"\n([-+ \\])([^\n]*+)")
+
+
+class _Line(NamedTuple):
+    start: int  # after its margin
+    end: int
+    follows_another: bool
+    may_be_a_row: bool = False  # of a table, whose id looks like a line number
 
 
 class Listing:
-    """The lines of a text that have a margin, without it."""
+    """Some lines of a text, without their margins."""
 
-    def __init__(self, text: bytes, places: Places) -> None:
-        pieces: list[bytes] = []
+    def __init__(self, text: bytes, lines: Iterable[_Line]) -> None:
+        self._lines = list(lines)
         self._starts: list[int] = []
-        self._shifts: list[int] = []
-        size = last_end = 0
-        for line_start, start, end in _lines(b"\n" + text, places):
-            if pieces and line_start > last_end:
-                pieces.append(b"")  # other lines lay between
-                size += 1
-            self._starts.append(size)
-            self._shifts.append(start - 1 - size)
-            pieces.append(text[start - 1 : end - 1])
-            size, last_end = size + end - start + 1, end
-        self.text = b"\n".join(pieces)
+        pieces: list[bytes] = []
+        size = 0
+        for line in self._lines:
+            pieces += (b"\n" if line.follows_another else b"\n\n", text[line.start : line.end])
+            self._starts.append(size := size + len(pieces[-2]))
+            size += line.end - line.start
+        self.text = b"".join(pieces)
 
-    def in_the_whole(self, found: Found) -> Found:
-        start, end = (at + self._shifts[bisect_right(self._starts, at) - 1] for at in found[:2])
-        return found._replace(start=start, end=end)
+    def in_the_whole(self, finds: Iterable[Found]) -> Iterator[Found]:
+        for found in finds:
+            first, last = (max(0, bisect_right(self._starts, at) - 1) for at in (found.start, found.end))
+            value = self.text[found.start : found.end]
+            if not self._lines[first].may_be_a_row or looks_random(value.decode("latin-1")):
+                yield found._replace(start=self._moved(found.start, first), end=self._moved(found.end, last))
+
+    def _moved(self, at: int, number: int) -> int:
+        return min(self._lines[number].start + at - self._starts[number], self._lines[number].end)
 
 
-def _lines(text: bytes, places: Places) -> Iterator[tuple[int, int, int]]:
-    """For each: where the line end before it is, where its margin ends, and where it ends."""
-    end, is_a_table = -1, False
-    for margin in (_NUMBERED_OR_CHANGED if HUNK_MARK in places else _NUMBERED).finditer(text):
-        if margin.start() != end:  # under a header with the same delimiter, the numbers are ids
+def listings_in(text: bytes, places: Places) -> Iterator[Listing]:
+    """A diff shows two: the file before, and after."""
+    ended = b"\n" + text  # which moves each offset on by one
+    kinds = [_numbered(ended), *(_side(ended, sign) for sign in (b"-", b"+") if HUNK_MARK in places)]
+    return (listing for lines in kinds if (listing := Listing(text, lines)).text)
+
+
+def _numbered(text: bytes) -> Iterator[_Line]:
+    end, has_a_header = -1, False
+    for margin in _NUMBERED.finditer(text):
+        start, follows_another = margin.end(), margin.start() == end
+        end = len(text) if (line_end := text.find(b"\n", start)) < 0 else line_end
+        delimiter = as_id[1] if (as_id := _MAY_BE_AN_ID.match(margin[0])) else None
+        if not follows_another:
             above = text[text.rfind(b"\n", 0, margin.start()) + 1 : margin.start()]
-            is_a_table = any(each in margin[0] and each in above for each in b"\t|")
-        end = len(text) if (line_end := text.find(b"\n", margin.end())) < 0 else line_end
-        if not is_a_table:
-            yield margin.start(), margin.end(), end
+            has_a_header = delimiter is not None and delimiter in above
+        may_be_a_row = has_a_header or (delimiter is not None and delimiter in text[start:end].lstrip())
+        yield _Line(start - 1, end - 1, follows_another, may_be_a_row)
+
+
+def _side(text: bytes, sign: bytes) -> Iterator[_Line]:
+    end, follows_another = -1, False
+    for line in _CHANGED.finditer(text):
+        follows_another, end = follows_another and line.start() == end, line.end()
+        if line[1] in (sign, b" "):
+            yield _Line(line.start(2) - 1, end - 1, follows_another)
+            follows_another = True

@@ -1,6 +1,5 @@
 """Masking the values of one call. A secret found in one of them is then masked in all."""
 
-import ast
 import json
 import logging
 import re
@@ -8,13 +7,16 @@ from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.recording.masking.assignments import find_assignments
 from arcaeon_instrument.recording.masking.cards import find_cards
 from arcaeon_instrument.recording.masking.html_tables import CELL_MARK, find_html_cells
 from arcaeon_instrument.recording.masking.keys import find_keys
-from arcaeon_instrument.recording.masking.margins import Listing
+from arcaeon_instrument.recording.masking.margins import listings_in
 from arcaeon_instrument.recording.masking.marks import Places, starts_of
+from arcaeon_instrument.recording.masking.printed_rows import find_printed_cells
 from arcaeon_instrument.recording.masking.rules import Rules
 from arcaeon_instrument.recording.masking.shapes import find_shapes
 from arcaeon_instrument.recording.masking.structures import Rewriter, changes_its_neighbours
@@ -26,9 +28,8 @@ _SHORTEST_REMEMBERED = 6  # shorter ones turn up by chance
 _MOST_REMEMBERED = 64
 # A value that stands apart from its name, or ASCII spelled as an escape. As one pattern, it is slow.
 _HIDDEN_FROM_A_SEARCH = (re.compile(r'alue\\{0,15}"'), re.compile(r"\\u00[2-7]"))
-_JSON_START = re.compile(r"\s*+(?:[{\[]|\([(\[])")
+_JSON_START = re.compile(r"\s*+[{\[]")
 _DEEPEST_JSON = 4
-_LONGEST_REPR = 100_000  # Python's parser needs a hundred times a literal's size
 _WORTH_KEEPING = 4096
 
 
@@ -36,13 +37,13 @@ logger = logging.getLogger("arcaeon_instrument")
 
 
 class Masker:
-    __slots__ = ("_depth", "_known", "_last_search", "_rules", "_saw_a_heading", "declared")
+    __slots__ = ("_depth", "_known", "_last_search", "_rules", "_saw_a_layout", "declared")
 
     def __init__(self, rules: Rules, depth: int = 0) -> None:
         self._rules, self._depth = rules, depth
         self._last_search: tuple[tuple[bytes, bool, bool] | None, list[Found]] = (None, [])
         self.declared: frozenset[str] = frozenset()  # names that the tool itself calls secret
-        self._saw_a_heading = False  # in text; if that is JSON, only parsing it shows the table
+        self._saw_a_layout = False  # in text; if that is JSON, only parsing it shows the table or the lines
         self._known: dict[str, str] = {}  # each spelling of a secret, and its kind
 
     def can_pass(self, encoded: bytes) -> bool:
@@ -77,9 +78,9 @@ class Masker:
             found += find_cards(text)
         if named and not places.keys().isdisjoint(self._rules.stems):
             found += self._named_in(text, lowered, places)
-            if lines := (listing := Listing(text, places)).text:
-                places = self._rules.marks.places_in(lowered := lines.lower())
-                found += map(listing.in_the_whole, self._named_in(lines, lowered, places))
+            for listing in listings_in(text, places):
+                places = self._rules.marks.places_in(lowered := listing.text.lower())
+                found += listing.in_the_whole(self._named_in(listing.text, lowered, places))
         if len(text) > _WORTH_KEEPING:
             self._last_search = ((text, cards, named), found[:])
         return found
@@ -88,9 +89,12 @@ class Masker:
         stems, rule_for = [stem for stem in self._rules.stems if stem in places], self._rules.for_name
         yield from find_assignments(text, lowered, places, stems, rule_for)
         if heads := headings(text, starts_of(stems, places), rule_for):
-            self._saw_a_heading = True
+            self._saw_a_layout = True
             yield from find_cells(text, heads, rule_for)
-        if CELL_MARK in places:
+            yield from find_printed_cells(text, heads, rule_for)
+        if self._depth < _DEEPEST_JSON and _is_json(text) and (CELL_MARK in places or b"\\n" in text):
+            self._saw_a_layout = True
+        elif CELL_MARK in places:
             yield from find_html_cells(text, lowered, rule_for)
 
     def binary(self, text: bytes, *, cards: bool = True) -> bytes:
@@ -119,17 +123,16 @@ class Masker:
         cleaned = self.binary(encoded, cards=cards)
         text = text if cleaned is encoded else cleaned.decode("utf-8", "replace")
         may_hide_more = _JSON_START.match(text) and (
-            self._saw_a_heading or any(each.search(text) for each in _HIDDEN_FROM_A_SEARCH)
+            self._saw_a_layout or any(each.search(text) for each in _HIDDEN_FROM_A_SEARCH)
         )
         return self._json_in(text) if may_hide_more and self._depth < _DEEPEST_JSON else text
 
     def _json_in(self, text: str) -> str:
-        """Text that is JSON, or a `repr`, is written anew only if reading it so shows a secret."""
+        """Text that is JSON is written anew only if reading it as JSON shows a secret."""
         try:
             parsed = json.loads(text)
         except (ValueError, RecursionError):
-            if not self._saw_a_heading or (parsed := _literal(text)) is None:
-                return text
+            return text
         copier, inner = Copier(self.binary), Masker(self._rules, self._depth + 1)
         values = copier.copy_each({"json": parsed})
         cleaned = inner.mask(values, copier.texts)
@@ -151,11 +154,11 @@ class Masker:
                         self._known.setdefault(spelling, kind)
 
 
-def _literal(text: str) -> Any:
+def _is_json(text: bytes) -> bool:
     try:
-        return ast.literal_eval(text.strip()) if len(text) <= _LONGEST_REPR else None
-    except Exception:  # the parser has many ways to refuse
-        return None
+        return bytes(msgspec.json.decode(text, type=msgspec.Raw)).startswith((b"{", b"["))
+    except (msgspec.DecodeError, RecursionError):
+        return False
 
 
 def texts_in(value: Any) -> Iterator[str]:
