@@ -4,9 +4,10 @@ import codecs
 import logging  # noqa: F401 (so that a fork takes its lock after ours: importing a module may need it)
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -20,13 +21,25 @@ class ForkAware(Protocol):
 
 _owners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 depth = 0  # how many forks lie between the first process and this one
-# Hold this for any import after set-up. A child would wait for ever for one that another thread had begun.
-postponed = threading.RLock()
+_forking = threading.RLock()
+_importing: list[int] = []  # threads
 
 
 def reset_after_fork(owner: ForkAware) -> None:
     """Have `owner.after_fork()` called in every child, for as long as `owner` lives."""
     _owners.add(owner)
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """For any import after set-up. A child would wait for ever for one that another thread had begun."""
+    thread, importing = threading.get_ident(), _importing
+    with nullcontext() if thread in importing else _forking:
+        importing.append(thread)
+    try:
+        yield
+    finally:
+        importing.remove(thread)
 
 
 class cached_property(Generic[T]):
@@ -43,17 +56,20 @@ class cached_property(Generic[T]):
 
 
 def _wait_for_imports() -> None:
-    postponed.acquire(timeout=_LONGEST_WAIT_SECONDS)
+    _forking.acquire()  # no new one begins
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while set(_importing) - {threading.get_ident()} and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _let_imports_go_on() -> None:
-    with suppress(RuntimeError):  # the wait ran out
-        postponed.release()
+    with suppress(RuntimeError):  # an interrupt came before it was taken
+        _forking.release()
 
 
 def _reset_all() -> None:
-    global depth, postponed
-    depth, postponed = depth + 1, threading.RLock()
+    global depth, _forking, _importing
+    depth, _forking, _importing = depth + 1, threading.RLock(), []
     for owner in list(_owners):
         owner.after_fork()
 

@@ -67,7 +67,7 @@ class _Rule:
         self.pinned = _listed(getattr(rule, "schema_hash", None))
         self.limits: Limits | None = None
         if schema := getattr(rule, "arguments", None):
-            with forks.postponed:
+            with forks.postponed():
                 from arcaeon_instrument.permissions import limits  # most of a hook's start-up time
 
             self.limits = limits.Limits(schema, f"{place}: arguments")

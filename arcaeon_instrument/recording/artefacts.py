@@ -105,7 +105,7 @@ def _of_file(path: Path) -> Row:
 
 
 def _of_url(url: str, cap: int) -> Row:
-    with forks.postponed:
+    with forks.postponed():
         from arcaeon_instrument.recording.fetch import digest_of_url  # httpx is slow to import
 
     mask = Masker(BUILT_IN).text

@@ -23,7 +23,7 @@ def digest_of_url(url: str, shown: str, cap: int) -> tuple[str, Row]:
     # The bytes as sent: nothing is inflated, so the cap bounds the memory too.
     headers = {"Accept-Encoding": "identity"}
     try:
-        with forks.postponed:  # the first client imports its transport
+        with forks.postponed():  # the first client imports its transport
             client = httpx.Client(follow_redirects=True, timeout=TIMEOUT_SECONDS)
         with client, client.stream("GET", url, headers=headers) as response:
             if not response.is_success:

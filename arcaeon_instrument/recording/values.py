@@ -157,7 +157,7 @@ class Copier:
         if (
             self._is_tangled
             or kind not in (dict, list)
-            or set(map(type, rows)) != {kind}
+            or _types_of(rows) != {kind}
             or sum(map(len, rows)) > self._room - len(rows)
         ):
             return False
@@ -206,7 +206,7 @@ class Copier:
 
     def _takes_as_they_are(self, values: list[Any]) -> bool:
         """Whether `copy` would change none of them. If so, they count as copied."""
-        kinds, size = set(map(type, values)), len(values)
+        kinds, size = _types_of(values), len(values)
         if NoneType in kinds:
             kinds, values = kinds - {NoneType}, [value for value in values if value is not None]
         if kinds == {str}:
@@ -312,6 +312,13 @@ class Copier:
             return self._members(public)
         finally:
             self._inside_object = False
+
+
+def _types_of(values: list[Any]) -> set[type]:
+    try:
+        return set(map(type, values))
+    except TypeError:  # a metaclass can make a class unhashable
+        return {object}
 
 
 def distinct(name: str, taken: Mapping[str, Any]) -> str:

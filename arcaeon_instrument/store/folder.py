@@ -150,7 +150,7 @@ class FolderStore:
         self._inbox.forget_removed()
 
     def index(self, names: list[LedgerName]) -> AbstractContextManager[Index]:
-        with forks.postponed:
+        with forks.postponed():
             from arcaeon_instrument.store.index import index_of
 
         return index_of(self._layout, names)
@@ -163,7 +163,7 @@ class FolderStore:
 
     @cached_property
     def _inbox(self) -> "FolderInbox":
-        with forks.postponed:
+        with forks.postponed():
             from arcaeon_instrument.store.inbox import FolderInbox  # most programs never need SQLite
 
         return FolderInbox(self._layout)

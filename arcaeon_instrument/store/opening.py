@@ -31,7 +31,7 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
         raise InvalidInputError(f"a store is a folder or a postgresql:// URL, not {url[1]}://")
     if not find_spec("psycopg"):
         raise InvalidInputError("a database needs an extra: pip install 'arcaeon-instrument[postgres]'")
-    with forks.postponed:
+    with forks.postponed():
         from arcaeon_instrument.store.postgres.store import PostgresStore
 
     return PostgresStore(f"postgresql://{text[url.end() :].strip()}")

@@ -6,6 +6,7 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -120,10 +121,9 @@ def _is_host_type(kind: type) -> bool:
 def _schema_of(annotation: Any) -> Any:
     if annotation is inspect.Parameter.empty:
         return {}
-    try:
-        with forks.postponed, warnings.catch_warnings(action="ignore"):
-            from pydantic import TypeAdapter  # slow to import, and it imports more as it goes
+    with forks.postponed():
+        from pydantic import TypeAdapter  # slow to import, and it imports more as it goes
 
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
             return TypeAdapter(annotation).json_schema()
-    except Exception:
-        return {"title": annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")}
+    return {"title": annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")}

@@ -141,7 +141,7 @@ class LedgerSpanProcessor(SpanProcessor):
             self._finished.take([span], EMPTY)
             return
         if self._replayed is None:
-            with forks.postponed:
+            with forks.postponed():
                 from arcaeon_instrument.capture.otel.replayed import ReplayedSpans
 
             self._replayed = ReplayedSpans(self.recorder)

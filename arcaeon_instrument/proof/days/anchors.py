@@ -53,7 +53,7 @@ class Anchors:
         anchor.status = anchor.status if held else "missing"
         if anchor.status in ("attested", "stamped"):
             return
-        with forks.postponed:
+        with forks.postponed():
             from arcaeon_instrument.proof.days import opentimestamps, rfc3161
 
         data = shelf.read(f"{day}.json") or b""
