@@ -97,8 +97,8 @@ class Intake:
             name: executions_in(whole) for name, notes in arrivals.items() if (whole := kept[name] + notes)
         }
         for name, (*earlier, _) in executions.items():
-            for notes in earlier:
-                self._record(inbox, [Trace(name, notes, now, is_final=True)])
+            if earlier:
+                self._record_in_turn(inbox, [Trace(name, notes, now, is_final=True) for notes in earlier])
         traces = [Trace(name, each[-1], now, is_final=is_final) for name, each in executions.items()]
         self._record(inbox, traces)
         inbox.add(
@@ -109,10 +109,18 @@ class Intake:
             ]
         )
 
+    def _record_in_turn(self, inbox: Inbox, executions: list[Trace]) -> None:
+        """They share one run for spans without a root. Any that may open it, or end it, goes alone."""
+        rooted = [each for each in executions if not each.has_loose_spans]
+        turns = [*([each] for each in executions if each.has_loose_spans), rooted[:1], rooted[1:]]
+        for turn in filter(None, turns):
+            self._record(inbox, turn)
+
     def _record(self, inbox: Inbox, traces: list[Trace]) -> None:
         namespaces = {namespace for trace in traces for namespace in trace.namespaces}
         receipts = inbox.receipts(namespaces, [each for trace in traces for each in trace.ids])
-        if renamed := [trace for trace in traces if trace.avoid_taken_ids(receipts)]:
+        claimed: set[str] = set()
+        if renamed := [trace for trace in traces if trace.avoid_taken_ids(receipts, claimed)]:
             receipts |= inbox.receipts(namespaces, [each for trace in renamed for each in trace.ids])
         written = self._write(each for trace in traces for each in trace.starts(self.recorder, receipts))
         if ending := [(trace, runs) for trace in traces if (runs := trace.runs_to_end(receipts))]:

@@ -35,9 +35,9 @@ def _scrubbed(parcels: list[Parcel], subject: str, pseudonym: str) -> list[Parce
     for node in in_tree_order(every):
         named = (each.note.scope.subject or each.note.pseudonym for each in (node, *node.ancestors()))
         if next(filter(None, named), subject) not in (subject, pseudonym):
-            of_others.add(node.note.span_id)
+            of_others.add((node.note.span_id, node.note.start_ns))
     for note in every:
-        if note.span_id not in of_others:
+        if (note.span_id, note.start_ns) not in of_others:
             note.values = dict(_ERASED) if note.role in CALLS else {}
             if note.scope.subject:
                 note.scope, note.pseudonym = note.scope._replace(subject=None), pseudonym

@@ -54,14 +54,14 @@ class Trace:
                 self._calls[call] = self._call_id(node.note)
             elif node.note.role in ("agent", "step") and node.agent() is node:
                 self._agents[node] = self._id(node.note.span_id)
-        self._inner_ids = {self._call_id(node.note): call for call in self._calls for node in call.nodes[1:]}
+        self._inner = {node: self._call_id(node.note) for call in self._calls for node in call.nodes[1:]}
         self._whole = self._id(0)  # the run of a trace whose root did not come in time
         self._runs: dict[str, ReceivedRun] = {}
         self.due = self._last + REMEMBER_SECONDS
 
     @property
     def ids(self) -> list[str]:
-        return [self._whole, *self._agents.values(), *self._calls.values(), *self._inner_ids]
+        return [self._whole, *self._agents.values(), *self._calls.values(), *self._inner.values()]
 
     @property
     def namespaces(self) -> set[str]:
@@ -75,25 +75,39 @@ class Trace:
         return len(self._loose) < len(self.nodes)
 
     @property
+    def has_loose_spans(self) -> bool:
+        return bool(self._loose)
+
+    @property
     def is_over(self) -> bool:
         """Whether it can be forgotten."""
         return self._is_expired or self.due <= self.now
 
-    def avoid_taken_ids(self, receipts: Receipts) -> bool:
-        """True if any had to change, since another execution has them."""
-        calls = [
-            call for call, own in self._calls.items() if is_of_another(receipts.get(own), call.first.note)
-        ]
-        agents = [node for node, own in self._agents.items() if is_of_another(receipts.get(own), node.note)]
+    def avoid_taken_ids(self, receipts: Receipts, claimed: set[str]) -> bool:
+        """True if any had to change, since another span has it: in a ledger, or in this same write."""
+
+        def is_taken(own: str, note: Note) -> bool:
+            if own in receipts:
+                return is_of_another(receipts[own], note)
+            was_claimed = own in claimed
+            claimed.add(own)
+            return was_claimed
+
+        # The earliest has the first claim, in whatever order they came.
+        by_start = sorted(self._calls, key=lambda call: call.first.note.start_ns)
+        calls = [call for call in by_start if is_taken(self._calls[call], call.first.note)]
+        agents = [node for node, own in self._agents.items() if is_taken(own, node.note)]
+        inner = [node for node, own in self._inner.items() if is_of_another(receipts.get(own), node.note)]
         self._calls.update((call, self._own_id(call.first.note)) for call in calls)
         self._agents.update((node, self._own_id(node.note)) for node in agents)
-        return bool(calls or agents)
+        self._inner.update((node, self._own_id(node.note)) for node in inner)
+        return bool(calls or agents or inner)
 
     def starts(self, recorder: Recorder, receipts: Receipts) -> Iterator[tuple[str, list[Entry]]]:
         """By namespace: the rows of the calls that need wait no longer, after the starts of their runs."""
-        for inner_id, call in self._inner_ids.items():
-            if inner_id in receipts and self._calls[call] not in receipts:
-                self._calls[call] = inner_id  # a server's span came alone, long before the others
+        for node, inner_id in self._inner.items():
+            if node.call and inner_id in receipts and self._calls[node.call] not in receipts:
+                self._calls[node.call] = inner_id  # a server's span came alone, long before the others
         ready = [call for call in self._calls if self._is_ready(call, receipts)]
         self._is_waiting = len(ready) < len(self._calls)
         self._find_runs(ready, receipts)

@@ -1,10 +1,11 @@
 """What spans say together: which are one call, whose run that is, and which tokens are repeats."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
 from arcaeon_instrument.capture.spans.notes import CALLS, MCP, Note
+from arcaeon_instrument.capture.spans.parents import with_parents
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 
 _DEEPEST = 256  # ancestors past this are not consulted, so that a deep trace costs no more than a wide one
@@ -152,20 +153,19 @@ def tally(node: Node, silent: set[Any]) -> tuple[int | None, float | None] | Non
     return usage
 
 
-def in_tree_order(notes: Iterable[Note]) -> list[Node]:
+def in_tree_order(notes: list[Note]) -> list[Node]:
     """Parents first, and otherwise by start. Spans whose parents form a loop are given too."""
-    by_id = {note.span_id: note for note in notes}
-    if len(by_id) == 1:
-        return [Node(note, None) for note in by_id.values()]
-    by_start = sorted(by_id.values(), key=lambda note: (note.start_ns, note.span_id))
-    children: dict[int, list[Note]] = {}
-    for note in reversed(by_start):
-        children.setdefault(note.parent_id, []).append(note)
+    if len(notes) == 1:
+        return [Node(notes[0], None)]
+    pairs = with_parents(notes)
+    children: dict[int, list[Note]] = {}  # by their parent's identity
+    for note, parent in reversed(pairs):
+        children.setdefault(id(parent), []).append(note)
     nodes: dict[int, Node] = {}
-    for top in sorted(by_start, key=lambda note: note.parent_id in by_id):
-        stack = [top]
+    for top, _ in sorted(pairs, key=lambda pair: pair[1] is not None):
+        stack = [] if id(top) in nodes else [Node(top, None)]
         while stack:
-            if (note := stack.pop()).span_id not in nodes:
-                nodes[note.span_id] = Node(note, nodes.get(note.parent_id))
-                stack += children.get(note.span_id, ())
+            node = stack.pop()
+            nodes[id(node.note)] = node
+            stack += (Node(each, node) for each in children.get(id(node.note), ()) if id(each) not in nodes)
     return list(nodes.values())

@@ -1,0 +1,44 @@
+"""Which span is whose parent. A program that seeds `random` repeats its ids, so times may have to tell."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable
+from operator import attrgetter
+
+from arcaeon_instrument.capture.spans.notes import Note
+
+TOLERANCE_NS = 100_000  # a copy may have been through a float, and a row has microseconds
+
+_start = attrgetter("start_ns")
+
+
+def with_parents(notes: Iterable[Note]) -> list[tuple[Note, Note | None]]:
+    """Each span once, by start. The newest copy counts, as an older one may have lost its content."""
+    by_id: dict[int, list[Note]] = {}
+    for note in notes:
+        namesakes = by_id.setdefault(note.span_id, [])
+        at = bisect_right(namesakes, note.start_ns + TOLERANCE_NS, key=_start) if namesakes else 0
+        if at and namesakes[at - 1].start_ns >= note.start_ns - TOLERANCE_NS:
+            note.start_ns = namesakes[at - 1].start_ns  # an id may have been made from it
+            namesakes[at - 1] = note
+        else:
+            namesakes.insert(at, note)
+    spans = sorted((note for each in by_id.values() for note in each), key=attrgetter("start_ns", "span_id"))
+    if len(spans) == len(by_id):
+        return [(note, by_id[note.parent_id][0] if note.parent_id in by_id else None) for note in spans]
+    seen: Counter[tuple[int, int]] = Counter()
+    pairs = []
+    for note in spans:
+        ids = (note.span_id, note.parent_id)
+        pairs.append((note, _parent_among(by_id.get(note.parent_id, []), note, seen[ids])))
+        seen[ids] += 1
+    return pairs
+
+
+def _parent_among(namesakes: list[Note], child: Note, earlier: int) -> Note | None:
+    """One that was open when it began. Where executions overlap, the nth child goes with the nth parent."""
+    begun = bisect_right(namesakes, child.start_ns + TOLERANCE_NS, key=_start)
+    likely = (namesakes[at] for at in (earlier, begun - 1, begun - 2) if 0 <= at < begun)
+    return next(
+        (each for each in likely if each is not child and child.start_ns <= each.end_ns + TOLERANCE_NS), None
+    )
