@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from hashlib import sha256
 from itertools import chain as concatenate
+from itertools import pairwise
 from pathlib import Path
 
 from arcaeon_instrument.errors import LedgerWriteError
@@ -12,6 +13,7 @@ from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.chain import GENESIS, seal
 from arcaeon_instrument.ledger.digests import RAW_BYTES
 from arcaeon_instrument.ledger.lines import (
+    SECTOR,
     Unterminated,
     is_torn,
     is_wide_text,
@@ -86,12 +88,18 @@ class ChainFile:
         fd = self.file.fd
         gap = {"op": "gap", "calls": None, "since": None, "until": clock.now(), "reason": "rows_torn"}
         chain = self._last_chain(lines_backward(fd, row_start))
-        lines, chain = self._kept_aside(b"".join(read_range(fd, row_start, size)), chain, gap)
+        torn = b"".join(read_range(fd, row_start, size))
+        lines, chain = self._kept_aside(torn, chain, gap)
         # Over the old rows, and only then cut: a crash in between must not leave a sound, shorter ledger.
+        # A sector at a time, and the hole's last, so that it shows until the new rows are whole.
+        padded, first = lines.ljust(len(torn), b"\0"), SECTOR - row_start % SECTOR
+        edges = [0, *range(first, len(lines) + SECTOR, SECTOR)]
+        steps = sorted(pairwise(edges), key=lambda step: 0 in torn[slice(*step)])
         with self.file.path.open("r+b", buffering=0) as file:
-            file.seek(row_start)
-            write_all(file.fileno(), lines.ljust(size - row_start, b"\0"))
-            sync_file(file.fileno())
+            for start, end in (*steps, (edges[-1], len(padded))):
+                file.seek(row_start + start)
+                write_all(file.fileno(), padded[start:end])
+                sync_file(file.fileno())
         self.file.resize(row_start + len(lines))
         self.tip = (self.file.size, chain)
 

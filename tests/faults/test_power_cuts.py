@@ -1,6 +1,7 @@
 """Power cuts at random syncs, each of which keeps a random part of what was not synced yet."""
 
 import itertools
+import os
 import random
 import shutil
 from contextlib import closing, suppress
@@ -13,6 +14,7 @@ from helpers import checkpoints_of, cli, ledger_of, record, rows, stored_bytes, 
 from arcaeon_instrument import Ledger, RecordingError, context
 from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
 from arcaeon_instrument.proof.notary import sign_if_possible
+from arcaeon_instrument.store import chainfile
 from arcaeon_instrument.store.opening import open_store
 
 
@@ -103,6 +105,33 @@ def test_a_failure_while_a_hole_is_mended_never_hides_the_loss(store, monkeypatc
         if not fault.failed:
             break
     assert at > 4
+
+
+@pytest.mark.parametrize("calls_before", range(1, 5))
+@pytest.mark.parametrize("sector", ["the one that the signed rows end in", "the next"])
+def test_a_second_cut_while_a_hole_is_mended(store, monkeypatch, calls_before, sector):
+    (agent := Agent(store, durability="os")).act(calls_before)
+    agent.recorder.flush()
+    safe, size = list(agent.effects), ledger_of(store).stat().st_size
+    agent.act(5)
+    whole = ledger_of(shutil.copytree(store, "restarted")).read_bytes()
+    agent.recorder.close()
+    edge = (size | 511) + 1
+    start, end = (edge, edge + 512) if sector == "the next" else (size, edge)
+    states = [whole[:start] + bytes(end - start) + whole[end:]]
+    ledger_of("restarted").write_bytes(states[0])
+    shutil.copytree("restarted", "template")
+    with monkeypatch.context() as patch:
+        patch.setattr(chainfile, "sync_file", lambda _: states.append(ledger_of("restarted").read_bytes()))
+        record("restarted")
+    assert len(states) > 2
+    for before, after in itertools.pairwise(states):
+        for at in range(size - size % 512, len(after), 512):  # any one sector may get there first
+            if before[at : at + 512] != after[at : at + 512]:
+                cut = shutil.copytree("template", f"cut-{len(os.listdir())}")
+                ledger_of(cut).write_bytes(before[:at] + after[at : at + 512] + before[at + 512 :])
+                assert_sound(Path(cut), safe, may_have_a_hole=True)
+                assert any(row["op"] == "gap" for row in rows(cut))
 
 
 def test_a_hole_before_the_closing_row_undoes_the_rotation(store):
