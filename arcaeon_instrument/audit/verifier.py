@@ -1,12 +1,13 @@
 """Verifying stores and files: which ledgers there should be, and what evidence each is held against."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from arcaeon_instrument.audit.custody import seconds_at
-from arcaeon_instrument.audit.envelopes import envelopes_of
 from arcaeon_instrument.audit.erasure_plans import waiting_plans
 from arcaeon_instrument.audit.evidence import Evidence
 from arcaeon_instrument.audit.hearing import Hearing
@@ -51,7 +52,10 @@ class Verifier:
     def path(self, path: Path) -> list[LedgerReport]:
         """A store's folder, its `ledgers` folder, or one ledger file."""
         if not path.is_dir():
-            return self._file(path)
+            around = store_around(path) or store_around(Path(os.path.realpath(path)))
+            if around and _is_the_stores_own(*around):
+                return self._file_of_store(path, *around)
+            return [self._required(self._lone_file(path))]
         is_inner = path.resolve().name == "ledgers" and not (path / "ledgers").is_dir()
         if not (is_inner or (path / "ledgers").is_dir()) and any(path.glob("*.jsonl")):
             raise InvalidInputError("it is no store; if it is a copy of `ledgers`, give it that name again")
@@ -113,30 +117,28 @@ class Verifier:
             if (newest := store.newest(plan.namespace)) in reports:
                 reports[newest].leave_unchecked("erasure_unfinished", strict=self.strict)
 
-    def _file(self, path: Path) -> list[LedgerReport]:
-        """One that is in its place in a store is checked with the store's other evidence."""
-        source, opening, successor = Source.at(path), {}, {}
+    def _lone_file(self, path: Path) -> LedgerReport:
+        source, opening = Source.at(path), {}
         if path.is_file():  # a pipe can be read only once
             with source.ledger() as snapshot:
                 opening = first_row(snapshot) or {}
         origin = Origin.of(opening)
-        if (around := store_around(path)) and path.with_suffix(".checkpoints").exists():
-            store, name = around
-            source = Source.in_store(store, name)._replace(label=str(path))
-            successor = opening_of(store, name.next())
-        elif around and origin:
-            source = source._replace(content=partial(envelopes_of, around[0], origin.ledger.namespace))
-        ledger = str(source.name or (origin and origin.ledger) or self.namespace or path.stem)
+        ledger = str((origin and origin.ledger) or self.namespace or path.stem)
         evidence = self._evidence(Hearing(self.witnesses, {ledger: source.checkpoints}), ledger, opening)
-        if not (around and source.name):
-            return [self._required(self._run(source, evidence, around))]
-        seals = Seals(around[0], strict=self.strict)
-        evidence.claims += seals.claims.get(source.name, ())
-        hear_successor(evidence, source.name, successor)
-        report = self._run(source, evidence, around)
+        return self._run(source, evidence, None)
+
+    def _file_of_store(self, path: Path, store: Store, name: LedgerName) -> list[LedgerReport]:
+        """With the store's other evidence."""
+        seals, successor = Seals(store, strict=self.strict), opening_of(store, name.next())
+        source = Source.in_store(store, name)._replace(label=str(path))
+        hearing = Hearing(self.witnesses, {str(name): source.checkpoints})
+        evidence = self._evidence(hearing, str(name), opening_of(store, name))
+        evidence.claims += seals.claims.get(name, ())
+        hear_successor(evidence, name, successor)
+        report = self._run(source, evidence, (store, name))
         note_damage_seen(report, successor, strict=self.strict)
-        self._note_an_ending(around[0], source.name, report)
-        self._note_erasures(around[0], {source.name: report})
+        self._note_an_ending(store, name, report)
+        self._note_erasures(store, {name: report})
         # A damaged seal may be the one that would have shown a cut.
         return [
             self._required(report),
@@ -205,3 +207,12 @@ class Verifier:
         if "complete" in self.require and incomplete:
             report.faults.append("required to be complete, but has unfinished calls, gaps or absent content")
         return report
+
+
+def _is_the_stores_own(store: Store, name: LedgerName) -> bool:
+    """A plain ledger may lie in a folder called `ledgers` too. Any one trace of a store shows otherwise."""
+    with suppress(FileNotFoundError), store.checkpoints(name):
+        return True
+    return bool(
+        opening_of(store, name) or opening_of(store, name.next()) or name in Seals(store, strict=False).claims
+    )

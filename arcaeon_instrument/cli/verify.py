@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from arcaeon_instrument.audit.report import LedgerReport, combined, worst
+from arcaeon_instrument.audit.seals import DAYS
 from arcaeon_instrument.audit.times import span_of
 from arcaeon_instrument.audit.verifier import Verifier
 from arcaeon_instrument.cli.output import exit_code, json_option, print_json, store_option, trust_option
@@ -73,6 +74,8 @@ def verify(
             strict, progress, policy, witnesses, namespace, _seconds(since), _required(require)
         )
         reports = [report for path in paths for report in _reports_on(verifier, path)]
+        # Files of one store each bring the same report on its seals.
+        reports = [each for at, each in enumerate(reports) if each.name != DAYS or each not in reports[:at]]
         if store or not paths:
             reports += verifier.store(open_store(store))
     total = combined(reports)

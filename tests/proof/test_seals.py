@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -122,6 +123,9 @@ def test_a_ledger_that_is_named_by_its_file_is_held_against_the_seals(store, tam
     tamper(store, "billing")
     done = cli("verify", ledger_of(store))
     assert done.returncode == 1 and "the seal of" in done.stdout
+    ledger_of(store).with_suffix(".checkpoints").unlink()
+    os.symlink(ledger_of(store), "link.jsonl")
+    assert [cli("verify", path).returncode for path in (ledger_of(store), "link.jsonl")] == [1, 1]
     for openings in (store / "ledgers" / "days").iterdir():
         openings.write_text("[]")
     assert cli("verify", ledger_of(store)).returncode == 1
