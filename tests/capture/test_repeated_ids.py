@@ -82,7 +82,7 @@ def test_erasure_tells_waiting_spans_apart(store, recorder):
         tool(20, 2, "of-robert", **{"arcaeon.subject": "bob"}),
     ]
     intake = receive(recorder, [waiting])
-    assert cli("erase", "--subject", "ann").returncode == 0
+    assert cli("erase", "--subject", "ann", "--reason", "asked").returncode == 0
     wait_out(intake)
     assert len(calls(store)) == 2
     assert b"of-annabel" not in stored_bytes(store) and b"of-robert" in stored_bytes(store)

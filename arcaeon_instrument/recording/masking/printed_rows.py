@@ -29,11 +29,10 @@ def find_printed_cells(text: bytes, starts: list[int], rule_for: RuleFor) -> Ite
         columns = {n: unsure(rule) if may_be_a_pair(names) else rule for n, rule in rules.items()}
         read_to = header.end()
         while columns and (start := _ROW_START.match(text, read_to)):
-            cells, end = _row_at(text, start.end(), len(names))
+            cells, read_to = _row_at(text, start.end(), len(names))
             if cells is None:
                 break
             yield from under(text, [cells], columns)
-            read_to = end
 
 
 def _row_at(text: bytes, at: int, width: int) -> tuple[list[Span] | None, int]:
