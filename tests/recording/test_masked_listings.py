@@ -36,7 +36,7 @@ def numbered(text, margin, first=1):
 
 
 def assert_masked(text):
-    for shown in (kept(text), kept(json.dumps({"stdout": text}))):
+    for shown in (kept(text), kept(json.dumps({"stdout": text})), kept(repr({"stdout": text}))):
         assert [part for part in (SECRET, "s3cond", "horse") if part in shown] == []
         assert "annabel" in shown
 
@@ -64,6 +64,10 @@ def test_a_diff_that_moves_the_column_of_secrets():
     assert_masked(
         f"@@ -1,2 +1,2 @@\n-user,password\n-annabel,s3cond\n+id,user,password\n+1,annabel,{SECRET}\n"
     )
+
+
+def test_a_secret_that_looks_like_a_margin():
+    assert "Xq7" not in kept("a.csv:1:password,user\na.csv-2-Xq7-12-mTz91a,ann")
 
 
 def test_a_listing_under_a_line_with_a_tab():

@@ -240,6 +240,9 @@ _SETTINGS = pandas.DataFrame({"name": ["HOST", "DB_PASSWORD"], "value": ["annabe
     "page",
     [
         _SETTINGS.to_html(),
+        json.dumps({"text/html": _SETTINGS.to_html().splitlines(True)}),
+        f"{_HEAD}<tr><td>a</td><td>annabel</td><td><!-- -->{SECRET}</td>",
+        "<table><tr><th>User</th><td>annabel</td></tr><tr><th>Password</th><td>sunshine</td></tr>",
         pandas.DataFrame({"user": ["bob", "annabel"], "password": ["0ther-one", SECRET]}).T.to_html(),
         f"<table><tr><td>User</td><td>annabel</td><tr><td>Password:&nbsp;</td><td>{SECRET}</td><td>Copy</td>",
         f"{_HEAD}<tr><td><table><tr><td>a</td><td>b</td></tr></table></td><td>annabel</td><td>{SECRET}</td>",
@@ -252,4 +255,19 @@ _SETTINGS = pandas.DataFrame({"name": ["HOST", "DB_PASSWORD"], "value": ["annabe
 def test_html_as_it_is_really_laid_out(page):
     beside = json.dumps({"page": page, "rows": [["id", "password"], [1, "s3cond"]]})
     for shown in (kept(page), json.dumps(json.loads(kept(beside))), kept(f"Got {json.dumps(page)}")):
-        assert SECRET not in shown and "s3cond" not in shown and "annabel" in shown
+        assert SECRET not in shown and "s3cond" not in shown and "sunshine" not in shown
+        assert "annabel" in shown
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        repr([("count(*)", "user", "password"), (1,), (1, "annabel", SECRET)]),
+        repr({"columns": ["id", "user", "password"], "count": 1, "rows": [(1, "annabel", SECRET)]}),
+        repr([(b"user", b"annabel"), (b"x-api-key", SECRET.encode())]),
+        f"[('id', 'user', 'password'), (1, 'annabel', '{SECRET}",
+    ],
+)
+def test_rows_as_they_are_really_printed(printed):
+    for shown in (kept(printed), *json.loads(kept(json.dumps({"out": printed, "z": "annabel"}))).values()):
+        assert SECRET not in shown and "annabel" in shown

@@ -15,7 +15,7 @@ _SEPARATOR = rb"""(?:
     | (?P<pair>(?:\\{0,15}["'])?,?(?:\s|\\n){1,200}+(?:\\{0,15}["'])?
         [a-z]{0,12}?value(?:\\{0,15}["'])?[:=][ ]?
       | \\{0,15}["'],\\{0,15}["'][a-z]{0,12}?value\\{0,15}["']:)
-    | (?P<listed>\\{0,15}["'],\s{0,200}+)(?=\\{0,15}["'])
+    | (?P<listed>\\{0,15}["'],\s{0,200}+)(?=b?\\{0,15}["'])
     | (?P<tag>(?:[ ][\w:]{1,30}="[^"<>]{0,200}+"){0,5}>)
     | (?P<spaced>[ ])(?P<verb>(?:is|was|to):?[ ])?
     )"""
@@ -144,9 +144,7 @@ def _value(text: bytes, match: re.Match[bytes], name: bytes, before: bytes, rule
 def _opens_a_tuple(text: bytes, match: re.Match[bytes], name: bytes) -> bool:
     """As in a repr of headers: ('authorization', '...')."""
     start = match.end("rest") - len(name)
-    return text[max(0, start - 2) : start] == b"('" or text[max(0, start - 4) : start].endswith(
-        (b'[["', b'],["', b', ["')
-    )
+    return text[max(0, start - 4) : start].endswith((b"('", b"(b'", b'[["', b'],["', b', ["'))
 
 
 def _starts_a_line(text: bytes, at: int) -> bool:

@@ -16,9 +16,10 @@ CELL_MARK = b"<td"
 # Each tag, with the text after it. JSON around the page may have escaped its line ends.
 _BLANK = rb"(?:\s|\\[nrt]|&nbsp;)"
 _TAG = re.compile(
-    rb"<(/?[a-z]\w*+)([^<>]{0,2000}+)>%b*+((?:%b*+(?:(?!%b)[^<])++)*+)" % (_BLANK, _BLANK, _BLANK)
+    rb"<(/?[a-z]\w*+|!)([^<>]{0,2000}+)>%b*+((?:%b*+(?:(?!%b)[^<])++)*+)" % (_BLANK, _BLANK, _BLANK)
 )
 _SPAN = re.compile(rb"""(row|col)span=\\?["']?([0-9]{1,6})""")
+_LABEL = re.compile(rb"\A[A-Z][a-z]++\Z|[ \[]")  # as forms and manuals have beside such a name
 _LONGEST_TITLE, _WIDEST_SPAN = 100, 50
 
 Cell = list[Span]  # its runs of text, between which are tags such as <b>
@@ -61,13 +62,14 @@ class _Table:
         if is_all_titles:
             return
         if not (is_first and titled):
-            for column in row.keys() & self.columns:
+            for column in filter(self.columns.__contains__, row):
                 yield from _secrets_in(text, row[column], self.columns[column])
         # A data frame puts its index before the name, and on its side has a value for each record.
         named = cells[1:] if cells and _title(text, cells[0]).isdigit() else cells
         if named and (rule := secret_columns([_title(text, named[0])], rule_for).get(0)):
+            is_a_pair = len(named) == 2 and named[1] and not _LABEL.search(text[slice(*named[1][0])])
             for cell in named[1:]:
-                yield from _secrets_in(text, cell, unsure(rule))
+                yield from _secrets_in(text, cell, rule if is_a_pair else unsure(rule))
 
 
 def find_html_cells(text: bytes, lowered: bytes, rule_for: RuleFor) -> Iterator[Found]:

@@ -9,24 +9,28 @@ from arcaeon_instrument.recording.masking.columns import looks_random
 from arcaeon_instrument.recording.masking.marks import Places
 from arcaeon_instrument.recording.masking.text import Found
 
-HUNK_MARK = b"@@ -"
+HUNK_MARK, ESCAPE_MARK = b"@@ -", b"\\n"
 
 _NUMBERED = re.compile(
     rb"""\n[ ]{0,8}+(?=[^\s0-9]{0,200}+[0-9])  # most lines fail here, which is quick
     (?: [0-9]{1,7}+(?: \t | \xe2\x86\x92 | [ ]{0,2}(?:\||\xe2\x94\x82)[ ]? | :(?![0-9]{2}:) | -(?![0-9]{2}-) )
-      | (?=[\w@-]{0,80}+[./]) (?: [\w@./-]{1,200}+:[0-9]{1,7}+: | [\w@./-]{1,200}-[0-9]{1,7}+- )
+      | (?=[\w@-]{0,80}+[./])
+        (?: [\w@./-]{1,200}+:[0-9]{1,7}+: | (?:[\w@./-]{1,200}?\.\w++|[\w@./-]{1,200})-[0-9]{1,7}+- )
       | \^?[0-9a-f]{7,40}+[ ][^\n()]{0,200}+\([^\n()]{1,200}+(?<=[0-9])\)[ ]
     )""",
     re.VERBOSE,
 )
 _MAY_BE_AN_ID = re.compile(rb"\n[0-9]++([\t|])")
 _CHANGED = re.compile(rb"\n([-+ \\])([^\n]*+)")
+_LITERAL = re.compile(rb"""[(\[,:=] ?b?(?:'((?:[^'\\\n]++|\\.)*+)|"((?:[^"\\\n]++|\\.)*+))""")
+_ESCAPE = re.compile(rb"(?:\\r)?\\(.)")
+_NEXT, _APART = b"\n", b"\n\n"
 
 
 class _Line(NamedTuple):
     start: int  # after its margin
     end: int
-    follows_another: bool
+    lead: bytes  # what parts it from the one before
     may_be_a_row: bool = False  # of a table, whose id looks like a line number
 
 
@@ -39,7 +43,7 @@ class Listing:
         pieces: list[bytes] = []
         size = 0
         for line in self._lines:
-            pieces += (b"\n" if line.follows_another else b"\n\n", text[line.start : line.end])
+            pieces += (line.lead, text[line.start : line.end])
             self._starts.append(size := size + len(pieces[-2]))
             size += line.end - line.start
         self.text = b"".join(pieces)
@@ -62,6 +66,22 @@ def listings_in(text: bytes, places: Places) -> Iterator[Listing]:
     return (listing for lines in kinds if (listing := Listing(text, lines)).text)
 
 
+def escaped_lines_in(text: bytes) -> Listing:
+    """Those inside string literals, as in a `repr` or in JSON that is cut off."""
+    return Listing(text, _escaped(text))
+
+
+def _escaped(text: bytes) -> Iterator[_Line]:
+    for literal in _LITERAL.finditer(text):
+        (start, end), lead = literal.span(literal.lastindex or 0), _APART
+        if text.find(b"\\n", start, end) >= 0:
+            for escape in _ESCAPE.finditer(text, start, end):
+                if escape[1] in b"nt":
+                    yield _Line(start, escape.start(), lead)
+                    start, lead = escape.end(), _NEXT if escape[1] == b"n" else b"\t"
+            yield _Line(start, end, lead)
+
+
 def _numbered(text: bytes) -> Iterator[_Line]:
     end, has_a_header = -1, False
     for margin in _NUMBERED.finditer(text):
@@ -72,7 +92,7 @@ def _numbered(text: bytes) -> Iterator[_Line]:
             above = text[text.rfind(b"\n", 0, margin.start()) + 1 : margin.start()]
             has_a_header = delimiter is not None and delimiter in above
         may_be_a_row = has_a_header or (delimiter is not None and delimiter in text[start:end].lstrip())
-        yield _Line(start - 1, end - 1, follows_another, may_be_a_row)
+        yield _Line(start - 1, end - 1, _NEXT if follows_another else _APART, may_be_a_row)
 
 
 def _side(text: bytes, sign: bytes) -> Iterator[_Line]:
@@ -80,5 +100,5 @@ def _side(text: bytes, sign: bytes) -> Iterator[_Line]:
     for line in _CHANGED.finditer(text):
         follows_another, end = follows_another and line.start() == end, line.end()
         if line[1] in (sign, b" "):
-            yield _Line(line.start(2) - 1, end - 1, follows_another)
+            yield _Line(line.start(2) - 1, end - 1, _NEXT if follows_another else _APART)
             follows_another = True

@@ -14,7 +14,7 @@ from arcaeon_instrument.recording.masking.assignments import find_assignments
 from arcaeon_instrument.recording.masking.cards import find_cards
 from arcaeon_instrument.recording.masking.html_tables import CELL_MARK, find_html_cells
 from arcaeon_instrument.recording.masking.keys import find_keys
-from arcaeon_instrument.recording.masking.margins import listings_in
+from arcaeon_instrument.recording.masking.margins import ESCAPE_MARK, escaped_lines_in, listings_in
 from arcaeon_instrument.recording.masking.marks import Places, starts_of
 from arcaeon_instrument.recording.masking.printed_rows import find_printed_cells
 from arcaeon_instrument.recording.masking.rules import Rules
@@ -29,6 +29,7 @@ _MOST_REMEMBERED = 64
 # A value that stands apart from its name, or ASCII spelled as an escape. As one pattern, it is slow.
 _HIDDEN_FROM_A_SEARCH = (re.compile(r'alue\\{0,15}"'), re.compile(r"\\u00[2-7]"))
 _JSON_START = re.compile(r"\s*+[{\[]")
+_JSON_SYNTAX = re.compile(rb'["\\]')
 _DEEPEST_JSON = 4
 _WORTH_KEEPING = 4096
 
@@ -72,30 +73,39 @@ class Masker:
     def finds(self, text: bytes, *, cards: bool = True, named: bool = True) -> list[Found]:
         if len(text) > _WORTH_KEEPING and self._last_search[0] == (text, cards, named):
             return self._last_search[1][:]  # a value is gone over again once it has shown a secret
-        places = self._rules.marks.places_in(lowered := text.lower())
+        lowered, places = self._marked(text)
         found = [*find_keys(text, places), *find_shapes(text, lowered, places)] if places else []
         if cards:
             found += find_cards(text)
         if named and not places.keys().isdisjoint(self._rules.stems):
-            found += self._named_in(text, lowered, places)
-            for listing in listings_in(text, places):
-                places = self._rules.marks.places_in(lowered := listing.text.lower())
-                found += listing.in_the_whole(self._named_in(listing.text, lowered, places))
+            found += self._in_any_layout(text, lowered, places)
+            if ESCAPE_MARK in places and _is_json(text):
+                self._saw_a_layout = True
+            elif ESCAPE_MARK in places and (inner := escaped_lines_in(text)).text:
+                found += inner.in_the_whole(self._in_any_layout(inner.text, *self._marked(inner.text)))
         if len(text) > _WORTH_KEEPING:
             self._last_search = ((text, cards, named), found[:])
         return found
 
+    def _marked(self, text: bytes) -> tuple[bytes, Places]:
+        return (lowered := text.lower()), self._rules.marks.places_in(lowered)
+
+    def _in_any_layout(self, text: bytes, lowered: bytes, places: Places) -> Iterator[Found]:
+        yield from self._named_in(text, lowered, places)
+        for listing in listings_in(text, places):
+            yield from listing.in_the_whole(self._named_in(listing.text, *self._marked(listing.text)))
+
     def _named_in(self, text: bytes, lowered: bytes, places: Places) -> Iterator[Found]:
         stems, rule_for = [stem for stem in self._rules.stems if stem in places], self._rules.for_name
         yield from find_assignments(text, lowered, places, stems, rule_for)
+        cells = list(find_html_cells(text, lowered, rule_for)) if CELL_MARK in places else []
         if heads := headings(text, starts_of(stems, places), rule_for):
-            self._saw_a_layout = True
             yield from find_cells(text, heads, rule_for)
-            yield from find_printed_cells(text, heads, rule_for)
-        if self._depth < _DEEPEST_JSON and _is_json(text) and (CELL_MARK in places or b"\\n" in text):
-            self._saw_a_layout = True
-        elif CELL_MARK in places:
-            yield from find_html_cells(text, lowered, rule_for)
+            cells += find_printed_cells(text, heads, rule_for)
+        self._saw_a_layout |= bool(heads) or CELL_MARK in places
+        if cells and _is_json(text):  # these would spoil it, and are found again once it is parsed
+            cells = [cell for cell in cells if not _JSON_SYNTAX.search(text, cell.start, cell.end)]
+        yield from cells
 
     def binary(self, text: bytes, *, cards: bool = True) -> bytes:
         finds = self.finds(text, cards=cards)

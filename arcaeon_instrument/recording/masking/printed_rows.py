@@ -10,7 +10,7 @@ from arcaeon_instrument.recording.masking.text import Found
 
 _TITLE = re.compile(rb"'([^'\n]{0,60}+)'")
 _HEADER = re.compile(rb"[(\[]\s*+(?:'[^'\n]{0,60}+',?\s*+){1,500}+[)\]]")
-_ROW_START = re.compile(rb"[\s,]*+(?:'\w{1,20}': )?(?:[(\[]\s*+(?=[(\[]))?[(\[]")
+_ROW_START = re.compile(rb"[\s,]*+(?:'\w{1,20}': (?:[\w.']{1,40}+,\s++)?){0,4}(?:[(\[]\s*+(?=[(\[]))?[(\[]")
 _TOKEN = re.compile(
     rb"""\s*+(?:b?'((?:[^'\\\n]|\\.)*+)'?|b?"((?:[^"\\\n]|\\.)*+)"?|([0-9]++)|[^'"()\[\]{},]++|.)"""
 )
@@ -21,7 +21,7 @@ def find_printed_cells(text: bytes, starts: list[int], rule_for: RuleFor) -> Ite
     read_to = searched_to = 0
     for at in starts:
         since, searched_to = max(read_to, searched_to, at - LONGEST_HEADER), at
-        opening = max(text.rfind(b"(", since, at), text.rfind(b"[", since, at))
+        opening = max(text.rfind(b"('", since, at), text.rfind(b"['", since, at))
         if opening < 0 or not (header := _HEADER.match(text, opening)):
             continue
         names = [name.decode(errors="replace") for name in _TITLE.findall(header[0])]
@@ -30,9 +30,7 @@ def find_printed_cells(text: bytes, starts: list[int], rule_for: RuleFor) -> Ite
         read_to = header.end()
         while columns and (start := _ROW_START.match(text, read_to)):
             cells, read_to = _row_at(text, start.end(), len(names))
-            if cells is None:
-                break
-            yield from under(text, [cells], columns)
+            yield from under(text, [cells] if cells else [], columns)
 
 
 def _row_at(text: bytes, at: int, width: int) -> tuple[list[Span] | None, int]:

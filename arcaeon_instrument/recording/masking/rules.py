@@ -10,7 +10,7 @@ from arcaeon_instrument.recording.masking import names, shapes
 from arcaeon_instrument.recording.masking.cards import CARD_SIGNS, find_cards
 from arcaeon_instrument.recording.masking.html_tables import CELL_MARK
 from arcaeon_instrument.recording.masking.keys import KEY_MARKS, find_keys
-from arcaeon_instrument.recording.masking.margins import HUNK_MARK
+from arcaeon_instrument.recording.masking.margins import ESCAPE_MARK, HUNK_MARK
 from arcaeon_instrument.recording.masking.marks import Marks, starts_of
 from arcaeon_instrument.recording.masking.names import NameRule
 from arcaeon_instrument.recording.masking.text import marker
@@ -33,7 +33,7 @@ class Rules:
             self._add(rule)
         stems = {*names.STEMS, *(words[-1] for words in self._names)}
         self.stems = tuple(sorted(stem.encode() for stem in stems))
-        self.marks = Marks((*self.stems, *shapes.MARKS, *KEY_MARKS, CELL_MARK, HUNK_MARK))
+        self.marks = Marks((*self.stems, *shapes.MARKS, *KEY_MARKS, CELL_MARK, HUNK_MARK, ESCAPE_MARK))
         self._hints = frozenset((*self.stems, *shapes.HINTS))
         self._signs = Marks(sign.translate(_FOLDED) for sign in (*self._hints, *KEY_MARKS, *CARD_SIGNS))
 
