@@ -47,6 +47,8 @@ CASES = {
         [[*ANN, tool(20, 3, "ann")], [*BOB, inner(210.5, 3, 2)]],
         [1, 2],
     ),
+    "a server whose clock is behind": ([[*ANN, inner(7, 3, 2)], [inner(207, 3, 2), *BOB]], [1, 1]),
+    "a tool that seeds, and such a server": ([[*ANN, tool(30, 2, "ann"), inner(27, 9, 2)]], [2]),
     "a tool that seeds": ([[*ANN, tool(20, 2, "ann"), tool(30, 2, "ann"), tool(40, 1, "ann")]], [4]),
     "many": (
         [[each for n in range(9) for each in (root(n * 200, "ann"), tool(n * 200 + 1, 2, "ann"))]],
@@ -74,6 +76,15 @@ def test_each_call_is_recorded_once_under_its_own_subject_and_run(store, recorde
     assert [call["subject"] for call in found] == [call["arguments"]["whose"] for call in found]
     assert len(found) == sum(calls_in_runs)
     assert sorted(run["tool_calls"] for run in run_records(store)) == calls_in_runs
+
+
+def test_the_run_of_a_call_that_fits_no_root_is_ended(store, recorder):
+    wait_out(intake := receive(recorder, [[*ANN, tool(20, 2, "ann"), tool(140, 5, "ann")]]))
+    intake.sweep(time.time() + 90_000)
+    assert sorted((run["status"], run["tool_calls"]) for run in run_records(store)) == [
+        ("abandoned", 1),
+        ("ok", 2),
+    ]
 
 
 def test_erasure_tells_waiting_spans_apart(store, recorder):

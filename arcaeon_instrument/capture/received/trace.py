@@ -217,7 +217,7 @@ class Trace:
                 shows_an_agent = node in unrecorded and (role == "tool" or node not in self._loose)
             else:
                 shows_an_agent = role in ("model", "agent") and (self._is_overdue or node not in self._loose)
-            if shows_an_agent or (self._whole in receipts and not self._runs):
+            if shows_an_agent or (self._whole in receipts and self._whole not in self._runs):
                 self._run_of(node, receipts, may_open=True)
         if whole := self._runs.get(self._whole):
             tops = [agent for agent in self._agents if self._run_of(agent, receipts) is whole] or [

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from operator import attrgetter
 
-from arcaeon_instrument.capture.spans.notes import Note
+from arcaeon_instrument.capture.spans.notes import MCP, Note
 
 TOLERANCE_NS = 100_000  # a copy may have been through a float, and a row has microseconds
 
@@ -30,15 +30,21 @@ def with_parents(notes: Iterable[Note]) -> list[tuple[Note, Note | None]]:
     pairs = []
     for note in spans:
         ids = (note.span_id, note.parent_id)
-        pairs.append((note, _parent_among(by_id.get(note.parent_id, []), note, seen[ids])))
+        namesakes, is_repeated = by_id.get(note.parent_id, []), len(by_id[note.span_id]) > 1
+        pairs.append((note, _parent_among(namesakes, note, seen[ids], is_repeated=is_repeated)))
         seen[ids] += 1
     return pairs
 
 
-def _parent_among(namesakes: list[Note], child: Note, earlier: int) -> Note | None:
+def _parent_among(namesakes: list[Note], child: Note, earlier: int, *, is_repeated: bool) -> Note | None:
     """One that was open when it began. Where executions overlap, the nth child goes with the nth parent."""
     begun = bisect_right(namesakes, child.start_ns + TOLERANCE_NS, key=_start)
-    likely = (namesakes[at] for at in (earlier, begun - 1, begun - 2) if 0 <= at < begun)
-    return next(
-        (each for each in likely if each is not child and child.start_ns <= each.end_ns + TOLERANCE_NS), None
-    )
+    for each in (namesakes[at] for at in (earlier, begun - 1, begun - 2) if 0 <= at < begun):
+        if each is not child and child.start_ns <= each.end_ns + TOLERANCE_NS:
+            return each
+    if child.role not in MCP:
+        return None
+    # A server has a clock of its own.
+    near = namesakes[earlier : earlier + 1] if is_repeated else namesakes[max(0, begun - 1) : begun + 1]
+    others = (each for each in near if each is not child)
+    return min(others, key=lambda each: abs(each.start_ns - child.start_ns), default=None)
