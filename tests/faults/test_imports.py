@@ -76,3 +76,25 @@ def test_a_call_while_a_host_library_is_half_imported(store):
     """
     assert run_python(code, store) == "7 False\n"
     assert verdict(store, require={"complete"})
+
+
+def test_first_calls_in_several_threads_leave_the_warning_filters_alone(store):
+    code = """
+        import sys, warnings, pydantic
+        from concurrent.futures import ThreadPoolExecutor
+        from arcaeon_instrument import Recorder, record_tool
+
+        class Order(pydantic.BaseModel):
+            note: object = object()  # pydantic warns that its schema cannot show this
+
+        def place(order: Order): ...
+
+        recorder = Recorder("billing", store=sys.argv[1])
+        tools = [record_tool(place, recorder=recorder) for _ in range(50)]
+        sys.setswitchinterval(1e-5)
+        with warnings.catch_warnings(record=True) as shown, ThreadPoolExecutor(8) as pool:
+            before = warnings.filters[:]
+            list(pool.map(lambda tool: tool(None), tools))
+            print(warnings.filters == before, shown)
+    """
+    assert run_python(code, store) == "True []\n"

@@ -4,7 +4,6 @@ import inspect
 import re
 import sys
 import typing
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -123,7 +122,11 @@ def _schema_of(annotation: Any) -> Any:
         return {}
     with forks.postponed():
         from pydantic import TypeAdapter  # slow to import, and it imports more as it goes
+        from pydantic.json_schema import GenerateJsonSchema
 
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            return TypeAdapter(annotation).json_schema()
+        class Quietly(GenerateJsonSchema):  # `catch_warnings` is not safe among threads
+            def emit_warning(self, *_: Any, **__: Any) -> None: ...
+
+        with suppress(Exception):
+            return TypeAdapter(annotation).json_schema(schema_generator=Quietly)
     return {"title": annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")}
