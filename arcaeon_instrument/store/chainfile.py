@@ -93,7 +93,7 @@ class ChainFile:
         # Over the old rows, and only then cut: a crash in between must not leave a sound, shorter ledger.
         # A sector at a time, and the hole's last, so that it shows until the new rows are whole.
         padded, first = lines.ljust(len(torn), b"\0"), SECTOR - row_start % SECTOR
-        edges = [0, *range(first, len(lines) + SECTOR, SECTOR)]
+        edges = [0, *range(first, len(lines) + SECTOR + 1, SECTOR)]
         steps = sorted(pairwise(edges), key=lambda step: 0 in torn[slice(*step)])
         with self.file.path.open("r+b", buffering=0) as file:
             for start, end in (*steps, (edges[-1], len(padded))):
