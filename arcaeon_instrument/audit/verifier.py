@@ -52,7 +52,9 @@ class Verifier:
     def path(self, path: Path) -> list[LedgerReport]:
         """A store's folder, its `ledgers` folder, or one ledger file."""
         if not path.is_dir():
-            around = store_around(path) or store_around(Path(os.path.realpath(path)))
+            has_checkpoints = path.with_suffix(".checkpoints").exists()
+            linked = None if has_checkpoints else store_around(Path(os.path.realpath(path)))
+            around = linked or store_around(path)
             if around and _is_the_stores_own(*around):
                 return self._file_of_store(path, *around)
             return [self._required(self._lone_file(path))]
@@ -210,9 +212,11 @@ class Verifier:
 
 
 def _is_the_stores_own(store: Store, name: LedgerName) -> bool:
-    """A plain ledger may lie in a folder called `ledgers` too. Any one trace of a store shows otherwise."""
+    """Any ledger may lie in a folder called `ledgers`. One other trace of it there shows a store."""
     with suppress(FileNotFoundError), store.checkpoints(name):
         return True
     return bool(
-        opening_of(store, name) or opening_of(store, name.next()) or name in Seals(store, strict=False).claims
+        opening_of(store, name.next())
+        or store.content_days(name.namespace)
+        or name in Seals(store, strict=False).claims
     )
