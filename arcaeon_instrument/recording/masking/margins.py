@@ -66,13 +66,21 @@ def listings_in(text: bytes, places: Places) -> Iterator[Listing]:
     return (listing for lines in kinds if (listing := Listing(text, lines)).text)
 
 
-def escaped_lines_in(text: bytes) -> Listing:
+def escaped_lines_in(text: bytes, places: Places) -> Listing:
     """Those inside string literals, as in a `repr` or in JSON that is cut off."""
-    return Listing(text, _escaped(text))
+    return Listing(text, _escaped(text, _literals_near(text, places[ESCAPE_MARK])))
 
 
-def _escaped(text: bytes) -> Iterator[_Line]:
-    for literal in _LITERAL.finditer(text):
+def _literals_near(text: bytes, escapes: list[int]) -> Iterator[re.Match[bytes]]:
+    end = 0
+    for at in escapes:
+        if at >= end:
+            start, end = text.rfind(b"\n", end, at) + 1 or end, text.find(b"\n", at) + 1 or len(text)
+            yield from _LITERAL.finditer(text, start, end)
+
+
+def _escaped(text: bytes, literals: Iterable[re.Match[bytes]]) -> Iterator[_Line]:
+    for literal in literals:
         (start, end), lead = literal.span(literal.lastindex or 0), _APART
         if text.find(b"\\n", start, end) >= 0:
             for escape in _ESCAPE.finditer(text, start, end):

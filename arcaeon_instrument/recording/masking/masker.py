@@ -81,7 +81,7 @@ class Masker:
             found += self._in_any_layout(text, lowered, places)
             if ESCAPE_MARK in places and _is_json(text):
                 self._saw_a_layout = True
-            elif ESCAPE_MARK in places and (inner := escaped_lines_in(text)).text:
+            elif ESCAPE_MARK in places and (inner := escaped_lines_in(text, places)).text:
                 found += inner.in_the_whole(self._in_any_layout(inner.text, *self._marked(inner.text)))
         if len(text) > _WORTH_KEEPING:
             self._last_search = ((text, cards, named), found[:])
