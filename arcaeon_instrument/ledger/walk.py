@@ -1,5 +1,6 @@
 """Checking a chain: the one place where its verdict is made."""
 
+from binascii import hexlify
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
 
@@ -91,23 +92,31 @@ class ChainWalk:
 
     def check(self, lines: list[bytes]) -> int:
         """Walk these next lines, and give only the number of rows."""
-        shapes, result = self._shapes, self._result
-        before = result.rows
+        before, left = self._result.rows, iter(lines)
         are_plain = max(map(len, lines)) <= MAX_ROW_BYTES and is_plain(b"".join(lines))
-        for line in lines:
-            # A shorter way still, since nobody wants the row. It too can only accept.
-            plain = are_plain or (len(line) <= MAX_ROW_BYTES and is_plain(line))
-            if plain and shapes.fit(line):
-                chain = sha256(self.chain.encode() + line[:-SEAL_BYTES] + b"}").hexdigest()[:32]
-                if line[-34:-2] == chain.encode():
-                    self.chain, self.line = chain, self.line + 1
-                    result.rows += 1
-                    result.chained += 1
-                    continue
+        while (line := self._past_known_shapes(left, are_plain=are_plain)) is not None:
             for row in self.over([line]):
-                if plain and self.last_break != self.line and "chain" in row:
-                    shapes.learn(line, row)
-        return result.rows - before
+                if self.last_break != self.line and "chain" in row and is_plain(line):
+                    self._shapes.learn(line, row)
+        return self._result.rows - before
+
+    def _past_known_shapes(self, lines: Iterator[bytes], *, are_plain: bool) -> bytes | None:
+        """A shorter way still, since nobody wants the rows. Gives the first line that it cannot accept."""
+        fit, chain = self._shapes.fit, self.chain.encode("utf-8", "surrogatepass")
+        rows, other = 0, None
+        for line in lines:
+            if (are_plain or (len(line) <= MAX_ROW_BYTES and is_plain(line))) and fit(line):
+                claimed = line[-34:-2]
+                if hexlify(sha256(chain + line[:-SEAL_BYTES] + b"}").digest()[:16]) == claimed:
+                    chain, rows = claimed, rows + 1
+                    continue
+            other = line
+            break
+        if rows:
+            self.chain, self.line = chain.decode(), self.line + rows
+            self._result.rows += rows
+            self._result.chained += rows
+        return other
 
     def result(self) -> VerifyResult:
         result = self._result

@@ -4,6 +4,7 @@ import pytest
 from helpers import DATA
 
 from arcaeon_instrument import Ledger, UnverifiedLedgerError, declare_break, verify_file
+from arcaeon_instrument.ledger.chain import GENESIS, seal
 
 
 @pytest.fixture
@@ -118,3 +119,13 @@ def test_a_file_that_is_not_utf8_is_not_appended_to(tmp_path, name):
     with pytest.raises(OSError, match="not UTF-8"):
         Ledger(path).append({"n": 1})
     assert path.read_bytes() == before
+
+
+def test_a_chain_value_with_a_lone_surrogate_among_many_rows_gets_a_verdict(tmp_path):
+    lines, chain = [], GENESIS
+    for number in range(300):
+        line, chain = seal(chain, b'{"n": %d}' % number)
+        lines.append(line)
+    lines.insert(200, b'{"n": 0, "chain": "\\udc80"}\n')
+    (path := tmp_path / "a.jsonl").write_bytes(b"".join(lines))
+    assert verify_file(path).first_break.startswith("line 201")
