@@ -17,7 +17,13 @@ _MOST_SHAPES = 24
 
 SEAL_BYTES = len(', "chain": ""}') + 32
 
-Shape = Callable[[bytes], object]
+
+class Shape:
+    __slots__ = ("fits", "next")
+
+    def __init__(self, fits: Callable[[bytes], object]) -> None:
+        self.fits = fits
+        self.next = self  # rows come in a rhythm, such as start and end
 
 
 def is_plain(text: bytes) -> bool:
@@ -27,19 +33,14 @@ def is_plain(text: bytes) -> bool:
 class Shapes:
     def __init__(self) -> None:
         self._known: list[Shape] = []
-        self._after: dict[Shape | None, Shape] = {}  # rows come in a rhythm, such as start and end
-        self._last: Shape | None = None
         self._lessons = 0
+        self.last = Shape(lambda _: False)
 
-    def fit(self, line: bytes) -> bool:
-        """For a plain line."""
-        shape = self._after.get(self._last)
-        if not (shape and shape(line)):
-            if not (shape := next((each for each in self._known if each(line)), None)):
-                return False
-            self._after[self._last] = shape
-        self._last = shape
-        return True
+    def other_after(self, last: Shape, line: bytes) -> Shape | None:
+        """For a plain line that does not fit the one that was expected."""
+        if found := next((each for each in self._known if each.fits(line)), None):
+            last.next = found
+        return found
 
     def learn(self, line: bytes, row: Row) -> None:
         """From a plain line that is sound. Compiling is slow, so few rows do not earn it."""
@@ -47,7 +48,7 @@ class Shapes:
         is_due = self._lessons % 101 == 0 and len(self._known) < _MOST_SHAPES and len(line) <= _LONGEST_LINE
         if is_due and line[:-SEAL_BYTES] + b"}" == unsealed(row):
             pattern = _TOKEN.sub(_any_of_its_kind, line[:-SEAL_BYTES]) + rb', "chain": "[^"]{32}"\}'
-            self._known.append(re.compile(pattern).fullmatch)
+            self._known.append(Shape(re.compile(pattern).fullmatch))
 
 
 def _any_of_its_kind(token: re.Match[bytes]) -> bytes:

@@ -102,16 +102,18 @@ class ChainWalk:
 
     def _past_known_shapes(self, lines: Iterator[bytes], *, are_plain: bool) -> bytes | None:
         """A shorter way still, since nobody wants the rows. Gives the first line that it cannot accept."""
-        fit, chain = self._shapes.fit, self.chain.encode("utf-8", "surrogatepass")
-        rows, other = 0, None
+        shapes, chain = self._shapes, self.chain.encode("utf-8", "surrogatepass")
+        rows, other, last = 0, None, shapes.last
         for line in lines:
-            if (are_plain or (len(line) <= MAX_ROW_BYTES and is_plain(line))) and fit(line):
+            if are_plain or (len(line) <= MAX_ROW_BYTES and is_plain(line)):
+                shape = last.next if last.next.fits(line) else shapes.other_after(last, line)
                 claimed = line[-34:-2]
-                if hexlify(sha256(chain + line[:-SEAL_BYTES] + b"}").digest()[:16]) == claimed:
-                    chain, rows = claimed, rows + 1
+                if shape and hexlify(sha256(chain + line[:-SEAL_BYTES] + b"}").digest()[:16]) == claimed:
+                    chain, rows, last = claimed, rows + 1, shape
                     continue
             other = line
             break
+        shapes.last = last
         if rows:
             self.chain, self.line = chain.decode(), self.line + rows
             self._result.rows += rows

@@ -163,6 +163,6 @@ def test_a_shape_holds_its_keys_and_frees_its_values():
     shapes = Shapes()
     for _ in range(101):
         shapes.learn(line, json.loads(line))
-    assert shapes.fit(line.replace(b'"x"', b'"y: {"').replace(b"[1", b"[70"))
+    assert shapes.other_after(shapes.last, line.replace(b'"x"', b'"y: {"').replace(b"[1", b"[70"))
     for old, new in ((b'"a"', b'"c"'), (b"-2", b"-0"), (b"0.5", b"0e5"), (b"[1", b"[1, 1")):
-        assert not shapes.fit(line.replace(old, new))
+        assert not shapes.other_after(shapes.last, line.replace(old, new))
