@@ -14,7 +14,7 @@ from arcaeon_instrument.store.sizes import OpenFile
 BINARY = getattr(os, "O_BINARY", 0)
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 SHARED_FILE, SHARED_FOLDER = 0o666, 0o777  # before the umask
-CHUNK = 1 << 18
+CHUNK = 1 << 16  # the allocator gives larger ones back to the system, and takes fresh pages each time
 MAX_WHOLE_BYTES = 1 << 30  # a day file of some eight million runs
 _NOT_THERE = (FileNotFoundError, NotADirectoryError, PermissionError)  # a reader may be shut out of private/
 
