@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from arcaeon_instrument.adapters.decorator.wrapper import record_tool as record_tool
+    from arcaeon_instrument.adapters.langchain.handler import LedgerCallbackHandler as LedgerCallbackHandler
+    from arcaeon_instrument.adapters.otel.exporter import LedgerSpanExporter as LedgerSpanExporter
+    from arcaeon_instrument.adapters.otel.processor import LedgerSpanProcessor as LedgerSpanProcessor
     from arcaeon_instrument.audit.lookup import find_calls as find_calls
     from arcaeon_instrument.audit.lookup import find_runs as find_runs
     from arcaeon_instrument.audit.records import RecordedCall as RecordedCall
     from arcaeon_instrument.audit.records import RecordedRun as RecordedRun
-    from arcaeon_instrument.capture.decorator.wrapper import record_tool as record_tool
-    from arcaeon_instrument.capture.langchain.handler import LedgerCallbackHandler as LedgerCallbackHandler
-    from arcaeon_instrument.capture.otel.exporter import LedgerSpanExporter as LedgerSpanExporter
-    from arcaeon_instrument.capture.otel.processor import LedgerSpanProcessor as LedgerSpanProcessor
     from arcaeon_instrument.errors import ArcaeonError as ArcaeonError
     from arcaeon_instrument.errors import DamagedLedgerError as DamagedLedgerError
     from arcaeon_instrument.errors import DeniedError as DeniedError
@@ -58,10 +58,10 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "audit.lookup": ("find_calls", "find_runs"),
     "audit.records": ("RecordedCall", "RecordedRun"),
-    "capture.decorator.wrapper": ("record_tool",),
-    "capture.langchain.handler": ("LedgerCallbackHandler",),
-    "capture.otel.exporter": ("LedgerSpanExporter",),
-    "capture.otel.processor": ("LedgerSpanProcessor",),
+    "adapters.decorator.wrapper": ("record_tool",),
+    "adapters.langchain.handler": ("LedgerCallbackHandler",),
+    "adapters.otel.exporter": ("LedgerSpanExporter",),
+    "adapters.otel.processor": ("LedgerSpanProcessor",),
     "errors": (
         "ArcaeonError",
         "DamagedLedgerError",

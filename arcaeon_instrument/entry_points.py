@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from arcaeon_instrument.capture.otel.exporter import LedgerSpanExporter
+from arcaeon_instrument.adapters.otel.exporter import LedgerSpanExporter
 from arcaeon_instrument.errors import ArcaeonError
 from arcaeon_instrument.install import instrument, uninstrument
 from arcaeon_instrument.recording.default import installed_recorder

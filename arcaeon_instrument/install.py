@@ -8,16 +8,16 @@ from contextlib import suppress
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from arcaeon_instrument.capture.langchain.handler import LedgerCallbackHandler
-from arcaeon_instrument.capture.langchain.hook import everywhere
-from arcaeon_instrument.capture.otel.processor import LedgerSpanProcessor
-from arcaeon_instrument.capture.otel.provider import global_processor
+from arcaeon_instrument.adapters.langchain.handler import LedgerCallbackHandler
+from arcaeon_instrument.adapters.langchain.hook import everywhere
+from arcaeon_instrument.adapters.otel.processor import LedgerSpanProcessor
+from arcaeon_instrument.adapters.otel.provider import global_processor
 from arcaeon_instrument.errors import LedgerWriteError
 from arcaeon_instrument.exporters.standard import start_exporters
 from arcaeon_instrument.exporters.verification import Break
+from arcaeon_instrument.masking import Rule
 from arcaeon_instrument.proof.witnesses.choosing import Named
 from arcaeon_instrument.recording.default import default_namespace, install_default
-from arcaeon_instrument.recording.masking.rules import Rule
 from arcaeon_instrument.recording.options import Durability, OnFailure
 from arcaeon_instrument.recording.prices import PriceTable
 from arcaeon_instrument.recording.recorder import Recorder

@@ -15,9 +15,7 @@ from pathlib import Path
 from arcaeon_instrument import Recorder, find_calls, record_tool
 from arcaeon_instrument.audit.report import combined
 from arcaeon_instrument.audit.verifier import Verifier
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import BUILT_IN
-from arcaeon_instrument.recording.payloads import envelope_data
+from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument.store.opening import open_store
 
 PROJECT = Path(__file__).parent.parent

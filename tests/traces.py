@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import SpanKind, Status, StatusCode, set_span_in_context
 
-from arcaeon_instrument.capture.received.otlp_json import spans_in_json
+from arcaeon_instrument.adapters.received.otlp_json import spans_in_json
 
 SPANS = DATA / "spans"
 EXPECTED = json.loads((SPANS / "expected.json").read_bytes())["files"]

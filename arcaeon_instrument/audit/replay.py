@@ -8,8 +8,8 @@ from arcaeon_instrument.audit.filters import Filter
 from arcaeon_instrument.audit.records import RecordedCall
 from arcaeon_instrument.audit.search import Search
 from arcaeon_instrument.errors import InvalidInputError
-from arcaeon_instrument.permissions.policy import UNKNOWN, CallPolicy, Verdict
-from arcaeon_instrument.permissions.recorded import judge_recorded
+from arcaeon_instrument.policy.policy import UNKNOWN, CallPolicy, Verdict
+from arcaeon_instrument.policy.recorded import judge_recorded
 
 MOST_LISTED = 1000
 OUTCOMES = ("allowed", "violation", "cannot_tell", "stopped")

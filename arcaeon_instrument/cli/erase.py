@@ -5,6 +5,7 @@ import time
 
 import click
 
+from arcaeon_instrument.adapters.received.scrubbing import scrub_inbox
 from arcaeon_instrument.audit.erasure import (
     Selection,
     carry_out,
@@ -15,12 +16,9 @@ from arcaeon_instrument.audit.erasure import (
 )
 from arcaeon_instrument.audit.search import call_and_its_pauses
 from arcaeon_instrument.audit.times import seconds_in
-from arcaeon_instrument.capture.received.scrubbing import scrub_inbox
 from arcaeon_instrument.cli.output import counted, json_option, print_json, say, store_option, warn
+from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument.proof.days.gathering import day_of
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import BUILT_IN
-from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.store.opening import open_store
 
 

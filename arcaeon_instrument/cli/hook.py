@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.capture.hooks import MAX_EVENT_BYTES, take_event
+from arcaeon_instrument.adapters.hooks import MAX_EVENT_BYTES, take_event
 from arcaeon_instrument.cli.output import policy_option, store_option
 from arcaeon_instrument.recording.options import from_environment
 from arcaeon_instrument.recording.recorder import Recorder

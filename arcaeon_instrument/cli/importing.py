@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import click
 
-from arcaeon_instrument.capture.received.files import batches_in
-from arcaeon_instrument.capture.received.intake import Intake
-from arcaeon_instrument.capture.received.otlp import Batch
-from arcaeon_instrument.capture.received.sender import Sender
-from arcaeon_instrument.capture.spans.notes import Span
+from arcaeon_instrument.adapters.received.files import batches_in
+from arcaeon_instrument.adapters.received.intake import Intake
+from arcaeon_instrument.adapters.received.otlp import Batch
+from arcaeon_instrument.adapters.received.sender import Sender
+from arcaeon_instrument.adapters.spans.notes import Span
 from arcaeon_instrument.cli.output import (
     FAILED,
     complain,

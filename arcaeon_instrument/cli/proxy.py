@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.capture.mcp.frames import MAX_FRAME_BYTES
-from arcaeon_instrument.capture.mcp.relay import Relay
-from arcaeon_instrument.capture.mcp.seam import Seam
+from arcaeon_instrument.adapters.mcp.frames import MAX_FRAME_BYTES
+from arcaeon_instrument.adapters.mcp.relay import Relay
+from arcaeon_instrument.adapters.mcp.seam import Seam
 from arcaeon_instrument.cli.children import code_for_failed_start, code_for_status
 from arcaeon_instrument.cli.output import complain, policy_option, store_option, warn
 from arcaeon_instrument.errors import InvalidInputError, LedgerWriteError

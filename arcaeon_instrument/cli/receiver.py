@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from arcaeon_instrument.capture.received.intake import Intake
+from arcaeon_instrument.adapters.received.intake import Intake
 from arcaeon_instrument.cli.output import json_option, print_result, say, store_option
 from arcaeon_instrument.cli.serving import address_options, listening, require_extra
 from arcaeon_instrument.errors import InvalidInputError

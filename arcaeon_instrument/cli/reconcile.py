@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from arcaeon_instrument.adapters.mcp.reconciling import Call, Comparison, calls_in_rows, compare
 from arcaeon_instrument.audit.filters import Filter, window
 from arcaeon_instrument.audit.search import searching
-from arcaeon_instrument.capture.mcp.reconciling import Call, Comparison, calls_in_rows, compare
 from arcaeon_instrument.cli import wording
 from arcaeon_instrument.cli.output import (
     complain_of_breaks,

@@ -10,7 +10,7 @@ from arcaeon_instrument.audit.search import searching
 from arcaeon_instrument.cli import wording
 from arcaeon_instrument.cli.output import counted, say
 from arcaeon_instrument.errors import InvalidInputError
-from arcaeon_instrument.permissions.policy import CallPolicy
+from arcaeon_instrument.policy.policy import CallPolicy
 from arcaeon_instrument.store.folder import store_around
 from arcaeon_instrument.store.opening import open_store
 

@@ -13,8 +13,7 @@ from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row, c14n
 from arcaeon_instrument.ledger.digests import JSON_C14N, RAW_BYTES, artefact, check_artefact
 from arcaeon_instrument.ledger.texts import storable
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import BUILT_IN
+from arcaeon_instrument.masking import BUILT_IN, Masker
 
 FETCH_CAP = 25 << 20
 

@@ -38,6 +38,7 @@ class Request(msgspec.Struct):
     conversation: object = None
     injected: dict[str, Any] | None = None  # passed in by the host: never stored, and masked if quoted
     secret_names: frozenset[str] = frozenset()  # arguments that the tool's schema declares as secret
+    accepted_names: frozenset[str] | None = None  # None if the tool takes any argument, or has no schema
     run: Any = None  # the `Run` that the host says it is in
     tool_exists: bool = True  # if not, its name is whatever a model wrote, and so is content
     observed_after: bool = False

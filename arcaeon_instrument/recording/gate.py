@@ -11,13 +11,13 @@ from arcaeon_instrument.errors import ArcaeonError, DeniedError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import Entry
-from arcaeon_instrument.permissions.policy import UNKNOWN, CallPolicy, Verdict
-from arcaeon_instrument.permissions.recorded import judge_recorded
+from arcaeon_instrument.masking import Copier
+from arcaeon_instrument.policy.policy import UNKNOWN, CallPolicy, Verdict
+from arcaeon_instrument.policy.recorded import judge_recorded
 from arcaeon_instrument.recording.call import Call
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument.recording.execution import Execution, Record
-from arcaeon_instrument.recording.values import Copier
 
 
 class Gate:

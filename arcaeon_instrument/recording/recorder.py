@@ -11,14 +11,13 @@ from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, Ledge
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.entries import Entry, Subject
 from arcaeon_instrument.ledger.names import checked_namespace
-from arcaeon_instrument.permissions.policy import Verdict
+from arcaeon_instrument.masking import Masker, Rule, Rules, envelope_data
+from arcaeon_instrument.policy.policy import Verdict
 from arcaeon_instrument.recording.call import Call, refusal
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.events import Outcome, Request, outcome_of
 from arcaeon_instrument.recording.execution import Execution, Record
 from arcaeon_instrument.recording.gate import gate_for
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import Rule, Rules
 from arcaeon_instrument.recording.options import (
     Durability,
     OnFailure,
@@ -26,7 +25,6 @@ from arcaeon_instrument.recording.options import (
     from_environment,
     resolve_options,
 )
-from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.recording.prices import PriceTable, read_prices
 from arcaeon_instrument.recording.rows import MaskedRows, Rows, may_keep, row_label
 from arcaeon_instrument.recording.runs import OwnRun, Run, current_run, innermost_run

@@ -12,15 +12,11 @@ from arcaeon_instrument.ledger.authority import authority_block
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import UNKNOWN_TOOL, Entry, Subject
 from arcaeon_instrument.ledger.texts import storable
+from arcaeon_instrument.masking import BUILT_IN, Copier, Masker, Rules, envelope_data, marker, texts_in
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
-from arcaeon_instrument.recording.masking.masker import Masker, texts_in
-from arcaeon_instrument.recording.masking.rules import BUILT_IN, Rules
-from arcaeon_instrument.recording.masking.text import marker
 from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
-from arcaeon_instrument.recording.payloads import envelope_data
 from arcaeon_instrument.recording.runs import Run
 from arcaeon_instrument.recording.scope import Scope
-from arcaeon_instrument.recording.values import Copier
 
 # Parts of an agent's injected state that the model has seen anyway, or that only name things.
 _NOT_PRIVATE = frozenset({"messages", "tools", "tool_call_id", "metadata", "callbacks", "execution_info"})
@@ -86,6 +82,7 @@ class Rows:
         if scope.approver:
             values["approver"] = scope.approver
         self._masker.declared = request.secret_names
+        self._masker.accepted = request.accepted_names
         self._injected = request.injected
         if scope.subject:
             self.concerns(scope.subject)

@@ -5,10 +5,7 @@ from collections import defaultdict
 from itertools import accumulate
 from typing import Any
 
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import BUILT_IN
-from arcaeon_instrument.recording.masking.text import Found, masked
-from arcaeon_instrument.recording.values import Copier
+from arcaeon_instrument.masking import BUILT_IN, Copier, Found, Masker, masked
 
 MOST_VALUES = 100_000
 _LONGEST_MEAN_TOKEN = 16

@@ -18,12 +18,12 @@ from helpers import DATA, calls, verdict
 from traces import SPANS
 
 from arcaeon_instrument import InvalidInputError, Recorder
+from arcaeon_instrument.adapters.hooks import take_event
+from arcaeon_instrument.adapters.mcp.seam import Seam
 from arcaeon_instrument.audit.times import seconds_in, span_of, zone_named
-from arcaeon_instrument.capture.hooks import take_event
-from arcaeon_instrument.capture.mcp.seam import Seam
 from arcaeon_instrument.cli.main import main
 from arcaeon_instrument.errors import ArcaeonError
-from arcaeon_instrument.permissions.policy import CallPolicy
+from arcaeon_instrument.policy.policy import CallPolicy
 from arcaeon_instrument.proof.trust import Policy
 from arcaeon_instrument.recording.events import Outcome
 

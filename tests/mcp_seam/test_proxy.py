@@ -8,7 +8,7 @@ import pytest
 from helpers import API_KEY, calls, cli, only_call, outline, stored_bytes, verdict
 
 from arcaeon_instrument import verify_file
-from arcaeon_instrument.capture.mcp import frames
+from arcaeon_instrument.adapters.mcp import frames
 
 SERVER = ["--", sys.executable, Path(__file__).with_name("raw_server.py")]
 

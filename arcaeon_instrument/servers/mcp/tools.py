@@ -15,9 +15,7 @@ from arcaeon_instrument.ledger.digests import digest_bytes
 from arcaeon_instrument.ledger.names import checked_namespace
 from arcaeon_instrument.ledger.verdict import VerifyResult
 from arcaeon_instrument.ledger.walk import ChainWalk
-from arcaeon_instrument.recording.masking.masker import Masker
-from arcaeon_instrument.recording.masking.rules import BUILT_IN
-from arcaeon_instrument.recording.payloads import envelope_data
+from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument.store.ledger_file import Ledger, declare_break
 from arcaeon_instrument.store.snapshots import snapshot_of
 

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from arcaeon_instrument.capture.received.intake import Arrivals, Intake, Overloaded
-from arcaeon_instrument.capture.received.sender import Sender
+from arcaeon_instrument.adapters.received.intake import Arrivals, Intake, Overloaded
+from arcaeon_instrument.adapters.received.sender import Sender
 from arcaeon_instrument.errors import ArcaeonError
 from arcaeon_instrument.servers.http import body_of, refused
 from arcaeon_instrument.servers.receiver import wire

@@ -8,8 +8,8 @@ from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
 
-from arcaeon_instrument.capture.received.intake import Arrivals, Intake
-from arcaeon_instrument.capture.received.trace import QUIET_SECONDS
+from arcaeon_instrument.adapters.received.intake import Arrivals, Intake
+from arcaeon_instrument.adapters.received.trace import QUIET_SECONDS
 from arcaeon_instrument.errors import ArcaeonError
 
 _SWEEP_SECONDS = 0.25

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 import msgspec
 
-from arcaeon_instrument.capture.received.sender import Sender
+from arcaeon_instrument.adapters.received.sender import Sender
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.names import checked_namespace
 from arcaeon_instrument.recording.options import checked_label

@@ -10,9 +10,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 
-from arcaeon_instrument.capture.received.otlp import Batch, TooManySpans
-from arcaeon_instrument.capture.received.otlp_json import spans_in_json
-from arcaeon_instrument.capture.received.otlp_protobuf import spans_in_protobuf
+from arcaeon_instrument.adapters.received.otlp import Batch, TooManySpans
+from arcaeon_instrument.adapters.received.otlp_json import spans_in_json
+from arcaeon_instrument.adapters.received.otlp_protobuf import spans_in_protobuf
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.servers.refusal import Refusal
 

@@ -1,0 +1,189 @@
+import copy
+import json
+import shutil
+import time
+
+import pytest
+from helpers import API_KEY, calls, cli, ledger_of, only_call, outline, stored_bytes, verdict
+from traces import SPANS, assert_as_expected, joined, made, run_records
+
+from arcaeon_instrument import Recorder
+from arcaeon_instrument.adapters.received import intake as intake_module
+from arcaeon_instrument.adapters.received.intake import Intake, Overloaded
+from arcaeon_instrument.adapters.received.otlp_json import spans_in_json
+from arcaeon_instrument.adapters.received.sender import Sender
+
+ROOT = made(1, name="invoke_agent a", start=0, end=500)
+MODEL = made(2, 1, gen_ai__operation__name="chat", gen_ai__usage__input_tokens=10)
+
+
+def tool(span_id, **attributes):
+    return made(span_id, 1, name="execute_tool t", **attributes)
+
+
+def send(intake, *documents):
+    spans = spans_in_json(json.dumps(joined(documents))).spans
+    intake.take(intake.read(Sender("billing", "agent://7"), spans))
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """Moves the receiver's clock on."""
+
+    def wait(intake, seconds):
+        now = time.time() + seconds
+        monkeypatch.setattr(time, "time", lambda: now)
+        while intake.sweep(now):
+            pass
+
+    return wait
+
+
+def test_a_run_that_outlasts_the_minute_is_still_one_run(store, recorder, wait):
+    send(intake := Intake(recorder), MODEL, tool(3))
+    wait(intake, 59)
+    assert not calls(store)
+    wait(intake, 2)
+    assert outline(store) == [("t", "ok")]
+    send(intake := Intake(Recorder("billing", store=store)), tool(4), tool(3), MODEL)
+    wait(intake, 3600)
+    assert (len(calls(store)), run_records(store)) == (2, [])
+    send(intake, ROOT, tool(5))
+    wait(intake, 3)
+    assert [(each["status"], each["tokens"], each["tool_calls"]) for each in run_records(store)] == [
+        ("ok", 10, 3)
+    ]
+
+
+def test_a_root_that_never_comes_leaves_an_abandoned_run_and_an_empty_inbox(store, recorder, wait):
+    send(intake := Intake(recorder), MODEL, tool(3))
+    wait(intake, 61)
+    wait(intake, 86_400)
+    assert [(each["status"], each["tokens"], each["tool_calls"]) for each in run_records(store)] == [
+        ("abandoned", None, 1)
+    ]
+    with recorder.store.inbox() as inbox:
+        assert not inbox.traces("", "", 1)
+
+
+def test_a_call_that_comes_after_its_run_has_ended_is_recorded_outside_it(store, recorder, wait):
+    send(intake := Intake(recorder), ROOT, tool(3))
+    assert outline(store) == [("t", "ok")]
+    wait(intake, 3)
+    send(intake, tool(4))
+    assert [bool(call["run"]) for call in calls(store)] == [True, False]
+    assert len(run_records(store)) == 1
+
+
+def test_a_lost_span_in_the_middle_does_not_split_the_run(store, recorder, wait):
+    send(intake := Intake(recorder), ROOT, MODEL, made(4, 3, name="execute_tool t"))
+    wait(intake, 61)
+    assert [(each["tokens"], each["tool_calls"]) for each in run_records(store)] == [(10, 1)]
+
+
+@pytest.mark.parametrize("content", [True, False])
+def test_the_inbox_is_masked(store, wait, content):
+    intake = Intake(Recorder("billing", store=store, content=content))
+    arguments = json.dumps({"password": "hunter22", "note": "plain words"})
+    about = {"arcaeon__subject": "customer-812", "arcaeon__approver": API_KEY, "session__id": API_KEY}
+    send(intake, tool(3, gen_ai__tool__call__arguments=arguments, gen_ai__tool__call__id=API_KEY, **about))
+    for _ in range(2):
+        kept = stored_bytes(store)
+        assert b"hunter22" not in kept and API_KEY.encode() not in kept
+        assert (b"plain words" in kept, b"customer-812" in kept) == (content, content)
+        wait(intake, 61)
+    assert len(calls(store, subject="customer-812")) == 1
+
+
+def test_a_key_overrules_the_spans(store, recorder):
+    send(Intake(recorder), ROOT, tool(3, arcaeon__namespace="other", arcaeon__principal="root"))
+    assert (only_call(store)["namespace"], only_call(store)["authority"]["principal"]) == (
+        "billing",
+        "agent://7",
+    )
+
+
+def test_a_full_inbox_refuses_only_what_would_add_to_it(store, recorder, monkeypatch):
+    monkeypatch.setattr(intake_module, "MAX_HELD_BYTES", 10)
+    send(intake := Intake(recorder), tool(3))
+    with pytest.raises(Overloaded):
+        send(intake, tool(4))
+    send(intake, ROOT)
+    assert len(calls(store)) == 1
+
+
+@pytest.mark.parametrize("rows_kept", [1, 2, 3, 4, 5])
+def test_a_write_that_a_crash_cut_short_is_completed(store, rows_kept):
+    name = "pydantic_ai.json"
+    cli("import", SPANS / name, "--namespace", "billing")
+    lines = ledger_of(store).read_bytes().splitlines(keepends=True)
+    ledger_of(store).write_bytes(b"".join(lines[:rows_kept]) + lines[rows_kept][:50])
+    ledger_of(store).with_suffix(".checkpoints").write_bytes(b"")
+    cli("import", SPANS / name, "--namespace", "billing")
+    assert_as_expected(store, name)
+    assert verdict(store)
+
+
+@pytest.mark.parametrize(
+    "damage", [shutil.rmtree, lambda cache: (cache / "receipts.sqlite").write_bytes(b"x" * 9999)]
+)
+def test_nothing_is_doubled_when_the_cache_is_lost(store, damage):
+    cli("import", SPANS / "strands.json", "--namespace", "billing")
+    damage(store / "cache")
+    assert "0 new calls" in cli("import", SPANS / "strands.json", "--namespace", "billing").stdout
+    assert_as_expected(store, "strands.json")
+
+
+def test_import_names_a_bad_line_and_keeps_the_rest(store, tmp_path):
+    cut = json.dumps(made(3, name="execute_tool b", gen_ai__tool__call__result="half \ud83d"))
+    (path := tmp_path / "a.jsonl").write_text(
+        f'\ufeff{json.dumps(made(1, name="execute_tool a"))}\r\n\r\n{{"cut\r\n{cut}'
+    )
+    done = cli("import", path)
+    assert (done.returncode, "line 3: this is not OTLP/JSON" in done.stderr) == (1, True)
+    assert outline(store) == [("a", "ok"), ("b", "ok")]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"", "empty"), ("{}".encode("utf-16"), "not UTF-8"), (b'{"name": "x"}', "resourceSpans")],
+)
+def test_import_names_why_a_file_is_unfit(tmp_path, data, cause):
+    (path := tmp_path / "a.json").write_bytes(data)
+    assert cause in (done := cli("import", path)).stderr and done.returncode == 1
+
+
+def test_a_finished_trace_is_remembered_for_a_quarter_of_an_hour(store, recorder, wait):
+    def kept():
+        with recorder.store.inbox() as inbox:
+            return len(inbox.traces("", "", 10))
+
+    send(intake := Intake(recorder), ROOT, MODEL, tool(3))
+    wait(intake, 890)
+    assert kept() == 1
+    wait(intake, 11)
+    assert (kept(), len(calls(store)), len(run_records(store))) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("apart_ms", [5, 5000])
+@pytest.mark.parametrize("way", ["together", "in turn", "much later", "with no roots"])
+def test_a_program_that_repeats_its_ids_has_each_run_recorded_once(store, recorder, wait, way, apart_ms):
+    def execution(number):
+        documents = copy.deepcopy([tool(3, gen_ai__tool__call__result=f"result {number}"), MODEL, ROOT])
+        for document, (start, end) in zip(documents, [(2, 3), (1, 2), (0, 4)], strict=True):
+            span = document["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
+            for key, ms in (("startTimeUnixNano", start), ("endTimeUnixNano", end)):
+                span[key] = str(1_790_000_000 * 10**9 + (number * apart_ms + ms) * 10**6)
+        return documents[:1] if way == "with no roots" else documents
+
+    intake = Intake(recorder)
+    for _ in range(2):
+        if way == "together":
+            send(intake, *execution(2), *execution(0), *execution(1))
+        for number in range(0 if way == "together" else 3):
+            send(intake, *execution(number))
+            wait(intake, 1000 if way == "much later" else 0)
+        wait(intake, 61)
+        assert sorted(call["result"] for call in calls(store)) == ["result 0", "result 1", "result 2"]
+        if way != "with no roots":
+            assert [(each["tokens"], each["tool_calls"]) for each in run_records(store)] == [(10, 1)] * 3
