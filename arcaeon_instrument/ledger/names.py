@@ -31,6 +31,10 @@ class LedgerName(NamedTuple):
     def next(self) -> "LedgerName":
         return LedgerName(self.namespace, self.generation + 1)
 
+    def is_valid(self) -> bool:
+        """Return whether a ledger can have this name. A database can hold any text and any number."""
+        return LedgerName.parse(str(self)) == self
+
     @staticmethod
     def parse(text: str) -> "LedgerName | None":
         found = _LEDGER.fullmatch(text)

@@ -82,6 +82,9 @@ class FolderStore:
         listed = self._layout.listed()
         return with_predecessors(marked + listed)
 
+    def unrecognised(self) -> list[str]:
+        return self._layout.unrecognised()
+
     def newest(self, namespace: str) -> LedgerName | None:
         return self._layout.newest(namespace)
 

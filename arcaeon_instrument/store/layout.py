@@ -1,6 +1,7 @@
 """Where things are in a store's folder, and what it remembers about itself under `private/`."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,14 @@ from arcaeon_instrument.store.files import (
 )
 from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE, find_key, make_key
 from arcaeon_instrument.store.protocol import Identity
+
+_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+# These are left by desktops, version control, file servers and our own interrupted writes.
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|Thumbs\.db|[Dd]esktop\.ini|\.directory|\.localized|\.git(ignore|keep|attributes)"
+    r"|lost\+found|@eaDir|\.snapshot|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+|\.[0-9a-f]{16}\.draft"
+)
+_IN_LEDGERS = re.compile(r"(.+?)(\.jsonl|\.checkpoints)(\.lock|\.torn-[0-9a-f]{16})?")
 
 
 class Keys(NamedTuple):
@@ -84,6 +93,29 @@ class Layout:
     def marked(self) -> list[LedgerName]:
         markers = [each for each in names_in(self._markers) if not each.startswith(".")]  # drafts may be torn
         return [name for marker in markers if (name := self._marker(marker))]
+
+    def unrecognised(self) -> list[str]:
+        """Describe the files and folders that lie among the records, and that no listing includes."""
+        # Content is listed first. A namespace gets its content after its ledger, so a new one is no stray.
+        with_content = _entries(self.content)
+        namespaces = {name.namespace for name in self.marked() + self.listed()}
+        found = {}
+        for path in _entries(self.ledgers):
+            if path.name == "days" and path.is_dir():
+                found |= _strays(path, rf"{_DATE}\.json", "the openings of a day seal")
+            elif not _belongs_to_a_ledger(path):
+                found[path] = "is not a ledger or a file of checkpoints"
+        found |= _strays(self.root / "days", rf"index\.json|{_DATE}\.(json|ots|tsr)", "part of a day seal")
+        for path in with_content:
+            if path.name in namespaces and path.is_dir():
+                found |= _strays(path, rf"{_DATE}\.jsonl", "a day's content")
+            else:
+                found[path] = "is not the content of any ledger"
+        for path in _entries(self._markers):
+            name = self._marker(path.name) if is_file(path) else None
+            if name is None or name.namespace.lower() != path.name:
+                found[path] = "does not name a ledger of that namespace"
+        return [f"{path.relative_to(self.root).as_posix()!a} {fault}" for path, fault in found.items()]
 
     def newest(self, namespace: str) -> LedgerName | None:
         """The ledger that the namespace writes to, whether or not its file is still there."""
@@ -188,5 +220,28 @@ class Layout:
     def _marker(self, file_name: str) -> LedgerName | None:
         try:
             return LedgerName.parse((self._markers / file_name).read_text("ascii", "replace").strip())
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [folder / name for name in names_in(folder) if not _LITTER.fullmatch(name)]
+
+
+def _is_other_than_a_file(path: Path) -> bool:
+    """Return False also if the path has been removed since it was listed."""
+    return not is_file(path) and os.path.lexists(path)
+
+
+def _strays(folder: Path, pattern: str, expected: str) -> dict[Path, str]:
+    """Describe what is in `folder`, apart from the files whose names match `pattern`."""
+    return {
+        path: f"is not {expected}"
+        for path in _entries(folder)
+        if not re.fullmatch(pattern, path.name) or _is_other_than_a_file(path)
+    }
+
+
+def _belongs_to_a_ledger(path: Path) -> bool:
+    parts = _IN_LEDGERS.fullmatch(path.name)
+    return bool(parts and LedgerName.parse(parts[1])) and not _is_other_than_a_file(path)

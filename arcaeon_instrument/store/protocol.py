@@ -222,6 +222,9 @@ class Store(Protocol):
     def ledgers(self) -> list[LedgerName]:
         """Every ledger that the store has, or is known to have had."""
 
+    def unrecognised(self) -> list[str]:
+        """Describe everything that lies among the store's records, but that no listing includes."""
+
     def newest(self, namespace: str) -> LedgerName | None: ...
 
     def snapshot(self, name: LedgerName) -> AbstractContextManager[Snapshot]: ...

@@ -363,3 +363,26 @@ def test_recorders_and_searches_that_are_over_keep_no_connection(url):
             eventually(lambda: connection.execute(others).rowcount == 0)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "INSERT INTO arcaeon.ledgers VALUES ('billing', 1000000000)",
+        "INSERT INTO arcaeon.ledgers VALUES ('billing', 0)",
+        "INSERT INTO arcaeon.ledgers VALUES ('billing@2', 1)",
+        "UPDATE arcaeon.entries SET generation = 5 WHERE line = 3",
+        "UPDATE arcaeon.entries SET namespace = 'a b' WHERE line = 3",
+        "UPDATE arcaeon.checkpoints SET namespace = 'other'",
+        "UPDATE arcaeon.content SET namespace = 'other'",
+        "UPDATE arcaeon.content SET day = 'today' WHERE start = 0",
+        "INSERT INTO arcaeon.shelf_days VALUES ('2020-1-1.json', '')",
+    ],
+)
+def test_rows_that_belong_to_no_ledger_are_described(url, edit):
+    assert open_store(url).unrecognised() == []
+    record(url)
+    assert open_store(url).unrecognised() == []
+    sql(url, edit)
+    (description,) = open_store(url).unrecognised()
+    assert edit.partition("arcaeon.")[2].split()[0] in description

@@ -1,6 +1,7 @@
 """The store protocol, on PostgreSQL."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from arcaeon_instrument.store.files import PRIVATE_FOLDER
 from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE, find_key
 from arcaeon_instrument.store.postgres import moving
 from arcaeon_instrument.store.postgres.appender import Appender
-from arcaeon_instrument.store.postgres.database import Database, NoSchema
+from arcaeon_instrument.store.postgres.database import Database, NoSchema, NotPermitted
 from arcaeon_instrument.store.postgres.inbox import turn_at_the_inbox
 from arcaeon_instrument.store.postgres.index import PostgresIndex
 from arcaeon_instrument.store.postgres.lines import ContentTable, Lines
@@ -38,6 +39,29 @@ _BLANK = (
     "UPDATE arcaeon.content SET text = convert_to(repeat(' ', length(text)), 'UTF8') WHERE namespace = %s"
 )
 _ERASED_AT_ONCE = 2000
+_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+
+
+def _parts_of(table: str, part: str) -> str:
+    """Return a query for a table's distinct namespaces and parts, and whether each has a ledger."""
+    same_part = "AND ledgers.generation = parts.generation" if part == "generation" else ""
+    return f"""
+        WITH RECURSIVE parts AS (
+            (SELECT namespace, {part} FROM arcaeon.{table} ORDER BY 1, 2 LIMIT 1)
+            UNION ALL
+            SELECT following.* FROM parts, LATERAL (
+                SELECT namespace, {part} FROM arcaeon.{table}
+                WHERE (namespace, {part}) > (parts.namespace, parts.{part}) ORDER BY 1, 2 LIMIT 1
+            ) AS following
+        )
+        SELECT *, EXISTS (
+            SELECT FROM arcaeon.ledgers WHERE ledgers.namespace = parts.namespace COLLATE "default" {same_part}
+        ) FROM parts
+    """
+
+
+def _described(namespace: str, generation: int) -> str:
+    return f"namespace {namespace!a:.80}, generation {generation}"
 
 
 class PostgresStore:
@@ -67,9 +91,37 @@ class PostgresStore:
         with suppress(NoSchema):
             self.identity()
             query = "SELECT * FROM arcaeon.ledgers"
-            found = (LedgerName.parse(str(LedgerName(*row))) for row in self._database.rows(query))
-            return with_predecessors(list(filter(None, found)))
+            found = map(LedgerName._make, self._database.rows(query))
+            return with_predecessors([name for name in found if name.is_valid()])
         return []
+
+    def unrecognised(self) -> list[str]:
+        try:
+            self.identity()
+        except NoSchema:
+            return []
+        found = []
+        for name in map(LedgerName._make, self._database.rows("SELECT * FROM arcaeon.ledgers")):
+            if not name.is_valid():
+                found.append(f"arcaeon.ledgers lists {_described(*name)}, which is not a valid name")
+        for table in ("entries", "checkpoints"):
+            for namespace, generation, is_listed in self._database.rows(_parts_of(table, "generation")):
+                if not (is_listed and LedgerName(namespace, generation).is_valid()):
+                    where = _described(namespace, generation)
+                    found.append(f"arcaeon.{table} has rows under {where}, which is not a ledger")
+        with suppress(NotPermitted):  # the verifier says so when it is not given the content
+            for namespace, day, is_listed in self._database.rows(_parts_of("content", "day")):
+                if not (is_listed and LedgerName(namespace).is_valid() and re.fullmatch(_DATE, day)):
+                    where = f"namespace {namespace!a:.80}, day {day!a:.80}"
+                    found.append(f"arcaeon.content has rows under {where}, which belong to no ledger")
+        for which, pattern in (
+            ("days", rf"index\.json|{_DATE}\.(json|ots|tsr)"),
+            ("openings", rf"{_DATE}\.json"),
+        ):
+            for (key,) in self._database.rows(f"SELECT name FROM arcaeon.shelf_{which}"):
+                if not re.fullmatch(pattern, key):
+                    found.append(f"arcaeon.shelf_{which} has {key!a:.80}, which is not part of a day seal")
+        return found
 
     def newest(self, namespace: str) -> LedgerName | None:
         with suppress(NoSchema):
