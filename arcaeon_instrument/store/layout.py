@@ -99,7 +99,7 @@ class Layout:
         # Content is listed first. A namespace gets its content after its ledger, so a new one is no stray.
         with_content = _entries(self.content)
         namespaces = {name.namespace for name in self.marked() + self.listed()}
-        found = {}
+        found: dict[Path, str] = {}
         for path in _entries(self.ledgers):
             if path.name == "days" and path.is_dir():
                 found |= _strays(path, rf"{_DATE}\.json", "the openings of a day seal")
