@@ -9,7 +9,9 @@ import msgspec
 from arcaeon_instrument.ledger.lines import has_hole, without_bom
 
 TAIL_BYTES = 256
-_LONGEST_TORN = 1024
+_LONGEST_SIGNED = 1024
+_LONGEST_COSIGNED = 128 << 10  # This allows for 32 witnesses with post-quantum signatures.
+_END_OF_COSIGNED = b',"cosigned":true}'
 
 
 class CheckpointRecord(msgspec.Struct, omit_defaults=True):
@@ -40,8 +42,15 @@ def parse_record(line: bytes) -> CheckpointRecord | None:
 
 
 def is_holed_record(last_line: bytes, offset: int) -> bool:
-    """Each record is synced before the next is written, so a power cut can spoil only one."""
-    return len(last_line) <= _LONGEST_TORN and has_hole(last_line, offset)
+    """Return whether the last line, which starts at `offset`, is one record that a power cut spoiled.
+
+    Each record is synced before the next is written, so a power cut can spoil only one. A line that is too
+    long for one record, or that shows parts of two, is damage.
+    """
+    surviving_end = last_line.rpartition(b"\0")[2][-len(_END_OF_COSIGNED) :]
+    longest = _LONGEST_COSIGNED if _END_OF_COSIGNED.endswith(surviving_end) else _LONGEST_SIGNED
+    is_one_record = len(last_line) <= longest and last_line.count(b'"vkey":') <= 1
+    return is_one_record and has_hole(last_line, offset)
 
 
 def records_in(lines: Iterable[bytes]) -> Iterator[CheckpointRecord]:

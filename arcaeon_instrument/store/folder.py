@@ -85,6 +85,12 @@ class FolderStore:
     def unrecognised(self) -> list[str]:
         return self._layout.unrecognised()
 
+    def index_fault(self, name: LedgerName) -> str | None:
+        return None
+
+    def newest_sizes(self, namespaces: Collection[str]) -> dict[LedgerName, int]:
+        return self._layout.newest_sizes(namespaces)
+
     def newest(self, namespace: str) -> LedgerName | None:
         return self._layout.newest(namespace)
 

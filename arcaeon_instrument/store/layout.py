@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -116,6 +117,24 @@ class Layout:
             if name is None or name.namespace.lower() != path.name:
                 found[path] = "does not name a ledger of that namespace"
         return [f"{path.relative_to(self.root).as_posix()!a} {fault}" for path, fault in found.items()]
+
+    def newest_sizes(self, namespaces: Collection[str]) -> dict[LedgerName, int]:
+        """Return the size of each namespace's newest ledger file. This is polled, so it avoids pathlib."""
+        wanted = set(namespaces)
+        newest: dict[str, tuple[int, str]] = {}
+        for file_name in names_in(self.ledgers):
+            if file_name.endswith(".jsonl"):
+                stem = file_name.removesuffix(".jsonl")
+                name = LedgerName.parse(stem) if "@" in stem else (stem, 1)
+                if name and name[0] in wanted and name[1] > newest.get(name[0], (0,))[0]:
+                    newest[name[0]] = (name[1], file_name)
+        folder, sizes = os.fspath(self.ledgers), {}
+        for namespace, (generation, file_name) in newest.items():
+            try:
+                sizes[LedgerName(namespace, generation)] = os.stat(f"{folder}/{file_name}").st_size
+            except FileNotFoundError:
+                continue
+        return sizes
 
     def newest(self, namespace: str) -> LedgerName | None:
         """The ledger that the namespace writes to, whether or not its file is still there."""

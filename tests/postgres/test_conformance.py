@@ -67,6 +67,19 @@ def test_any_stretch_of_a_ledger_reads_the_same(store):
             assert b"".join(snapshot.chunks(start, end)) == whole[start:end]
 
 
+def test_the_newest_sizes_are_those_of_the_ledgers_in_use(store):
+    opened = open_store(store)
+    assert opened.newest_sizes(["billing"]) == {}
+    for namespace in ("billing", "support", "other"):
+        record(store, namespace=namespace)
+    ran("rotate", "billing")
+    sizes = opened.newest_sizes(["billing", "support", "absent"])
+    assert sorted(map(str, sizes)) == ["billing@2", "support"]
+    for name, size in sizes.items():
+        with opened.snapshot(name) as snapshot:
+            assert snapshot.size == size
+
+
 def test_threads_tasks_forks_and_processes_make_one_chain(store):
     code = "from arcaeon_instrument import *; t = record_tool(abs, recorder=Recorder('billing'))"
     others = [start_python(f"{code}; [t(n) for n in range(100)]") for _ in range(2)]

@@ -18,6 +18,7 @@ from helpers import DATA, calls, cli, eventually, ledger_of, outline, record, re
 
 from arcaeon_instrument import Recorder, RecordingError, StoreUnavailableError, context, record_tool
 from arcaeon_instrument.ledger.entries import Entry
+from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.postgres.database import Database
 
@@ -386,3 +387,22 @@ def test_rows_that_belong_to_no_ledger_are_described(url, edit):
     sql(url, edit)
     (description,) = open_store(url).unrecognised()
     assert edit.partition("arcaeon.")[2].split()[0] in description
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        *(
+            f"{column} = 'x'"
+            for column in ("op", "id", "run", "at", "tool", "status", "subject", "principal")
+        ),
+        "op = NULL",
+        "line = 9",
+        "start = start + 1",
+    ],
+)
+def test_a_search_column_that_disagrees_with_its_row_is_found(url, edit):
+    record(url, 2)
+    assert open_store(url).index_fault(LedgerName("billing")) is None
+    sql(url, f"UPDATE arcaeon.entries SET {edit} WHERE line = 3")
+    assert open_store(url).index_fault(LedgerName("billing")).startswith("line 3: ")

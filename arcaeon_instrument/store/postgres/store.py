@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from arcaeon_instrument.ledger.entries import Place
+from arcaeon_instrument.ledger.lines import row_in
 from arcaeon_instrument.ledger.names import LedgerName, with_predecessors
 from arcaeon_instrument.store.files import PRIVATE_FOLDER
 from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE, find_key
@@ -32,6 +33,7 @@ from arcaeon_instrument.store.protocol import (
     Snapshot,
     StoredLine,
 )
+from arcaeon_instrument.store.queries import COLUMNS, storable_columns
 from arcaeon_instrument.store.removal import retired_content
 
 _SLOW_WORK_SECONDS = 300  # hashing a long ledger, or reading its runs, sends the lock's connection nothing
@@ -122,6 +124,34 @@ class PostgresStore:
                 if not re.fullmatch(pattern, key):
                     found.append(f"arcaeon.shelf_{which} has {key!a:.80}, which is not part of a day seal")
         return found
+
+    def index_fault(self, name: LedgerName) -> str | None:
+        size = Lines(self._database, "entries", *name).size
+        query = (
+            f"SELECT start, line, text, {COLUMNS} FROM arcaeon.entries "
+            "WHERE namespace = %s AND generation = %s AND start >= %s AND start < %s ORDER BY start LIMIT 1000"
+        )
+        count, offset, after = 0, 0, -(1 << 63)
+        while page := self._database.rows(query, *name, after, size):
+            for start, line, text, *columns in page:
+                count += 1
+                if (start, line) != (offset, count) or columns != storable_columns(row_in(text) or {}):
+                    return f"line {count}: the columns by which a search finds it disagree with its text"
+                offset += len(text) + 1
+            after = page[-1][0] + 1
+        return None
+
+    def newest_sizes(self, namespaces: Collection[str]) -> dict[LedgerName, int]:
+        query = """
+            SELECT wanted, last.* FROM unnest(%s::text[]) AS wanted, LATERAL (
+                SELECT generation, start + length(text) + 1 FROM arcaeon.entries
+                WHERE namespace = wanted ORDER BY generation DESC, start DESC LIMIT 1
+            ) AS last
+        """
+        with suppress(NoSchema):
+            found = self._database.rows(query, list(namespaces))
+            return {LedgerName(namespace, generation): size for namespace, generation, size in found}
+        return {}
 
     def newest(self, namespace: str) -> LedgerName | None:
         with suppress(NoSchema):
