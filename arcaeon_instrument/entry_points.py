@@ -1,4 +1,4 @@
-"""What `opentelemetry-instrument` loads. Both take their options from the environment."""
+"""The two entry points that `opentelemetry-instrument` loads. Their options come from the environment."""
 
 import sys
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from arcaeon_instrument.recording.recorder import Recorder
 
 
 def _instrumented() -> Recorder:
+    """Return the process's recorder, after calling `instrument()` if nothing has done so yet."""
     try:
         return installed_recorder() or instrument()
     except ArcaeonError as error:
@@ -23,6 +24,8 @@ def _instrumented() -> Recorder:
 
 
 class Instrumentor:
+    """The launcher runs this for every program, whichever exporters are named."""
+
     def instrument(self, **_: object) -> None:
         _instrumented()
 
@@ -31,15 +34,15 @@ class Instrumentor:
 
 
 class Exporter(SpanExporter):
-    """`OTEL_TRACES_EXPORTER=arcaeon`. It instruments the process too, as an exporter alone loses calls."""
+    """This is `OTEL_TRACES_EXPORTER=arcaeon`. An exporter alone loses calls, so it also instruments."""
 
     def __init__(self, **_: object) -> None:
         self._exporter = LedgerSpanExporter(_instrumented())
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        if installed_recorder() is self._exporter.recorder:  # else the program has chosen for itself since
-            return self._exporter.export(spans)
-        return SpanExportResult.SUCCESS
+        if installed_recorder() is not self._exporter.recorder:
+            return SpanExportResult.SUCCESS  # The program has since chosen another recorder, or none.
+        return self._exporter.export(spans)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self._exporter.force_flush(timeout_millis)

@@ -1,4 +1,4 @@
-"""How many calls a second `serve` makes durable, beside arcaeon's appends."""
+"""This measures how many calls a second `serve` makes durable, and compares that with arcaeon's appends."""
 
 import json
 import os
@@ -14,12 +14,12 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from timing import interleaved, report
 
 _COMMAND = [sys.executable, "-m", "arcaeon_instrument", "serve"]
-_SPANS_IN_A_REQUEST = 512  # as the SDK's batches have
+_SPANS_IN_A_REQUEST = 512  # The SDK's batches have this size.
 _CALLS_IN_A_RUN = 7
 
 
 def _request(*, in_runs: bool) -> tuple[bytes, int]:
-    """Gives the number of calls too. A run has an agent's span, and a model's before each tool's."""
+    """Return a request and its number of calls. A run has an agent's span, and a model's span per call."""
     request = ExportTraceServiceRequest()
     spans = request.resource_spans.add().scope_spans.add().spans
 
@@ -39,7 +39,8 @@ def _request(*, in_runs: bool) -> tuple[bytes, int]:
         for _ in range(_CALLS_IN_A_RUN):
             if in_runs:
                 add(trace, root, "chat", usage__input_tokens=900, usage__output_tokens=40)
-            arguments = json.dumps({"customer": f"customer-{(calls := calls + 1)}", "limit": 20})
+            calls += 1
+            arguments = json.dumps({"customer": f"customer-{calls}", "limit": 20})
             add(
                 trace,
                 root,
@@ -52,6 +53,7 @@ def _request(*, in_runs: bool) -> tuple[bytes, int]:
 
 
 def _megabytes(pid: int) -> float:
+    """Return the peak memory of a process."""
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
 
 
@@ -71,7 +73,8 @@ def _serve(store: Path, *, in_runs: bool) -> float:
                 bodies, calls = zip(*(_request(in_runs=in_runs) for _ in range(count)), strict=True)
                 started = time.perf_counter()
                 list(senders.map(lambda body: client.post(url, content=body).raise_for_status(), bodies))
-                rate, total = sum(calls) / (time.perf_counter() - started), total + sum(calls)
+                rate = sum(calls) / (time.perf_counter() - started)
+                total += sum(calls)
                 print(
                     f"    after {total:,} calls: {rate:,.0f} a second, {_megabytes(server.pid):.0f} MB",
                     flush=True,

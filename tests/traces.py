@@ -1,4 +1,4 @@
-"""The saved traces of real frameworks, what each must give, and a real receiver."""
+"""Helpers for tests of spans: real frameworks' saved traces, the calls in each, and a real receiver."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import SpanKind, Status, StatusCode, set_span_in_context
 
-from arcaeon_instrument.adapters.received.otlp_json import spans_in_json
+from arcaeon_instrument.adapters.receiver.otlp import decode_json
 
 SPANS = DATA / "spans"
 EXPECTED = json.loads((SPANS / "expected.json").read_bytes())["files"]
@@ -18,7 +18,7 @@ AT_START = json.loads((SPANS / "on_start.json").read_bytes())["files"]
 
 
 def single_spans(name):
-    """The trace as one OTLP/JSON document for each span."""
+    """Return a saved trace as one OTLP/JSON document for each span."""
     return [
         {"resourceSpans": [{**resource, "scopeSpans": [{**scope, "spans": [span]}]}]}
         for resource in json.loads((SPANS / name).read_bytes())["resourceSpans"]
@@ -32,7 +32,7 @@ def joined(documents):
 
 
 def made(span_id, parent=0, *, trace=1, name="span", start=1, end=2, more=None, **attributes):
-    """A document with one span. Times are seconds into an hour in 2026, and `__` in a key is a dot."""
+    """Return a document with one span. Times are seconds after a moment in 2026. `__` in a key is a dot."""
     span = {
         "traceId": f"{trace:032x}",
         "spanId": f"{span_id:016x}",
@@ -54,8 +54,11 @@ def made(span_id, parent=0, *, trace=1, name="span", start=1, end=2, more=None, 
 
 
 def replay(name, processor):
-    """Through the real SDK. A span starts with what its framework had set by then, and gets the rest late."""
-    spans = spans_in_json((SPANS / name).read_bytes()).spans
+    """Run a saved trace through the real SDK.
+
+    Each span starts with the attributes that its framework had set by then, and gets the others later.
+    """
+    spans = decode_json((SPANS / name).read_bytes()).spans
 
     class SavedIds(IdGenerator):
         def generate_span_id(self):
@@ -64,13 +67,19 @@ def replay(name, processor):
         def generate_trace_id(self):
             return self.span.trace_id
 
-    provider = TracerProvider(id_generator=(ids := SavedIds()), shutdown_on_exit=False)
+    ids = SavedIds()
+    provider = TracerProvider(id_generator=ids, shutdown_on_exit=False)
     provider.add_span_processor(processor)
 
     def play(span, parent):
-        ids.span, early = span, AT_START[name].get(f"{span.span_id:016x}")
-        is_late = any(part in name for part in ("langgraph", "adk", "strands"))
-        attributes = early["attributes"] if early else {} if is_late else span.attributes
+        ids.span = span
+        early = AT_START[name].get(f"{span.span_id:016x}")
+        if early:
+            attributes = early["attributes"]
+        elif any(framework in name for framework in ("langgraph", "adk", "strands")):
+            attributes = {}  # These frameworks describe a span only after starting it.
+        else:
+            attributes = span.attributes
         live = provider.get_tracer(span.emitter).start_span(
             early["name"] if early else span.name,
             parent and set_span_in_context(parent),
@@ -102,32 +111,32 @@ def run_records(store, namespace="billing"):
 
 
 def assert_as_expected(store, name, namespace="billing", *, whole_traces=True):
+    """Check a saved trace's calls. With `whole_traces`, also check their conversation and their run."""
     expected = EXPECTED[name]
     found = sorted(calls(store, namespace=namespace), key=lambda call: call["started"])
     assert len(found) == len(expected["tool_calls"])
     for call, wanted in zip(found, expected["tool_calls"], strict=True):
         same = ("arguments", "result", "status", "error", "trace_id")
         assert {key: call[key] for key in same} == {key: wanted[key] for key in same}
-        assert (call["tool"], call["tool_call_id"], call["parent"]) == (
-            wanted["name"],
-            wanted["call_id"],
-            None,
-        )
+        assert (call["tool"], call["tool_call_id"]) == (wanted["name"], wanted["call_id"])
+        assert call["parent"] is None
         assert call["span_id"] in (wanted["span_id"], *wanted.get("duplicate_span_ids", ()))
         assert wanted.get("error_output", call["error"]) in (call["output"], call["error"])
     if whole_traces:
         assert {call["conversation"] for call in found} == {expected["conversation_id"]}
         tokens = sum(expected["usage"].values()) if expected["usage"] else None
         records = run_records(store, namespace)
-        assert [(each["tokens"], each["tool_calls"]) for each in records] == (
-            [] if name == "mcp.json" else [(tokens, len(found))]
-        )
+        expected_runs = [] if name == "mcp.json" else [(tokens, len(found))]  # That trace has no agent.
+        assert [(each["tokens"], each["tool_calls"]) for each in records] == expected_runs
         assert {call["run"] for call in found} == {records[0]["run_id"] if records else None}
 
 
 class Receiver:
+    """This runs `serve` in a process of its own. It keeps its port when it is started again."""
+
     def __init__(self, store):
-        self.store, self.port = store, 0
+        self.store = store
+        self.port = 0
         self.key = self.add_key("billing", "--principal", "agent://7")
 
     def add_key(self, *arguments):
@@ -137,7 +146,8 @@ class Receiver:
         command = ["-m", "arcaeon_instrument", "serve", "--store", self.store, "--port", str(self.port)]
         self.process = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True)
         base = self.process.stdout.readline().split()[-1]
-        self.url, self.port = f"{base}/v1/traces", int(base.rpartition(":")[2])
+        self.url = f"{base}/v1/traces"
+        self.port = int(base.rpartition(":")[2])
         self.client = httpx.Client(trust_env=False, timeout=60)
         return self
 
@@ -147,7 +157,11 @@ class Receiver:
 
     def stop(self, *_, kill=False):
         self.client.close()
-        self.process.kill() if kill else self.process.terminate()
+        if kill:
+            self.process.kill()
+        else:
+            self.process.terminate()
         self.process.communicate()
 
-    __enter__, __exit__ = start, stop
+    __enter__ = start
+    __exit__ = stop

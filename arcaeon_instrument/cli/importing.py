@@ -1,14 +1,12 @@
-"""`import`."""
+"""The `import` command, which records the calls in saved traces."""
 
 from collections.abc import Iterator
 
 import click
 
-from arcaeon_instrument.adapters.received.files import batches_in
-from arcaeon_instrument.adapters.received.intake import Intake
-from arcaeon_instrument.adapters.received.otlp import Batch
-from arcaeon_instrument.adapters.received.sender import Sender
-from arcaeon_instrument.adapters.spans.notes import Span
+from arcaeon_instrument.adapters.otel.spans import Span
+from arcaeon_instrument.adapters.receiver.intake import SPANS_PER_SAVE, Intake, Sender, traces_in_inbox
+from arcaeon_instrument.adapters.receiver.otlp import Batch, decode_file
 from arcaeon_instrument.cli.output import (
     FAILED,
     complain,
@@ -20,8 +18,6 @@ from arcaeon_instrument.cli.output import (
 )
 from arcaeon_instrument.recording.default import default_namespace
 from arcaeon_instrument.recording.recorder import Recorder
-
-_SPANS_AT_ONCE = 1000
 
 
 @click.command("import")
@@ -37,39 +33,43 @@ def import_spans(
 ) -> int:
     """Record the tool calls in saved OTLP/JSON: a document in each of FILES, or one on each line.
 
-    A call that is recorded already is passed over, so a file can be given again.
+    A call that is recorded already is skipped, so a file can be given again.
     """
+    span_count = faults = 0
     with Recorder(namespace or default_namespace(), store=store, principal=principal) as recorder:
-        intake, sender = Intake(recorder), Sender(recorder.namespace)
-        spans: list[Span] = []
-        read, faults = 0, 0
+        intake = Intake(recorder)
+        sender = Sender(recorder.namespace)
+        unsaved: list[Span] = []
         for path in files:
             for batch in _batches(path):
-                if isinstance(batch, Batch):
-                    spans += batch.spans
-                    read += len(batch.spans)
-                    if len(spans) >= _SPANS_AT_ONCE:
-                        intake.take(intake.read(sender, spans), only_keep=True)
-                        spans = []
-                if isinstance(batch, str) or batch.rejected:
+                if isinstance(batch, str):
                     faults += 1
-                    why = (
-                        batch if isinstance(batch, str) else f"{counted(batch.rejected, 'span')} without ids"
-                    )
-                    complain(f"{path}: {why}")
-        intake.take(intake.read(sender, spans), only_keep=True)
-        intake.finish(sender)
+                    complain(f"{path}: {batch}")
+                    continue
+                span_count += len(batch.spans)
+                unsaved += batch.spans
+                if len(unsaved) >= SPANS_PER_SAVE:
+                    intake.save(sender, unsaved)
+                    unsaved = []
+        intake.save(sender, unsaved)
+        # This also finishes the traces that an interrupted import left in the inbox.
+        intake.finish(traces_in_inbox(recorder.store, sender.prefix))
+    calls, runs = intake.written["calls"], intake.written["runs"]
     if as_json:
-        print_json({"spans": read, "calls": intake.calls, "runs": intake.runs, "faults": faults})
+        print_json({"spans": span_count, "calls": calls, "runs": runs, "faults": faults})
     else:
-        new = f"{counted(intake.calls, 'new call')} and {counted(intake.runs, 'new run')}"
-        say(f"Read {counted(read, 'span')}, and recorded {new}.")
+        new = f"{counted(calls, 'new call')} and {counted(runs, 'new run')}"
+        say(f"Read {counted(span_count, 'span')}, and recorded {new}.")
     return FAILED if faults else 0
 
 
 def _batches(path: str) -> Iterator[Batch | str]:
+    """Yield a file's batches of spans, and a message for each fault in it."""
     try:
         with click.open_file(path, encoding="utf-8-sig") as file:
-            yield from batches_in(file)
+            for batch in decode_file(file):
+                yield batch
+                if isinstance(batch, Batch) and batch.rejected:
+                    yield f"{counted(batch.rejected, 'span')} without ids"
     except UnicodeDecodeError:
-        yield "it is not UTF-8 text; save it as that, uncompressed and as JSON"
+        yield "it is not UTF-8 text; save it as uncompressed JSON in UTF-8"

@@ -1,11 +1,11 @@
-"""`serve`: running the OTLP receiver."""
+"""The `serve` command, which runs the OTLP receiver, and its subcommands for bearer keys."""
 
 import gc
 import sys
 
 import click
 
-from arcaeon_instrument.adapters.received.intake import Intake
+from arcaeon_instrument.adapters.receiver.intake import Intake
 from arcaeon_instrument.cli.output import json_option, print_result, say, store_option
 from arcaeon_instrument.cli.serving import address_options, listening, require_extra
 from arcaeon_instrument.errors import InvalidInputError
@@ -30,26 +30,28 @@ def serve(ctx: click.Context, store: str | None, host: str, port: int, witnesses
     from arcaeon_instrument.servers.receiver.app import receiver_app
 
     if not (grants := access.grants(open_store(store))):
-        raise InvalidInputError("nobody could send anything yet; run `serve add-key NAMESPACE` on this store")
+        raise InvalidInputError("this store has no bearer key yet; run `serve add-key NAMESPACE` first")
     recorder = Recorder(grants[0].namespace, store=store, durability="disk")
-    for grant in grants:
+    for grant in grants:  # Opening each namespace now lets the exporters see it before its first span.
         recorder.channel_for(grant.namespace)
-    intake, exporters = Intake(recorder), start_exporters(recorder, witnesses or None)
+    intake = Intake(recorder)
+    exporters = start_exporters(recorder, witnesses or None)
 
     def stop() -> None:
         recorder.close()
         for exporter in exporters:
             exporter.shutdown()
 
+    # A batch makes about 50,000 objects, and nearly all of them are in use until it has been written.
     gc.freeze()
-    gc.set_threshold(50_000)  # a batch is that many objects, and nearly none is garbage until it is done
+    gc.set_threshold(50_000)
     with listening(host, port) as (listener, _):
         sys.stdout.flush()
         run_server(receiver_app(intake, stop), listener)
 
 
 def _store(given: str | None) -> Store:
-    """`--store` may stand before the subcommand or after it."""
+    """Open the store. `--store` may come before the subcommand or after it."""
     parent = click.get_current_context().parent
     return open_store(given or (parent.params["store"] if parent else None))
 

@@ -1,17 +1,20 @@
+"""These tests give spans to the receiver's intake directly, so that they can move its clock."""
+
 import copy
 import json
 import shutil
 import time
 
 import pytest
-from helpers import API_KEY, calls, cli, ledger_of, only_call, outline, stored_bytes, verdict
+from helpers import API_KEY, DATA, Disk, calls, cli, ledger_of, only_call, outline, stored_bytes, verdict
 from traces import SPANS, assert_as_expected, joined, made, run_records
 
 from arcaeon_instrument import Recorder
-from arcaeon_instrument.adapters.received import intake as intake_module
-from arcaeon_instrument.adapters.received.intake import Intake, Overloaded
-from arcaeon_instrument.adapters.received.otlp_json import spans_in_json
-from arcaeon_instrument.adapters.received.sender import Sender
+from arcaeon_instrument.adapters.receiver import intake as intake_module
+from arcaeon_instrument.adapters.receiver.intake import InboxFull, Intake, Sender
+from arcaeon_instrument.adapters.receiver.otlp import decode_json
+from arcaeon_instrument.errors import LedgerWriteError
+from arcaeon_instrument.store.protocol import Parcel
 
 ROOT = made(1, name="invoke_agent a", start=0, end=500)
 MODEL = made(2, 1, gen_ai__operation__name="chat", gen_ai__usage__input_tokens=10)
@@ -21,14 +24,23 @@ def tool(span_id, **attributes):
     return made(span_id, 1, name="execute_tool t", **attributes)
 
 
+def run_outlines(store):
+    return [(record["status"], record["tokens"], record["tool_calls"]) for record in run_records(store)]
+
+
 def send(intake, *documents):
-    spans = spans_in_json(json.dumps(joined(documents))).spans
-    intake.take(intake.read(Sender("billing", "agent://7"), spans))
+    spans = decode_json(json.dumps(joined(documents))).spans
+    intake.receive(intake.parse(Sender("billing", "agent://7"), spans))
+
+
+@pytest.fixture
+def intake(recorder):
+    return Intake(recorder)
 
 
 @pytest.fixture
 def wait(monkeypatch):
-    """Moves the receiver's clock on."""
+    """Return a function that moves the receiver's clock forward, and sweeps the inbox."""
 
     def wait(intake, seconds):
         now = time.time() + seconds
@@ -39,35 +51,32 @@ def wait(monkeypatch):
     return wait
 
 
-def test_a_run_that_outlasts_the_minute_is_still_one_run(store, recorder, wait):
-    send(intake := Intake(recorder), MODEL, tool(3))
+def test_a_run_that_outlasts_the_minute_is_still_one_run(store, intake, wait):
+    send(intake, MODEL, tool(3))
     wait(intake, 59)
     assert not calls(store)
     wait(intake, 2)
     assert outline(store) == [("t", "ok")]
-    send(intake := Intake(Recorder("billing", store=store)), tool(4), tool(3), MODEL)
+    intake = Intake(Recorder("billing", store=store))  # The receiver has restarted.
+    send(intake, tool(4), tool(3), MODEL)
     wait(intake, 3600)
     assert (len(calls(store)), run_records(store)) == (2, [])
     send(intake, ROOT, tool(5))
     wait(intake, 3)
-    assert [(each["status"], each["tokens"], each["tool_calls"]) for each in run_records(store)] == [
-        ("ok", 10, 3)
-    ]
+    assert run_outlines(store) == [("ok", 10, 3)]
 
 
-def test_a_root_that_never_comes_leaves_an_abandoned_run_and_an_empty_inbox(store, recorder, wait):
-    send(intake := Intake(recorder), MODEL, tool(3))
+def test_a_root_that_never_comes_leaves_an_abandoned_run_and_an_empty_inbox(store, recorder, intake, wait):
+    send(intake, MODEL, tool(3))
     wait(intake, 61)
     wait(intake, 86_400)
-    assert [(each["status"], each["tokens"], each["tool_calls"]) for each in run_records(store)] == [
-        ("abandoned", None, 1)
-    ]
+    assert run_outlines(store) == [("abandoned", None, 1)]
     with recorder.store.inbox() as inbox:
         assert not inbox.traces("", "", 1)
 
 
-def test_a_call_that_comes_after_its_run_has_ended_is_recorded_outside_it(store, recorder, wait):
-    send(intake := Intake(recorder), ROOT, tool(3))
+def test_a_call_that_comes_after_its_run_has_ended_is_recorded_outside_it(store, intake, wait):
+    send(intake, ROOT, tool(3))
     assert outline(store) == [("t", "ok")]
     wait(intake, 3)
     send(intake, tool(4))
@@ -75,8 +84,38 @@ def test_a_call_that_comes_after_its_run_has_ended_is_recorded_outside_it(store,
     assert len(run_records(store)) == 1
 
 
-def test_a_lost_span_in_the_middle_does_not_split_the_run(store, recorder, wait):
-    send(intake := Intake(recorder), ROOT, MODEL, made(4, 3, name="execute_tool t"))
+def test_a_run_that_has_only_a_chain_and_its_tools_is_ended(store, intake, wait):
+    send(intake, made(1, openinference__span__kind="CHAIN"), tool(3))
+    assert run_outlines(store) == []
+    wait(intake, 3)
+    assert run_outlines(store) == [("ok", None, 1)]
+
+
+def test_spans_keep_their_content_when_a_failed_write_is_repeated(store, intake, monkeypatch):
+    document = joined([ROOT, tool(3, gen_ai__tool__call__arguments='{"cents": 5}')])
+    arrived = intake.parse(Sender("billing"), decode_json(json.dumps(document)).spans)
+    disk = Disk(monkeypatch)
+    disk.full = True
+    with pytest.raises((OSError, LedgerWriteError)):
+        intake.receive(arrived)
+    disk.full = False
+    intake.receive(arrived)
+    assert only_call(store)["arguments"] == {"cents": 5}
+
+
+def test_what_release_0_3_1_left_in_the_inbox_is_recorded_under_the_same_ids(store, recorder, intake):
+    saved = json.loads((DATA / "inbox-0.3.1.json").read_bytes())
+    with recorder.store.inbox() as inbox:
+        inbox.add([Parcel(*row[:-1], json.dumps(row[-1]).encode()) for row in saved["inbox"]])
+    while intake.sweep(saved["inbox"][0][1] + 60):
+        pass
+    call = only_call(store)
+    assert {name: call[name] for name in saved["call"]} == saved["call"]
+    assert run_outlines(store) == [("ok", 10, 1)]
+
+
+def test_a_lost_span_in_the_middle_does_not_split_the_run(store, intake, wait):
+    send(intake, ROOT, MODEL, made(4, 3, name="execute_tool t"))
     wait(intake, 61)
     assert [(each["tokens"], each["tool_calls"]) for each in run_records(store)] == [(10, 1)]
 
@@ -97,16 +136,15 @@ def test_the_inbox_is_masked(store, wait, content):
 
 def test_a_key_overrules_the_spans(store, recorder):
     send(Intake(recorder), ROOT, tool(3, arcaeon__namespace="other", arcaeon__principal="root"))
-    assert (only_call(store)["namespace"], only_call(store)["authority"]["principal"]) == (
-        "billing",
-        "agent://7",
-    )
+    call = only_call(store)
+    assert call["namespace"] == "billing"
+    assert call["authority"]["principal"] == "agent://7"
 
 
-def test_a_full_inbox_refuses_only_what_would_add_to_it(store, recorder, monkeypatch):
-    monkeypatch.setattr(intake_module, "MAX_HELD_BYTES", 10)
-    send(intake := Intake(recorder), tool(3))
-    with pytest.raises(Overloaded):
+def test_a_full_inbox_refuses_only_what_would_add_to_it(store, intake, monkeypatch):
+    monkeypatch.setattr(intake_module, "MAX_WAITING_BYTES", 10)
+    send(intake, tool(3))
+    with pytest.raises(InboxFull):
         send(intake, tool(4))
     send(intake, ROOT)
     assert len(calls(store)) == 1
@@ -136,11 +174,12 @@ def test_nothing_is_doubled_when_the_cache_is_lost(store, damage):
 
 def test_import_names_a_bad_line_and_keeps_the_rest(store, tmp_path):
     cut = json.dumps(made(3, name="execute_tool b", gen_ai__tool__call__result="half \ud83d"))
-    (path := tmp_path / "a.jsonl").write_text(
-        f'\ufeff{json.dumps(made(1, name="execute_tool a"))}\r\n\r\n{{"cut\r\n{cut}'
-    )
+    whole = json.dumps(made(1, name="execute_tool a"))
+    path = tmp_path / "a.jsonl"
+    path.write_text(f'\ufeff{whole}\r\n\r\n{{"cut\r\n{cut}')
     done = cli("import", path)
-    assert (done.returncode, "line 3: this is not OTLP/JSON" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert "line 3: this is not OTLP/JSON" in done.stderr
     assert outline(store) == [("a", "ok"), ("b", "ok")]
 
 
@@ -149,16 +188,19 @@ def test_import_names_a_bad_line_and_keeps_the_rest(store, tmp_path):
     [(b"", "empty"), ("{}".encode("utf-16"), "not UTF-8"), (b'{"name": "x"}', "resourceSpans")],
 )
 def test_import_names_why_a_file_is_unfit(tmp_path, data, cause):
-    (path := tmp_path / "a.json").write_bytes(data)
-    assert cause in (done := cli("import", path)).stderr and done.returncode == 1
+    path = tmp_path / "a.json"
+    path.write_bytes(data)
+    done = cli("import", path)
+    assert cause in done.stderr
+    assert done.returncode == 1
 
 
-def test_a_finished_trace_is_remembered_for_a_quarter_of_an_hour(store, recorder, wait):
+def test_a_finished_trace_is_remembered_for_a_quarter_of_an_hour(store, recorder, intake, wait):
     def kept():
         with recorder.store.inbox() as inbox:
             return len(inbox.traces("", "", 10))
 
-    send(intake := Intake(recorder), ROOT, MODEL, tool(3))
+    send(intake, ROOT, MODEL, tool(3))
     wait(intake, 890)
     assert kept() == 1
     wait(intake, 11)
@@ -180,9 +222,10 @@ def test_a_program_that_repeats_its_ids_has_each_run_recorded_once(store, record
     for _ in range(2):
         if way == "together":
             send(intake, *execution(2), *execution(0), *execution(1))
-        for number in range(0 if way == "together" else 3):
-            send(intake, *execution(number))
-            wait(intake, 1000 if way == "much later" else 0)
+        else:
+            for number in range(3):
+                send(intake, *execution(number))
+                wait(intake, 1000 if way == "much later" else 0)
         wait(intake, 61)
         assert sorted(call["result"] for call in calls(store)) == ["result 0", "result 1", "result 2"]
         if way != "with no roots":

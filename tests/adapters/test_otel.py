@@ -1,3 +1,5 @@
+"""These tests record live spans, through the real SDK, beside the other observers."""
+
 import asyncio
 import signal
 import time
@@ -59,16 +61,10 @@ def test_a_tool_span_is_a_call_and_other_spans_are_not(store, provider):
         span.set_attribute("gen_ai.tool.call.result", f"found {API_KEY}")
     provider.force_flush()
     call = only_call(store)
-    assert (call["tool"], call["via"], call["tool_call_id"], call["subject"]) == (
-        "search",
-        "otel",
-        "c1",
-        "c-1",
-    )
-    assert (call["arguments"], call["result"]) == (
-        {"q": "vat", "api_key": "[masked:secret]"},
-        "found [masked:api_key]",
-    )
+    assert (call["tool"], call["via"]) == ("search", "otel")
+    assert (call["tool_call_id"], call["subject"]) == ("c1", "c-1")
+    assert call["arguments"] == {"q": "vat", "api_key": "[masked:secret]"}
+    assert call["result"] == "found [masked:api_key]"
     assert rows(store)[1]["span_id"] == f"{span.get_span_context().span_id:016x}"
 
 
@@ -79,13 +75,8 @@ def test_an_error_and_attributes_set_late(store, provider):
         raise KeyError("k")
     provider.force_flush()
     call = only_call(store)
-    assert (call["tool"], call["status"], call["error_type"], call["error"], call["observed"]) == (
-        "late",
-        "error",
-        "KeyError",
-        "'k'",
-        "after",
-    )
+    assert (call["tool"], call["observed"]) == ("late", "after")
+    assert (call["status"], call["error_type"], call["error"]) == ("error", "KeyError", "'k'")
 
 
 def test_the_processor_writes_the_start_first_and_keeps_what_comes_later(store, provider):
@@ -102,11 +93,9 @@ def test_the_processor_writes_the_start_first_and_keeps_what_comes_later(store, 
             with tool_span(provider, "inner"):
                 pass
     outer, inner = calls(store)
-    assert (outer["arguments"], len(outer["attachments"]), inner["parent"]) == (
-        {"late": True},
-        1,
-        outer["call"],
-    )
+    assert outer["arguments"] == {"late": True}
+    assert len(outer["attachments"]) == 1
+    assert inner["parent"] == outer["call"]
     assert (inner["subject"], inner["authority"]["principal"]) == ("c-1", "agent://7")
 
 
@@ -140,6 +129,8 @@ def test_rows_of_spans_wait_for_a_full_disk(store, recorder, provider, monkeypat
 @every_pipeline
 @pytest.mark.parametrize("order", ["sh", "hs", "sd", "ds", "hd", "shd", "hsd", "hds"], ids="".join)
 def test_one_call_is_one_record_whoever_sees_it(store, recorder, provider, order):
+    """In `order`, s is a span, h is the LangChain handler and d is the decorator, the outermost first."""
+
     def spanned(inner):
         def search(q: str) -> str:
             with tool_span(provider, "search"):
@@ -173,6 +164,33 @@ def test_a_span_beside_a_decorated_call_of_the_same_name_is_its_own_call(store, 
         pass
     provider.force_flush()
     assert [call["via"] for call in calls(store)] == ["decorator", "otel"]
+
+
+def test_a_span_that_was_seen_not_to_call_its_decorated_namesake_gets_its_start(store, recorder, provider):
+    twin = record_tool(lambda: 1, recorder=recorder, name="twin")
+    with tool_span(provider, "twin"):
+        pass
+    with tool_span(provider, "twin"):
+        assert outline(store) == [("twin", "ok"), ("twin", "unfinished")]
+    # If the span calls the function after all, that is still one call. The decorator writes the next start.
+    for _ in range(2):
+        with tool_span(provider, "twin"):
+            twin()
+    assert [(call["via"], call["observed"], call["result"]) for call in calls(store)] == [
+        ("otel", "after", None),
+        ("otel", None, None),
+        ("otel", None, 1),
+        ("decorator", None, 1),
+    ]
+
+
+def test_a_span_that_failed_before_its_decorated_function_is_no_namesake(store, recorder, provider):
+    refund = record_tool(lambda: 1, recorder=recorder, name="refund")
+    with pytest.raises(ValueError), tool_span(provider, "refund"):
+        raise ValueError("the arguments are not valid")
+    with tool_span(provider, "refund"):
+        refund()
+    assert [call["via"] for call in calls(store)] == ["otel", "decorator"]
 
 
 @pytest.mark.parametrize("provider_first", [False, True])
@@ -215,19 +233,23 @@ def test_span_attributes_reach_decorated_calls_and_the_innermost_wins(store, rec
 
 
 class OnlyEnds(SpanProcessor):
+    """This shows a processor the ends of spans, and hides their starts."""
+
     def __init__(self, inner):
         self.on_end = inner.on_end
 
 
 @pytest.mark.parametrize("is_decorated", [True, False])
 def test_live_spans_whose_starts_were_not_shown_are_recorded_once_and_at_once(store, recorder, is_decorated):
-    (provider := TracerProvider(shutdown_on_exit=False)).add_span_processor(
-        OnlyEnds(processor := LedgerSpanProcessor(recorder))
-    )
+    processor = LedgerSpanProcessor(recorder)
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(OnlyEnds(processor))
     with provider.get_tracer("test").start_as_current_span("execute_tool lookup"):
         if is_decorated:
             record_tool(lambda: 1, recorder=recorder, name="lookup")()
-    assert len(calls(store)) == 1 and processor.force_flush() and len(calls(store)) == 1
+    assert len(calls(store)) == 1
+    assert processor.force_flush()
+    assert len(calls(store)) == 1
 
 
 def test_processors_that_run_side_by_side_record_each_call_once(store, recorder):
@@ -252,16 +274,15 @@ def test_spans_that_repeat_their_ids_are_new_calls(store, recorder, through):
         def generate_span_id(self):
             return next(self.spans)
 
-    (provider := TracerProvider(id_generator=SameIds(), shutdown_on_exit=False)).add_span_processor(
-        through(recorder)
-    )
+    provider = TracerProvider(id_generator=SameIds(), shutdown_on_exit=False)
+    provider.add_span_processor(through(recorder))
+    tracer = provider.get_tracer("test")
     for _ in range(3):
-        with (tracer := provider.get_tracer("test")).start_as_current_span("invoke_agent billing"):
+        with tracer.start_as_current_span("invoke_agent billing"):
             tracer.start_span("execute_tool lookup").end()
     assert len(calls(store)) == 3
-    assert len({call["run"] for call in calls(store)} - {None}) == (
-        3 if through is LedgerSpanProcessor else 0
-    )
+    runs = {call["run"] for call in calls(store)} - {None}
+    assert len(runs) == (3 if through is LedgerSpanProcessor else 0)
 
 
 @every_pipeline

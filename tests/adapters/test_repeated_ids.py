@@ -7,9 +7,8 @@ import pytest
 from helpers import calls, cli, stored_bytes
 from traces import run_records
 
-from arcaeon_instrument.adapters.received.intake import Intake
-from arcaeon_instrument.adapters.received.sender import Sender
-from arcaeon_instrument.adapters.spans.notes import Span
+from arcaeon_instrument.adapters.otel.spans import Span
+from arcaeon_instrument.adapters.receiver.intake import Intake, Sender
 
 BEGAN_NS = 1_790_000_000 * 10**9
 
@@ -35,8 +34,10 @@ def inner(ms, span_id, parent_id):
     return span(span_id, parent_id, "tools/call refund", attributes, ms, 1)
 
 
-ANN, BOB = [root(0, "ann"), tool(10, 2, "ann")], [root(200, "bob"), tool(210, 2, "bob")]
+ANN = [root(0, "ann"), tool(10, 2, "ann")]
+BOB = [root(200, "bob"), tool(210, 2, "bob")]
 OVERLAPPING = [root(5, "bob"), tool(15, 2, "bob")]
+# Each case has the batches that are sent, and the number of calls that each run must end up with.
 CASES = {
     "overlapping": ([ANN + OVERLAPPING], [1, 1]),
     "overlapping, in turn": ([ANN, OVERLAPPING], [1, 1]),
@@ -60,7 +61,7 @@ CASES = {
 def receive(recorder, batches):
     intake = Intake(recorder)
     for batch in batches:
-        intake.take(intake.read(Sender("billing"), batch))
+        intake.receive(intake.parse(Sender("billing"), batch))
     return intake
 
 
@@ -79,7 +80,8 @@ def test_each_call_is_recorded_once_under_its_own_subject_and_run(store, recorde
 
 
 def test_the_run_of_a_call_that_fits_no_root_is_ended(store, recorder):
-    wait_out(intake := receive(recorder, [[*ANN, tool(20, 2, "ann"), tool(140, 5, "ann")]]))
+    intake = receive(recorder, [[*ANN, tool(20, 2, "ann"), tool(140, 5, "ann")]])
+    wait_out(intake)
     intake.sweep(time.time() + 90_000)
     assert sorted((run["status"], run["tool_calls"]) for run in run_records(store)) == [
         ("abandoned", 1),
@@ -96,4 +98,5 @@ def test_erasure_tells_waiting_spans_apart(store, recorder):
     assert cli("erase", "--subject", "ann", "--reason", "asked").returncode == 0
     wait_out(intake)
     assert len(calls(store)) == 2
-    assert b"of-annabel" not in stored_bytes(store) and b"of-robert" in stored_bytes(store)
+    assert b"of-annabel" not in stored_bytes(store)
+    assert b"of-robert" in stored_bytes(store)

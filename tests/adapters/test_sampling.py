@@ -1,3 +1,5 @@
+"""These tests run `instrument()` in a process of its own, since it changes the global tracer provider."""
+
 import os
 import subprocess
 import sys
@@ -21,7 +23,8 @@ def test_every_call_is_recorded_and_other_processors_keep_their_sample(store, sa
             def on_start(self, span, parent_context=None): self.seen.append(span.context.trace_flags.sampled)
             def on_end(self, span): self.seen.append(span.context.trace_flags.sampled)
 
-        trace.set_tracer_provider(provider := TracerProvider(sampler={sampler}))
+        provider = TracerProvider(sampler={sampler})
+        trace.set_tracer_provider(provider)
         provider.add_span_processor(Theirs())
         early = trace.get_tracer("early")
         instrument("billing", durability="os")
@@ -46,10 +49,12 @@ def test_spans_are_recorded_without_a_provider_and_one_can_still_be_set(store):
         from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
         from arcaeon_instrument import instrument
 
-        tracer, own = trace.get_tracer("early"), TracerProvider(ALWAYS_OFF)
+        tracer = trace.get_tracer("early")
+        own = TracerProvider(ALWAYS_OFF)
         instrument("billing", tracer_provider=own)
         tracer.start_span("execute_tool a").end()
-        trace.set_tracer_provider(provider := TracerProvider())
+        provider = TracerProvider()
+        trace.set_tracer_provider(provider)
         with tracer.start_span("execute_tool b") as span:
             assert span.resource is provider.resource
         own.get_tracer("own").start_span("execute_tool c").end()
@@ -66,13 +71,20 @@ def test_spans_are_recorded_without_a_provider_and_one_can_still_be_set(store):
     ],
 )
 def test_spans_that_cannot_be_seen_are_a_gap(store, before, reason):
-    code = f"import os, arcaeon_instrument as a; from opentelemetry import trace; {before}"
-    code += "; a.instrument('billing')"
+    code = f"""
+        import os
+        import arcaeon_instrument
+        from opentelemetry import trace
+
+        {before}
+        arcaeon_instrument.instrument("billing")
+    """
     assert "are not recorded" in start_python(code).communicate()[1]
     assert [(row["reason"], row["calls"]) for row in rows(store) if row["op"] == "gap"] == [(reason, None)]
 
 
 def launched(**variables):
+    """Run a program that makes one tool span under `opentelemetry-instrument`."""
     code = "from opentelemetry import trace; trace.get_tracer('a').start_span('execute_tool t').end()"
     code += "; print('ran')"
     silent = {f"OTEL_{signal}_EXPORTER": "none" for signal in ("TRACES", "METRICS", "LOGS")}
@@ -99,7 +111,9 @@ def test_the_launcher_needs_no_code(store, variables):
 
 def test_the_launcher_does_not_start_an_agent_that_it_cannot_record():
     done = launched(ARCAEON_NAMESPACE="not/one")
-    assert (done.stdout, done.returncode != 0, "not a namespace" in done.stderr) == ("", True, True)
+    assert done.stdout == ""
+    assert done.returncode != 0
+    assert "not a namespace" in done.stderr
 
 
 @pytest.mark.parametrize("mode", ["invoke", "ainvoke"])

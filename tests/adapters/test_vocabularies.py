@@ -1,3 +1,5 @@
+"""These tests check what is read from each framework's spans, by every way that spans can come in."""
+
 import errno
 import json
 import random
@@ -14,10 +16,9 @@ from traces import EXPECTED, SPANS, assert_as_expected, joined, made, replay, ru
 
 from arcaeon_instrument import LedgerSpanExporter, LedgerSpanProcessor, Recorder
 from arcaeon_instrument.adapters.claims import claims
-from arcaeon_instrument.adapters.otel import live
-from arcaeon_instrument.adapters.received.intake import Intake
-from arcaeon_instrument.adapters.received.otlp_json import spans_in_json
-from arcaeon_instrument.adapters.received.sender import Sender
+from arcaeon_instrument.adapters.otel import processor as processor_module
+from arcaeon_instrument.adapters.receiver.intake import Intake, Sender
+from arcaeon_instrument.adapters.receiver.otlp import decode_json
 from arcaeon_instrument.recording.background import stragglers
 
 every_trace = pytest.mark.parametrize("name", EXPECTED)
@@ -25,16 +26,16 @@ every_trace = pytest.mark.parametrize("name", EXPECTED)
 
 @pytest.fixture(autouse=True)
 def saved_span_ids_are_new():
-    for recent in (claims._described, claims.traces, live._ended_agents):
+    """Many tests use the same saved ids, so the process must forget the spans of earlier tests."""
+    for recent in (claims._described, claims.traces, processor_module._ended_agents):
         recent.clear()
 
 
 def take_in(store, *documents, **options):
     with Recorder("billing", store=store, **options) as recorder:
         intake = Intake(recorder)
-        spans = spans_in_json(json.dumps(joined(documents))).spans
-        intake.take(intake.read(Sender("billing"), spans), only_keep=True)
-        intake.finish(Sender("billing"))
+        spans = decode_json(json.dumps(joined(documents))).spans
+        intake.finish(intake.save(Sender("billing"), spans))
 
 
 @every_trace
@@ -45,7 +46,8 @@ def test_through_the_processor(store, recorder, name):
 
 
 def finished_spans(name):
-    replay(name, SimpleSpanProcessor(kept := InMemorySpanExporter()))
+    kept = InMemorySpanExporter()
+    replay(name, SimpleSpanProcessor(kept))
     return list(kept.get_finished_spans())
 
 
@@ -53,7 +55,7 @@ def finished_spans(name):
 @pytest.mark.parametrize("seed", range(4))
 def test_through_the_processor_shuffled_and_twice(store, recorder, name, seed):
     spans = finished_spans(name) * 2
-    for _ in range(2):  # the second time, as after a restart
+    for _ in range(2):  # The second round has a new processor, as there would be after a restart.
         random.Random(seed).shuffle(spans)
         processor = LedgerSpanProcessor(recorder)
         for span in spans:
@@ -74,7 +76,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from traces import replay
 from arcaeon_instrument import LedgerSpanProcessor, Recorder
 
-replay("strands.json", SimpleSpanProcessor(kept := InMemorySpanExporter()))
+kept = InMemorySpanExporter()
+replay("strands.json", SimpleSpanProcessor(kept))
 processor = LedgerSpanProcessor(Recorder("billing"))
 for span in kept.get_finished_spans():
     processor.on_end(span)
@@ -98,7 +101,7 @@ def test_replayed_spans_wait_for_a_store_that_refuses_them(store, recorder, monk
     with monkeypatch.context() as patch:
         patch.setattr("os.write", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
         assert not processor.force_flush()
-        stragglers._run_due()  # its clock's own try
+        stragglers._run_due()  # The timer's own try fails too.
     stragglers._run_due()
     assert_as_expected(store, "strands.json")
 
@@ -121,7 +124,8 @@ def test_through_the_exporter(store, recorder, name, pipeline):
 def test_imported_shuffled_and_twice(store, tmp_path, name):
     documents = single_spans(name) * 2
     random.Random(name).shuffle(documents)
-    (lines := tmp_path / "lines.jsonl").write_text("".join(json.dumps(each) + "\n" for each in documents))
+    lines = tmp_path / "lines.jsonl"
+    lines.write_text("".join(json.dumps(each) + "\n" for each in documents))
     for file in (lines, SPANS / name):
         assert cli("import", file, "--namespace", "billing").returncode == 0
         assert_as_expected(store, name)
@@ -132,7 +136,7 @@ def tool(span_id=1, parent=0, tool="t", **attributes):
     return made(span_id, parent, name=f"execute_tool {tool}", **attributes)
 
 
-def inferred(**attributes):
+def openinference_tool(**attributes):
     return made(1, openinference__span__kind="TOOL", tool__name="t", **attributes)
 
 
@@ -143,29 +147,33 @@ MCP_FAILURE = {"content": [{"type": "text", "text": "no"}], "isError": True}
 @pytest.mark.parametrize(
     ("span", "expected"),
     [
-        (inferred(input__value='{"kwargs": {"q": 1}}'), {"arguments": {"q": 1}}),
+        (openinference_tool(input__value='{"kwargs": {"q": 1}}'), {"arguments": {"q": 1}}),
         (
-            inferred(input__value='{"args": [1], "kwargs": {"b": 2}}', tool__parameters='{"a": {}, "b": {}}'),
+            openinference_tool(
+                input__value='{"args": [1], "kwargs": {"b": 2}}', tool__parameters='{"a": {}, "b": {}}'
+            ),
             {"arguments": {"a": 1, "b": 2}},
         ),
         (
-            inferred(input__value='{"kwargs": {"q": 1}}', tool__parameters='{"properties": {"kwargs": {}}}'),
+            openinference_tool(
+                input__value='{"kwargs": {"q": 1}}', tool__parameters='{"properties": {"kwargs": {}}}'
+            ),
             {"arguments": {"kwargs": {"q": 1}}},
         ),
         (
-            inferred(input__value="hunter22", tool__parameters='{"properties": {"password": {}}}'),
+            openinference_tool(input__value="hunter22", tool__parameters='{"properties": {"password": {}}}'),
             {"arguments": {"password": "[masked:password]"}},
         ),
         (
-            inferred(input__value='{"args": [1]}', tool__parameters='{"properties": {"a": {}}}'),
+            openinference_tool(input__value='{"args": [1]}', tool__parameters='{"properties": {"a": {}}}'),
             {"arguments": {"a": 1}},
         ),
         (tool(gen_ai__tool__call__result="[1, 2"), {"result": "[1, 2"}),
-        (inferred(output__value=json.dumps(LLAMA)), {"result": {"a": 1}}),
-        (inferred(output__value=json.dumps({**LLAMA, "is_error": True})), {"status": "error"}),
-        (inferred(output__value="{'a': True}"), {"result": {"a": True}}),
-        (inferred(output__value="__REDACTED__"), {"result": None, "absent": {"result": "hidden"}}),
-        (inferred(output__value='{"a": 1', output__mime_type="text/plain"), {"result": '{"a": 1'}),
+        (openinference_tool(output__value=json.dumps(LLAMA)), {"result": {"a": 1}}),
+        (openinference_tool(output__value=json.dumps({**LLAMA, "is_error": True})), {"status": "error"}),
+        (openinference_tool(output__value="{'a': True}"), {"result": {"a": True}}),
+        (openinference_tool(output__value="__REDACTED__"), {"result": None, "absent": {"result": "hidden"}}),
+        (openinference_tool(output__value='{"a": 1', output__mime_type="text/plain"), {"result": '{"a": 1'}),
         (tool(gen_ai__tool__call__result=json.dumps(MCP_FAILURE)), {"status": "error", "error": "no"}),
         (tool(gen_ai__tool__call__result="[1] Smith, 2020"), {"result": "[1] Smith, 2020"}),
         (tool(gen_ai__tool__call__result='[{"text": "a"}]'), {"result": [{"text": "a"}]}),
@@ -175,6 +183,9 @@ MCP_FAILURE = {"content": [{"type": "text", "text": "no"}], "isError": True}
             {"arguments": None, "result": None, "absent": {"arguments": "cut", "result": "cut"}},
         ),
         (tool(error__type="pydantic_ai.ApprovalRequired"), {"status": "paused"}),
+        (tool(error__type="ApprovalRequired"), {"status": "paused"}),
+        (tool(error__type="asyncio.exceptions.CancelledError"), {"status": "cancelled"}),
+        (tool(error__type="shop.ApprovalRequired"), {"status": "error", "error_type": "ApprovalRequired"}),
         (made(1, name="running tool", gen_ai__tool__name="t", tool_response="5"), {"result": "5"}),
         (
             made(
@@ -200,11 +211,8 @@ def test_a_value_at_the_attribute_limit_is_absent(store, recorder):
         span.set_attribute("gen_ai.tool.name", "a_tool_with_a_long_name")
         span.set_attribute("gen_ai.tool.call.result", "use sk-proj-Zx81kQ7mPw3Lr9Tb5Vn2Yc6H")
     call = only_call(store)
-    assert (call["tool"], call["result"], call["absent"]) == (
-        "a_tool_with_a_long_name",
-        None,
-        {"result": "cut"},
-    )
+    assert call["tool"] == "a_tool_with_a_long_name"
+    assert (call["result"], call["absent"]) == (None, {"result": "cut"})
     assert b"Zx81" not in stored_bytes(store)
 
 

@@ -1,6 +1,9 @@
+"""These tests run `serve` as a real process, and send it spans over loopback."""
+
 import gzip
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from google.rpc.status_pb2 import Status
@@ -10,7 +13,8 @@ from traces import EXPECTED, Receiver, assert_as_expected, joined, made, run_rec
 from arcaeon_instrument.servers.receiver.keys import add_key
 from arcaeon_instrument.store.opening import open_store
 
-JSON, PROTOBUF = {"Content-Type": "application/json"}, {"Content-Type": "application/x-protobuf"}
+JSON = {"Content-Type": "application/json"}
+PROTOBUF = {"Content-Type": "application/x-protobuf"}
 GZIP = {"Content-Encoding": "gzip"}
 
 
@@ -24,7 +28,8 @@ def receiver(tmp_path_factory):
 def test_every_trace_shuffled_split_and_sent_twice(store, spans_in_a_request):
     with Receiver(store) as receiver:
         for name in EXPECTED:
-            key, documents = add_key(open_store(store), name, None), single_spans(name) * 2
+            key = add_key(open_store(store), name, None)
+            documents = single_spans(name) * 2
             random.Random(name).shuffle(documents)
             for at in range(0, len(documents), spans_in_a_request):
                 answer = receiver.post(joined(documents[at : at + spans_in_a_request]), key)
@@ -34,6 +39,17 @@ def test_every_trace_shuffled_split_and_sent_twice(store, spans_in_a_request):
         span_ids = [call["span_id"] for call in calls(store, namespace=name)]
         assert sorted(span_ids) == sorted(call["span_id"] for call in EXPECTED[name]["tool_calls"])
     assert verdict(store)
+
+
+def test_many_senders_at_once_have_each_call_written_before_their_answer(store):
+    def send(number):
+        answer = receiver.post(made(1, trace=number % 60 + 1, name="execute_tool a"))
+        assert answer.status_code == 200
+        assert f"{number % 60 + 1:032x}" in ledger_of(store).read_text()
+
+    with Receiver(store) as receiver, ThreadPoolExecutor(20) as senders:
+        list(senders.map(send, range(120)))
+    assert len(calls(store)) == 60
 
 
 AGENT = """
@@ -92,7 +108,8 @@ def test_a_bad_request_gets_a_status_in_its_own_encoding(receiver, status, body,
     answer = receiver.post(content=body, headers=headers)
     is_json = headers["Content-Type"] == "application/json"
     message = answer.json()["message"] if is_json else Status.FromString(answer.content).message
-    assert (answer.status_code, bool(message)) == (status, True)
+    assert answer.status_code == status
+    assert message
 
 
 def test_spans_without_ids_are_a_partial_success(receiver):
@@ -114,7 +131,8 @@ def test_a_revoked_key_stops_at_once(receiver):
 
 def test_what_cannot_be_written_is_not_acknowledged(store):
     with Receiver(store) as receiver:
-        (blocked := store / "private" / "inbox.lock").unlink(missing_ok=True)
+        blocked = store / "private" / "inbox.lock"
+        blocked.unlink(missing_ok=True)
         blocked.symlink_to(store / "nowhere" / "lock")
         answer = receiver.post(made(1, name="execute_tool a"))
         assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")

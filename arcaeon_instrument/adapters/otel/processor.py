@@ -1,214 +1,398 @@
-"""The span processor: it writes a call's start when its span starts."""
+"""Recording spans while they run, so that a call's start is written before its tool runs.
+
+`LedgerSpanProcessor` keeps a `LiveNode` for each open span, and the module `tree` decides which calls
+those stand for. This module adds what only live spans need: frameworks describe many spans only after
+starting them, another observer may see the same call, and an agent's run has to be opened and ended.
+All processors in the process share the open spans, so that a call is recorded once in each ledger.
+"""
 
 import logging
 import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from itertools import islice
 from traceback import walk_stack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+from opentelemetry.trace import get_current_span
 
 from arcaeon_instrument import forks
-from arcaeon_instrument.adapters.claims import claims
-from arcaeon_instrument.adapters.live_spans import inherited, live_spans
-from arcaeon_instrument.adapters.otel.finished import FinishedSpans
-from arcaeon_instrument.adapters.otel.live import LiveNode, nodes
-from arcaeon_instrument.adapters.otel.observing import (
-    claimed_by_span,
-    flushed,
+from arcaeon_instrument.adapters.claims import MOST_CLAIMS, claims
+from arcaeon_instrument.adapters.live_spans import MOST_LIVE_SPANS, inherited, live_spans, note_start
+from arcaeon_instrument.adapters.otel.exporter import (
+    FinishedSpans,
+    attributes_of,
+    described_execution,
+    from_sdk,
     new_execution,
     record_finished,
 )
-from arcaeon_instrument.adapters.otel.turns import turns
-from arcaeon_instrument.adapters.spans.notes import CALLS, MCP
-from arcaeon_instrument.adapters.spans.tree import SpanCall, call_of
+from arcaeon_instrument.adapters.otel.spans import parse_span
+from arcaeon_instrument.adapters.otel.tree import Node, SpanCall, assign_call, token_usage
+from arcaeon_instrument.adapters.otel.vocabularies import CALL_ROLES, MCP_ROLES
 from arcaeon_instrument.recording.events import Request, outcome_of
-from arcaeon_instrument.recording.execution import Execution, by_span, current_execution, still_running
+from arcaeon_instrument.recording.execution import (
+    Execution,
+    by_span,
+    current_execution,
+    enclosing,
+    still_running,
+)
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
-from arcaeon_instrument.recording.scope import EMPTY
+from arcaeon_instrument.recording.runs import OwnRun, Run, host_runs, innermost_run, open_runs
+from arcaeon_instrument.recording.scope import EMPTY, Scope
 
 if TYPE_CHECKING:
-    from arcaeon_instrument.adapters.otel.replayed import ReplayedSpans
+    from arcaeon_instrument.adapters.receiver.intake import ReplayedSpans
+
+_LOCK_SECONDS = 5  # A finalizer may end a span while its thread holds another span's lock.
 
 logger = logging.getLogger("arcaeon_instrument")
 
+open_nodes: OrderedDict[int, "LiveNode"] = OrderedDict()  # The key is the span's id.
+# An agent's span that is run again with the same id and start time must not open a second run.
+_ended_agents: OrderedDict[tuple[int, int], None] = OrderedDict()
+
 
 class LedgerSpanProcessor(SpanProcessor):
-    """Records tool spans and agents' runs. A span cannot stop its tool, so a row that fails is retried."""
+    """Record tool spans as calls, and agents' spans as runs.
+
+    A span cannot stop its tool, so a row that cannot be written is held and retried.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = checked_recorder(recorder)
         self._finished = FinishedSpans(recorder)
         self._replayed: ReplayedSpans | None = None
+        # These spans have a decorated function's name, but last time they did not call that function.
+        self._namesakes: OrderedDict[tuple[str, int], None] = OrderedDict()
         claims.wanted = True
-        turns.add(self)
+        _span_locks.register(self)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
-            with turns.at(span.context.span_id):
-                self._start(span)
+            _span_locks.run(self._start_span, span)
         except Exception:
             logger.exception("The start of a span could not be read")
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
-            with turns.at(span.context.span_id):
-                self._end(span)
+            _span_locks.run(self._end_span, span)
         except Exception:
             logger.exception("The end of a span could not be read")
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        self._finished.release()
-        return flushed(self.recorder)
+        return self._finished.flush()
 
     def shutdown(self) -> None:
         self.force_flush()
 
-    def _start(self, span: Span) -> None:
-        if span.end_time is not None:
-            return  # it is being replayed
-        if (node := nodes.get(span.context.span_id)) and node.live.span is span:
-            if node.call and node.call.execution:  # another processor came first
-                self.recorder.observe(node.call.execution, _request(node.call))
+    def _start_span(self, sdk_span: Span) -> None:
+        if sdk_span.end_time is not None:
+            return  # The span is being replayed, and `on_end` will get it next.
+        node = open_nodes.get(sdk_span.context.span_id)
+        if node and node.live.span is sdk_span:  # Another processor has seen this span first.
+            if node.call and node.call.execution:
+                self.recorder.observe(node.call.execution, node.call.request())
             return
-        node = LiveNode(span, self.recorder)
-        note, parent = node.note, node.parent
-        if isinstance(parent, LiveNode) and parent.waiting:
-            self._end_call(parent.waiting)
-            parent.waiting = None
-        if note.role in CALLS and note.name:
-            for outer in reversed(node.outer()):
-                outer.catch_up()
-                if (
-                    outer.call is None
-                    and outer.note.role in CALLS
-                    and outer.note.name
-                    and not outer.note.end_ns
-                ):
+        node = LiveNode(sdk_span, self.recorder)
+        if node.parent and node.parent.inner_call:
+            # A span with a second child is more than a description of its first child's call.
+            self._end_call(node.parent.inner_call)
+            node.parent.inner_call = None
+        if node.is_named_call:
+            # A span around this one may have become a tool's span since it started.
+            for outer in reversed(node.live_ancestors()):
+                outer.refresh()
+                if outer.call is None and outer.is_named_call and not outer.span.end_ns:
                     self._start_call(outer)
             self._start_call(node)
-        elif note.parent_id in by_span and node.inside:
-            by_span.setdefault(note.span_id, node.inside)
+        elif node.span.parent_id in by_span and node.started_inside:
+            by_span.setdefault(node.span.span_id, node.started_inside)
 
-    def _start_call(self, node: LiveNode) -> None:
-        call, note = call_of(node), node.note
+    def _start_call(self, node: "LiveNode") -> None:
+        span = node.span
+        call = assign_call(node)
         if call.first is not node:
             if call.execution:
-                by_span[note.span_id] = claims.describes(
-                    note.span_id, note.name, note.start_ns, call.execution
-                )
+                by_span[span.span_id] = _link(node, call.execution)
             return
         node.join_run()
-        request, inside = _request(call), _inside(node)
-        execution = claims.described_by(note.span_id, note.name, note.start_ns) or claimed_by_span(
-            request, inside
-        )
-        if execution is None and note.name in claims.decorated:
-            return  # the decorator is about to see it, with its arguments and the power to stop it
-        by_span[note.span_id] = call.execution = execution or new_execution(request, inside)
+        request = call.request()
+        parent = node.enclosing_execution()
+        seen = described_execution(node) or _adopt(request, parent)
+        if (
+            not seen
+            and span.name in claims.decorated
+            and (span.name, span.emitter_hash) not in self._namesakes
+        ):
+            return  # The decorator is about to write a better start: it has the arguments and can refuse.
+        by_span[span.span_id] = call.execution = seen or new_execution(request, parent)
         self.recorder.observe(call.execution, request)
 
-    def _end(self, span: ReadableSpan) -> None:
-        span_id = span.context.span_id
-        if span_id in nodes:
-            claims.ran_here(span.context.trace_id)  # first, for another processor that finds the node gone
-        if (node := nodes.pop(span_id, None)) is None:
-            self._end_unseen(span)
+    def _end_span(self, sdk_span: ReadableSpan) -> None:
+        span_id = sdk_span.context.span_id
+        if span_id in open_nodes:
+            # This comes first, because another processor may look for the trace once the node is gone.
+            claims.ran_here(sdk_span.context.trace_id)
+        node = open_nodes.pop(span_id, None)
+        if node is None:
+            self._end_unseen_span(sdk_span)
             return
-        live_spans.pop(span_id, None)
-        by_span.pop(span_id, None)
-        node.reread(span)
-        note, parent = node.note, node.parent
-        # The SDK leaves a span's status unset when its code is cancelled or interrupted.
-        leaving = sys.exception()
-        if leaving and leaving is not node.handling and not isinstance(leaving, Exception):
-            note.status = outcome_of(leaving).status
-            if note.status in ("error", "cancelled"):
-                note.values["error_type"] = type(leaving).__name__
-        if node.waiting and not (note.role in CALLS and _absorbs(node, node.waiting)):
-            self._end_call(node.waiting)
-        if node.call or note.role in CALLS:
-            call = node.call or call_of(node)
+        node.end(sdk_span)
+        is_a_call = node.span.role in CALL_ROLES
+        if node.inner_call and not (is_a_call and node.take_over_inner_call()):
+            self._end_call(node.inner_call)
+        if node.call or is_a_call:
+            call = node.call or assign_call(node)
             if call.first is node:
-                may_be_inner = isinstance(parent, LiveNode) and _may_describe_it(parent)
-                if may_be_inner and isinstance(parent, LiveNode):
-                    parent.waiting = call
-                if not (may_be_inner and note.role in MCP):  # only that one has no values of its own
-                    self._end_call(call)
+                self._end_or_defer_call(node, call)
             elif call.execution:
-                claims.describes(span_id, note.name, note.start_ns, call.execution)
-        node.end_run()
-        node.call = node.waiting = None  # its values can go, though its children may outlive it
+                _link(node, call.execution)
+        node.count_usage()
+        node.end_own_run()
+        node.call = node.inner_call = None  # The node's children may outlive it, but its calls need not.
 
-    def _end_unseen(self, span: ReadableSpan) -> None:
-        if span.context.trace_id in claims.traces or _is_ending_now():
-            self._finished.take([span], EMPTY)
-            return
-        if self._replayed is None:
-            with forks.postponed():
-                from arcaeon_instrument.adapters.otel.replayed import ReplayedSpans
-
-            self._replayed = ReplayedSpans(self.recorder)
-        self._replayed.take(span)
+    def _end_or_defer_call(self, node: "LiveNode", call: SpanCall) -> None:
+        parent = node.parent
+        if parent and parent.is_described_late and not (parent.span.end_ns or parent.inner_call):
+            parent.inner_call = call
+            if node.span.role in MCP_ROLES:
+                return  # An MCP span has no values of its own, so it waits for those of its parent.
+        self._end_call(call)
 
     def _end_call(self, call: SpanCall) -> None:
-        node = _first(call)
+        node = cast(LiveNode, call.first)
+        span = node.span
         if call.execution is None:
             node.join_run()
-        request, inside = _request(call), _inside(node)
+        request = call.request()
+        parent = node.enclosing_execution()
         seen = (
             call.execution
-            or claims.described_by(request.span_id, request.tool, node.note.start_ns)
-            or claimed_by_span(request, inside)
-            or claimed_by_span(request, _started_during(node.note.start_ns))
+            or described_execution(node)
+            or _adopt(request, parent)
+            or _adopt(request, _execution_started_since(span.start_ns))
         )
-        call.execution = execution = record_finished(self.recorder, request, call.outcome(), seen, inside)
+        execution = record_finished(self.recorder, call, request, seen, parent)
         for each in call.nodes:
-            claims.describes(each.note.span_id, each.note.name, each.note.start_ns, execution)
+            _link(each, execution)
+        if span.name in claims.decorated:
+            if execution.via != "otel" or execution.observers:
+                self._namesakes.pop((span.name, span.emitter_hash), None)
+            elif span.status == "ok":  # A call that failed or paused may just not have reached the function.
+                self._namesakes[span.name, span.emitter_hash] = None
+
+    def _end_unseen_span(self, sdk_span: ReadableSpan) -> None:
+        """Record a span whose start this processor did not see, whether it ran here or is being replayed."""
+        if sdk_span.context.trace_id in claims.traces or _is_called_by_the_sdk():
+            self._finished.add([sdk_span], EMPTY)
+            return
+        if self._replayed is None:
+            with forks.postponed():  # Few programs replay spans, so the others are spared this import.
+                from arcaeon_instrument.adapters.receiver.intake import ReplayedSpans
+
+            self._replayed = ReplayedSpans(self.recorder)
+        span = from_sdk(sdk_span)
+        span.resource = sdk_span.resource.attributes
+        self._replayed.add(span)
 
 
-def _is_ending_now() -> bool:
-    """Whether the SDK is the caller, as it is for a span that started before this processor was added."""
-    return any(frame.f_code is Span.end.__code__ for frame, _ in islice(walk_stack(sys._getframe()), 16))
+class LiveNode(Node):
+    """This is an open span of this process, with the state of its context when it started."""
+
+    parent: "LiveNode | None"
+
+    def __init__(self, sdk_span: Span, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._value_limit = getattr(getattr(sdk_span, "_limits", None), "max_span_attribute_length", None)
+        span = from_sdk(sdk_span, self._value_limit)
+        super().__init__(parse_span(span, recorder.prices), span.trace_id)
+        self.parent = open_nodes.get(span.parent_id)
+        self.live = note_start(sdk_span, span.parent_id)
+        self.ambient = self.live.ambient
+        self.started_inside = enclosing(span.parent_id)
+        self.is_described_late = span.is_described_late
+        self.inner_call: SpanCall | None = None  # This span may yet turn out to describe that ended call.
+        self.run = innermost_run(
+            self.parent.run if self.parent else None, self.started_inside.run if self.started_inside else None
+        )
+        self._own_run: OwnRun | None = None
+        self._handler_counts_tokens = _handler_counts_tokens(self.run)
+        self._attribute_count = len(span.attributes)
+        self._exception_at_start = sys.exception()
+        self.share_schemas()
+        claims.ran_here(span.trace_id)
+        open_nodes[span.span_id] = self
+        if len(open_nodes) > MOST_LIVE_SPANS:  # Some spans never end.
+            oldest_id, _ = open_nodes.popitem(last=False)
+            by_span.pop(oldest_id, None)
+
+    @property
+    def is_named_call(self) -> bool:
+        return self.span.role in CALL_ROLES and bool(self.span.name)
+
+    def live_ancestors(self) -> list["LiveNode"]:
+        return cast("list[LiveNode]", list(self.ancestors()))
+
+    def inherited_scope(self) -> Scope:
+        """Read the open spans' attributes as they are now. They give way to a `context()` inside them."""
+        return inherited(self.live.parent, self.live.ambient)
+
+    def enclosing_execution(self) -> Execution | None:
+        """Return the innermost call around this span, which may have been recorded after the span started."""
+        outer = self.enclosing_call()
+        now = outer.execution if outer else None
+        if now and (self.started_inside is None or now.began_ns > self.started_inside.began_ns):
+            return now
+        return self.started_inside
+
+    def refresh(self) -> None:
+        """Read the span again if it has gained attributes."""
+        if not self.span.end_ns and len(attributes_of(self.live.span)) != self._attribute_count:
+            self._read(self.live.span)
+
+    def end(self, sdk_span: ReadableSpan) -> None:
+        """Read the span for the last time."""
+        live_spans.pop(self.span.span_id, None)
+        by_span.pop(self.span.span_id, None)
+        self._read(sdk_span)
+        # The SDK leaves a span's status unset when its code is cancelled or interrupted.
+        error = sys.exception()
+        if error and error is not self._exception_at_start and not isinstance(error, Exception):
+            self.span.status = outcome_of(error).status
+            if self.span.status in ("error", "cancelled"):
+                self.span.values["error_type"] = type(error).__name__
+
+    def _read(self, sdk_span: ReadableSpan) -> None:
+        span = from_sdk(sdk_span, self._value_limit)
+        parsed = parse_span(span, self._recorder.prices)
+        parsed.emitter_hash = self.span.emitter_hash or parsed.emitter_hash  # The span may have been renamed.
+        self.span = parsed
+        self._attribute_count = len(span.attributes)
+        self.share_schemas()
+
+    def take_over_inner_call(self) -> bool:
+        """Become the outermost span of `inner_call`. Return False if this span describes another call."""
+        assert self.inner_call
+        call = SpanCall(self)
+        if not call.merge(self.inner_call.first):
+            return False
+        call.nodes += self.inner_call.nodes[1:]
+        call.execution = self.inner_call.execution
+        return True
+
+    def join_run(self) -> Run | None:
+        """Return the run that this span is part of.
+
+        An agent's run is opened here, because only a call or a model inside a span shows that it is an agent.
+        """
+        ancestors = self.live_ancestors()
+        for node in ancestors:
+            node.refresh()
+        self.run = innermost_run(self.run, *(node.run for node in ancestors))
+        if agent := cast("LiveNode | None", self.agent()):
+            span = agent.span
+            is_open = agent is self or not span.end_ns
+            if self.run is None and is_open and (span.span_id, span.start_ns) not in _ended_agents:
+                ambient = agent.live.ambient
+                namespace = inherited(agent.live, ambient).over(ambient).namespace
+                agent._own_run = self._recorder.open_run(
+                    span.name or "agent", "otel", namespace, span.start_ns
+                )
+                self.run = agent._own_run
+            agent.run = agent.run or self.run
+        return self.run
+
+    def count_usage(self) -> None:
+        """Add the ended span's tokens to its run. An agent that did nothing still gets a run here."""
+        is_idle_agent = self.span.role == "agent" and self.run is None and self.agent() is self
+        if not (self.span.usage or self.span.role == "model" or is_idle_agent):
+            return
+        run = self.join_run()
+        if run is None:
+            return
+        if self._handler_counts_tokens or _handler_counts_tokens(run):
+            for node in self.ancestors():
+                node.has_tokens_inside = True
+        elif usage := token_usage(self, run.models_at_work):
+            run.count_usage(self._recorder.channels[0], *usage)
+
+    def end_own_run(self) -> None:
+        if self._own_run:
+            self._own_run.end(self.span.status, error_type=self.span.values.get("error_type"))
+            _ended_agents[self.span.span_id, self.span.start_ns] = None
+            if len(_ended_agents) > MOST_CLAIMS:
+                _ended_agents.popitem(last=False)
 
 
-def _first(call: SpanCall) -> LiveNode:
-    assert isinstance(call.first, LiveNode)
-    return call.first
+class _SpanLocks:
+    """The SDK can show one span to several processors at once. These locks let one work on it at a time."""
+
+    def __init__(self) -> None:
+        self._processors: weakref.WeakSet[LedgerSpanProcessor] = weakref.WeakSet()
+        self._are_needed = False
+        self.after_fork()
+        forks.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._locks = [threading.RLock() for _ in range(64)]
+
+    def register(self, processor: LedgerSpanProcessor) -> None:
+        self._processors.add(processor)
+        self._are_needed = len(self._processors) > 1
+
+    def run(self, action: Callable[[Any], None], span: ReadableSpan) -> None:
+        lock = self._locks[span.context.span_id % len(self._locks)]
+        is_locked = self._are_needed and lock.acquire(timeout=_LOCK_SECONDS)
+        try:
+            action(span)
+        finally:
+            if is_locked:
+                lock.release()
 
 
-def _may_describe_it(parent: LiveNode) -> bool:
-    return parent.is_undecided and not (parent.note.end_ns or parent.waiting)
+def _link(node: Node, execution: Execution) -> Execution:
+    """Note that a span describes an execution, so that an exporter does not record it again."""
+    return claims.describes(node.span.span_id, node.span.name, node.span.start_ns, execution)
 
 
-def _absorbs(node: LiveNode, inner: SpanCall) -> bool:
-    """A span that said nothing until its end may be the outer description of a call inside it."""
-    call = SpanCall(node)
-    if not call.takes(inner.first):
-        return False
-    call.nodes += inner.nodes[1:]
-    call.execution = inner.execution
-    return True
+def _adopt(request: Request, nearby: Execution | None) -> Execution | None:
+    """Return `nearby` as the span's own execution, if it has the same tool and no span describes it yet."""
+    if nearby and nearby.tool == request.tool and not nearby.span_id:
+        return claims.describes(request.span_id, request.tool, request.at_ns, nearby)
+    return None
 
 
-def _inside(node: LiveNode) -> Execution | None:
-    """The call around a span, which may have been recorded only since that started."""
-    outer = node.enclosing_call()
-    late: Execution | None = outer.execution if outer else None
-    return late if late and (node.inside is None or late.began_ns > node.inside.began_ns) else node.inside
-
-
-def _started_during(start_ns: int) -> Execution | None:
-    """A call that began in this context after the span did, as when a span is never made current."""
+def _execution_started_since(start_ns: int) -> Execution | None:
+    """Return the current call if it began after a span did. This finds it if the span was never current."""
     execution = still_running(current_execution.get())
     return execution if execution and execution.began_ns >= start_ns else None
 
 
-def _request(call: SpanCall) -> Request:
-    node = _first(call)
-    request = call.request(node.trace_id)
-    request.ambient, request.run = node.live.ambient, node.run
-    if node.live.parent:
-        request.scope = request.scope.over(inherited(node.live.parent, request.ambient))
-    return request
+def _is_called_by_the_sdk() -> bool:
+    """Say whether a span is ending right now. It then started before this processor was added."""
+    frames = islice(walk_stack(sys._getframe()), 16)
+    return any(frame.f_code is Span.end.__code__ for frame, _ in frames)
+
+
+def _handler_counts_tokens(run: Run | None) -> bool:
+    """Say whether another observer is watching one of the run's model calls, and so will count its tokens."""
+    return bool(run and any(not isinstance(model, Node) for model in list(run.models_at_work)))
+
+
+def _run_of_current_span() -> Run | None:
+    if not (open_nodes and open_runs):
+        return None
+    node = open_nodes.get(get_current_span().get_span_context().span_id)
+    if node is None:
+        return None
+    return next((each.run for each in (node, *node.ancestors()) if each.run), None)
+
+
+_span_locks = _SpanLocks()
+host_runs.append(_run_of_current_span)

@@ -1,1 +1,1 @@
-"""An OTLP/HTTP receiver, so that ledgers and keys stay out of the agent's reach."""
+"""The OTLP/HTTP receiver, which keeps the ledgers and their keys out of the agent's reach."""

@@ -1,4 +1,8 @@
-"""Bearer keys. Each decides a namespace and a principal, and only its digest is kept."""
+"""The bearer keys that senders need. Each key decides the namespace and the principal of its spans.
+
+The store keeps only a key's digest. This module does not need the `server` extra, so keys can be managed
+without it.
+"""
 
 import hmac
 import re
@@ -7,7 +11,7 @@ from hashlib import sha256
 
 import msgspec
 
-from arcaeon_instrument.adapters.received.sender import Sender
+from arcaeon_instrument.adapters.receiver.intake import Sender
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.names import checked_namespace
 from arcaeon_instrument.recording.options import checked_label
@@ -19,6 +23,8 @@ _BEARER = re.compile(rf"(?i:bearer) +(ark_({_ID.pattern})_[0-9a-f]{{48}})\s*")
 
 
 class Grant(msgspec.Struct):
+    """This is what the store keeps of a key."""
+
     id: str
     namespace: str
     principal: str
@@ -26,14 +32,14 @@ class Grant(msgspec.Struct):
 
 
 def add_key(store: Store, namespace: str, principal: str | None) -> str:
+    """Return a new key. It cannot be shown again later."""
     store.check_spelling(checked_namespace(namespace))
     principal = checked_label("principal", principal or f"agent://{namespace}")
-    store.writer(namespace).settle()  # so that the store is private before it holds anything
+    store.writer(namespace).settle()  # This creates the store, with private permissions.
     key_id = secrets.token_hex(4)
     key = f"ark_{key_id}_{secrets.token_hex(24)}"
-    store.shelf("access").write(
-        key_id, msgspec.json.encode(Grant(key_id, namespace, principal, _digest(key)))
-    )
+    grant = Grant(key_id, namespace, principal, _digest(key))
+    store.shelf("access").write(key_id, msgspec.json.encode(grant))
     return key
 
 
@@ -47,7 +53,8 @@ def grants(store: Store) -> list[Grant]:
     return [grant for name in store.shelf("access").names() if (grant := _grant(store, name))]
 
 
-def sender_of(store: Store, authorization: str) -> Sender:
+def authenticate(store: Store, authorization: str) -> Sender:
+    """Return the sender whose key is in an `Authorization` header, or refuse the request."""
     given = _BEARER.fullmatch(authorization)
     grant = _grant(store, given[2]) if given else None
     if not (given and grant and hmac.compare_digest(grant.digest, _digest(given[1]))):

@@ -1,14 +1,25 @@
-"""The attribute names in which frameworks describe their work. To add a vocabulary, add an entry."""
+"""The names that frameworks use to describe their work in spans.
 
-from typing import NamedTuple
+A vocabulary is one convention for span attributes, and a span may mix several. To read another
+convention, add a `Vocabulary` to `VOCABULARIES`. The module `spans` applies these tables.
+"""
 
-from arcaeon_instrument.adapters.spans.notes import Role
+from typing import Literal, NamedTuple
+
+from arcaeon_instrument.ledger.entries import Status
+
+# A role says what a span stands for. A "step" is a part of an agent, or the agent itself if no other
+# step or agent encloses it.
+Role = Literal["tool", "mcp_client", "mcp_server", "model", "agent", "step", "other"]
+CALL_ROLES: frozenset[Role] = frozenset({"tool", "mcp_client", "mcp_server"})
+MCP_ROLES: frozenset[Role] = frozenset({"mcp_client", "mcp_server"})
+AGENT_ROLES: frozenset[Role] = frozenset({"agent", "step"})
 
 
 class Vocabulary(NamedTuple):
-    marker: str  # the attribute that says what a span is
-    roles: dict[str, Role]
-    fields: dict[str, str]  # for each field, its attributes, the best first
+    marker: str  # This attribute says what kind of span it is.
+    roles: dict[str, Role]  # This gives the role for each value of the marker.
+    fields: dict[str, str]  # This lists each field's attributes, the preferred one first.
 
 
 GENAI = Vocabulary(
@@ -29,10 +40,11 @@ GENAI = Vocabulary(
         "agent": "gen_ai.agent.name gen_ai.workflow.name agent_name",
         "conversation": "gen_ai.conversation.id",
         "model": "gen_ai.response.model gen_ai.request.model",
-        "input": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens gen_ai.aggregated_usage.input_tokens",
-        "output": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens "
+        "input_tokens": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens "
+        "gen_ai.aggregated_usage.input_tokens",
+        "output_tokens": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens "
         "gen_ai.aggregated_usage.output_tokens",
-        "total": "gen_ai.usage.total_tokens",
+        "total_tokens": "gen_ai.usage.total_tokens",
         "cache_read": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cache_read_input_tokens",
         "cache_creation": "gen_ai.usage.cache_creation.input_tokens gen_ai.usage.cache_write_input_tokens",
         "cost": "gen_ai.usage.cost operation.cost",
@@ -51,9 +63,9 @@ OPENINFERENCE = Vocabulary(
         "agent": "agent.name",
         "conversation": "session.id",
         "model": "llm.model_name",
-        "input": "llm.token_count.prompt",
-        "output": "llm.token_count.completion",
-        "total": "llm.token_count.total",
+        "input_tokens": "llm.token_count.prompt",
+        "output_tokens": "llm.token_count.completion",
+        "total_tokens": "llm.token_count.total",
         "cache_read": "llm.token_count.prompt_details.cache_read",
         "cache_creation": "llm.token_count.prompt_details.cache_write",
         "cost": "llm.cost.total",
@@ -68,7 +80,7 @@ OPENLLMETRY = Vocabulary(
         "result": "traceloop.entity.output",
         "agent": "traceloop.workflow.name",
         "conversation": "traceloop.association.properties.thread_id",
-        "total": "llm.usage.total_tokens",
+        "total_tokens": "llm.usage.total_tokens",
     },
 )
 _VERCEL_CALLS = ("generateText", "streamText", "generateObject", "streamObject")
@@ -86,10 +98,32 @@ VERCEL = Vocabulary(
         "result": "ai.toolCall.result ai.toolCall.output",
         "agent": "ai.telemetry.functionId",
         "model": "ai.model.id",
-        "input": "ai.usage.inputTokens ai.usage.promptTokens",
-        "output": "ai.usage.outputTokens ai.usage.completionTokens",
-        "total": "ai.usage.totalTokens",
+        "input_tokens": "ai.usage.inputTokens ai.usage.promptTokens",
+        "output_tokens": "ai.usage.outputTokens ai.usage.completionTokens",
+        "total_tokens": "ai.usage.totalTokens",
     },
 )
 
 VOCABULARIES = (GENAI, MCP, OPENINFERENCE, OPENLLMETRY, VERCEL)
+
+# Strands puts a call's values in span events. Each event's name gives a field and the attribute that has it.
+FIELDS_IN_EVENTS = {"gen_ai.tool.message": ("arguments", "content"), "gen_ai.choice": ("result", "message")}
+
+# Frameworks write these texts in place of a value that they hide.
+PLACEHOLDERS = frozenset(
+    {"__REDACTED__", "<not specified>", "<not serializable>", "<elided>", "[REDACTED]", "<redacted>"}
+)
+
+# These exceptions steer an agent and are not failures. A span gives an exception only as text, so each
+# is listed by its name, with the status that it stands for and the packages that define it.
+CONTROL_FLOW: dict[str, tuple[Status, tuple[str, ...]]] = {
+    "CancelledError": ("cancelled", ("asyncio", "concurrent")),
+    "Cancelled": ("cancelled", ("trio",)),
+    "GeneratorExit": ("cancelled", ("builtins",)),
+    "KeyboardInterrupt": ("cancelled", ("builtins",)),
+    "GraphInterrupt": ("paused", ("langgraph",)),
+    "GraphDrained": ("paused", ("langgraph",)),
+    "ParentCommand": ("ok", ("langgraph",)),
+    "ApprovalRequired": ("paused", ("pydantic_ai",)),
+    "CallDeferred": ("paused", ("pydantic_ai",)),
+}
