@@ -29,7 +29,7 @@ def database() -> None:
 @database.command()
 @store_option
 def create(store: str | None) -> None:
-    """Make the schema now, as its owner. Otherwise the first row does."""
+    """Create the schema, or migrate an older one. Run this as the database's owner."""
     require_extra("postgres", "psycopg")
     from arcaeon_instrument.store.postgres.store import PostgresStore
 

@@ -24,6 +24,7 @@ from arcaeon_instrument.store.postgres.database import Database
 
 pytestmark = pytest.mark.extended
 
+START, END = (op.hex().encode() for op in (b"tool.start", b"tool.end"))  # Rows are sent in hex.
 FORGE = "INSERT INTO arcaeon.entries (namespace, generation, start, line, text, op) SELECT 'billing',"
 
 
@@ -206,7 +207,7 @@ def test_no_message_has_the_password(server, url, monkeypatch):
 
 def test_a_newer_schema_is_refused(url):
     record(url)
-    sql(url, "UPDATE arcaeon.store SET version = 2")
+    sql(url, "UPDATE arcaeon.store SET version = 3")
     assert "upgrade" in cli("verify").stderr
 
 
@@ -246,7 +247,8 @@ def faulty_network(server, url, *, stalls=False):
 
 @pytest.mark.parametrize(
     ("mark", "is_overtaken"),
-    [(b"tool.start", False), (b"tool.end", False), (b"tool.start", True), (b"COMMIT", True)],
+    [(START, False), (END, False), (START, True), (b"COMMIT", True)],
+    ids=["start", "end", "start when overtaken", "commit when overtaken"],
 )
 def test_a_commit_whose_answer_never_came_is_neither_lost_nor_doubled(server, url, mark, is_overtaken):
     with faulty_network(server, url) as (through, cut), Recorder("billing", store=through) as recorder:
@@ -321,7 +323,7 @@ def test_a_search_ends_when_the_server_falls_silent(server, url, monkeypatch):
 def test_a_receiver_that_lost_its_turn_writes_nothing(url):
     record(url)
     opened = open_store(url)
-    with pytest.raises(StoreUnavailableError, match="turn"), opened.inbox():
+    with pytest.raises(StoreUnavailableError, match="lost its lock"), opened.inbox():
         sql(
             url,
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE backend_xid IS NOT NULL",

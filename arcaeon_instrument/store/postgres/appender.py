@@ -22,9 +22,8 @@ from arcaeon_instrument.ledger.lines import row_in
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.ledger.subjects import key_fingerprint
 from arcaeon_instrument.store.postgres.database import Connection, Database, begin, in_one_message
-from arcaeon_instrument.store.postgres.setup import Setup
+from arcaeon_instrument.store.postgres.setup import Schema
 from arcaeon_instrument.store.protocol import Settled
-from arcaeon_instrument.store.queries import columns_of, storable_columns
 
 IDLE_SECONDS = 2  # the longest that a paused client holds a namespace
 _SECONDS_TO_SIGN_AN_END = 5
@@ -32,13 +31,12 @@ _SECONDS_TO_SIGN_AN_END = 5
 # At a stricter level, which may be the database's default, it would not see what came before its lock.
 _APPEND = (
     "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-    "SELECT arcaeon.append(%s, %s, %s, %s, %s, %s, %s::jsonb, %s, %s::jsonb, %s::jsonb)"
+    "SELECT arcaeon.append(%s, %s, %s, %s, %s, %s, %s, %s::jsonb)"
 )
 _TIP = "SELECT * FROM arcaeon.tip(%s, %s)"
 _OF_LEDGER = "WHERE namespace = %s AND generation = %s"
 
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(dict).decode
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -63,7 +61,7 @@ class _Sent(NamedTuple):
 class Appender:
     """One thread at a time may use it."""
 
-    def __init__(self, database: Database, setup: Setup, namespace: str) -> None:
+    def __init__(self, database: Database, setup: Schema, namespace: str) -> None:
         self._database, self._setup, self._namespace = database, setup, namespace
         self._store, self._has_warned = "", False
         self._key: bytes | None = None
@@ -105,8 +103,8 @@ class Appender:
 
     def _prepare(self) -> None:
         if not self._store:
-            self._key = self._setup.subject_key(create=True)
-            self._store = self._setup.identity(create=True).store
+            self._key = self._setup.subject_key(identity := self._setup.prepare())
+            self._store = identity.store
 
     def _append(self, entries: Sequence[Entry], fences: list[str], connection: Connection) -> None:
         if not (entries := [entry for entry in entries if not entry.is_stored]):
@@ -142,7 +140,7 @@ class Appender:
         after = _Tip(tip.generation, tip.size + len(rows), chain, tip.ts, tip.content_size + len(envelopes))
         self._in_doubt.append(_Sent(tip, after, rows, entries))
         values = (self._namespace, tip.generation, tip.size, tip.ts[:10], tip.content_size)
-        lines = (rows, _places(rows, of_rows=True), envelopes, _places(envelopes, of_rows=False))
+        lines = (rows, envelopes)
         return bool(in_one_message(connection, _APPEND, *values, *lines, _encode(fences).decode())[0][0])
 
     def _committed(self) -> None:
@@ -218,17 +216,3 @@ class Appender:
         for entry in sent.entries:
             entry.is_stored = True
         tell_written(sent.entries, sent.rows)
-
-
-def _places(data: bytes, *, of_rows: bool) -> str:
-    """Where each line is, and what a row can be searched by."""
-    places, offset = [], 0
-    for line in data.split(b"\n")[:-1]:
-        places.append((offset, len(line), *(_columns(line) if of_rows else ())))
-        offset += len(line) + 1
-    return _encode(places).decode()
-
-
-def _columns(line: bytes) -> Sequence[str | None]:
-    row = _decode(line)
-    return storable_columns(row) if b"\\u0000" in line else columns_of(row)

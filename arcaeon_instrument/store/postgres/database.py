@@ -185,7 +185,7 @@ class Database:
             return NoSchema(f"there are no ledgers in {self.location}")
         if isinstance(error, errors.InsufficientPrivilege):
             return NotPermitted(f"{message}; this needs another of the roles that `database roles` makes")
-        if isinstance(error, errors.InvalidName):
+        if isinstance(error, errors.InvalidName | errors.InvalidParameterValue):
             return InvalidInputError(message)
         is_refused = not is_connected and any(
             words in said for words in ("authentication", "does not exist", "password")

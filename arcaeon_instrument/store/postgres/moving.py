@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.lines import Unterminated, row_in, split_lines
 from arcaeon_instrument.store.postgres.database import Connection, Database
-from arcaeon_instrument.store.postgres.setup import create_schema, has_schema
+from arcaeon_instrument.store.postgres.setup import migrate
 from arcaeon_instrument.store.protocol import Copy
 from arcaeon_instrument.store.queries import storable_columns
 
 
 def fill(database: Database, copy: Copy) -> None:
     with database.locked("schema", 600) as connection:
-        if not has_schema(connection):
-            create_schema(connection, copy.identity)
-        elif connection.execute("SELECT FROM arcaeon.ledgers LIMIT 1").rowcount:
+        migrate(connection)
+        if connection.execute("SELECT FROM arcaeon.ledgers LIMIT 1").rowcount:
             raise InvalidInputError(f"{database.location} has ledgers already; a database holds one store")
         connection.execute("UPDATE arcaeon.store SET id = %s, subject_key = %s", copy.identity)
         for which, name, data in copy.shelved:

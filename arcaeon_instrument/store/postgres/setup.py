@@ -1,79 +1,129 @@
-"""The schema, and what the database remembers about itself."""
+"""The database's schema, and what the database remembers about itself.
+
+The schema is built by the files `schema-1.sql`, `schema-2.sql` and so on, in order. A new database runs all
+of them, and an older one runs those that it lacks, in one transaction. To change the schema:
+
+- Edit the newest file if no release has it yet. Otherwise add a file, and raise `SCHEMA_VERSION`.
+- Grant each new object in `roles.sql`, and also to the existing roles, as the end of `schema-2.sql` does.
+- If older clients must stop, have the file raise `arcaeon.store.version`. They then ask to be upgraded.
+
+Readers use any schema as it is. The first writer that acts as the schema's owner migrates it.
+"""
 
 import os
+from contextlib import suppress
 from importlib.resources import files
-from typing import get_args
+from typing import NamedTuple
 
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.subjects import key_fingerprint
-from arcaeon_instrument.store import queries
 from arcaeon_instrument.store.keys import SUBJECT_KEY_VARIABLE, find_key
-from arcaeon_instrument.store.postgres.database import Connection, Database, NoSchema
-from arcaeon_instrument.store.protocol import Identity, ShelfName
+from arcaeon_instrument.store.postgres.database import Connection, Database, NoSchema, NotPermitted
+from arcaeon_instrument.store.protocol import Identity
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+
+_SCHEMA_LOCK_SECONDS = 10
+# Schema 1 has no column `schema_version`.
+_VERSION = "coalesce((to_jsonb(store)->>'schema_version')::integer, 1)"
+_STATE = f"""
+    SELECT version, {_VERSION}, id, subject_key, ARRAY(
+        SELECT substr(relname::text, 7) FROM pg_class
+        WHERE relnamespace = 'arcaeon'::regnamespace AND relkind = 'r' AND starts_with(relname::text, 'shelf_')
+    ) FROM arcaeon.store
+"""
 
 
 def script(name: str) -> str:
+    """Return the text of one of this package's SQL files."""
     return (files(__package__) / f"{name}.sql").read_text("utf-8")
 
 
-def create_schema(connection: Connection, identity: Identity) -> None:
-    """In a transaction, so that it is there whole or not at all."""
-    indexes = (
-        f"CREATE INDEX {name} ON arcaeon.entries {columns};" for name, columns in queries.INDEXES.items()
-    )
-    shelves = (
-        f"CREATE TABLE arcaeon.shelf_{name} (name text PRIMARY KEY, data bytea NOT NULL);"
-        for name in get_args(ShelfName)
-    )
-    connection.execute("\n".join([script("schema"), *indexes, *shelves]).encode())
-    connection.execute("INSERT INTO arcaeon.store VALUES (%s, %s, %s)", [SCHEMA_VERSION, *identity])
+def migrate(connection: Connection) -> None:
+    """Create the schema, or bring it up to date. The connection's transaction must hold the lock "schema"."""
+    owner = connection.execute(
+        "SELECT tableowner FROM pg_tables WHERE schemaname = 'arcaeon' AND tablename = 'store'"
+    ).fetchone()
+    if owner is None:
+        connection.execute(script("schema-1").encode())
+        connection.execute("INSERT INTO arcaeon.store VALUES (1, %s, NULL)", [os.urandom(16).hex()])
+    (version,) = connection.execute(f"SELECT {_VERSION} FROM arcaeon.store".encode()).fetchall()[0]
+    if version >= SCHEMA_VERSION:
+        return
+    if owner:
+        # The functions run with their owner's rights, so a superuser who migrates must not come to own them.
+        connection.execute("SELECT set_config('role', %s, true)", owner)
+    for number in range(version + 1, SCHEMA_VERSION + 1):
+        connection.execute(script(f"schema-{number}").encode())
+    connection.execute("UPDATE arcaeon.store SET schema_version = %s", [SCHEMA_VERSION])
 
 
-def has_schema(connection: Connection) -> bool:
-    query = "SELECT FROM pg_tables WHERE schemaname = 'arcaeon' AND tablename = 'store'"
-    return connection.execute(query).rowcount > 0
+class _State(NamedTuple):
+    version: int
+    identity: Identity
+    collections: frozenset[str]  # These collections of key-value data have a table of their own.
 
 
-class Setup:
+class Schema:
+    """Reads the table `arcaeon.store` once, and prepares the database for the first write."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._identity: Identity | None = None
+        self._known: _State | None = None
 
-    def identity(self, *, create: bool) -> Identity:
-        """With `create`, this also makes this host's subject key the store's, if that has none."""
-        if self._identity is None or not (create or self._identity.subject_key):
-            try:
-                self._identity = self._read()
-            except NoSchema:
-                if not create:
-                    raise
-                with self._database.locked("schema", 10) as connection:
-                    if not has_schema(connection):
-                        create_schema(connection, Identity(os.urandom(16).hex(), None))
-                self._identity = self._read()
-        if create and not self._identity.subject_key and (key := find_key(SUBJECT_KEY_VARIABLE, None)):
-            claimed = self._database.rows("SELECT arcaeon.claim_subject_key(%s)", key_fingerprint(key))[0][0]
-            self._identity = self._identity._replace(subject_key=claimed)
-        return self._identity
+    def state(self) -> _State:
+        """Return what is known of the database. Raise `NoSchema` if nothing has been written to it."""
+        if self._known is None:
+            self._known = self._read()
+        return self._known
 
-    def subject_key(self, *, create: bool = False) -> bytes | None:
+    def identity(self) -> Identity:
+        if self._known and not self._known.identity.subject_key:
+            self._known = None  # Another host may have set the key since.
+        return self.state().identity
+
+    def prepare(self) -> Identity:
+        """Create or migrate the schema if need be, and offer this host's subject key if the store has none."""
+        version = 0
+        with suppress(NoSchema):
+            version = self.state().version
+        if version < SCHEMA_VERSION:
+            self._migrate(version)
+        state = self.state()
+        key = None if state.identity.subject_key else find_key(SUBJECT_KEY_VARIABLE, None)
+        if key:
+            (claimed,) = self._database.rows("SELECT arcaeon.claim_subject_key(%s)", key_fingerprint(key))[0]
+            state = self._known = state._replace(identity=state.identity._replace(subject_key=claimed))
+        return state.identity
+
+    def subject_key(self, identity: Identity) -> bytes | None:
+        """Return this host's subject key. Refuse one that is not the store's."""
         key = find_key(SUBJECT_KEY_VARIABLE, None)
-        if key and self.identity(create=create).subject_key not in (None, key_fingerprint(key)):
+        if key and identity.subject_key not in (None, key_fingerprint(key)):
             raise InvalidInputError(
                 f"{self._database.location} has another subject key; check {SUBJECT_KEY_VARIABLE}"
             )
         return key
 
-    def _read(self) -> Identity:
-        found = self._database.rows("SELECT version, id, subject_key FROM arcaeon.store", quickly=True)
+    def _migrate(self, version: int) -> None:
+        try:
+            with self._database.locked("schema", _SCHEMA_LOCK_SECONDS) as connection:
+                migrate(connection)
+        except NotPermitted:
+            has = f"has schema {version}" if version else "has no schema yet"
+            raise NotPermitted(
+                f"{self._database.location} {has}, and this release writes to schema {SCHEMA_VERSION}, which "
+                "this user may not set up; run `arcaeon-instrument database create` as the database's owner"
+            ) from None
+        finally:
+            self._known = None
+
+    def _read(self) -> _State:
+        location = self._database.location
+        found = self._database.rows(_STATE, quickly=True)
         if len(found) != 1:
-            raise InvalidInputError(
-                f"the table arcaeon.store of {self._database.location} is damaged; restore it"
-            )
-        if (version := found[0][0]) > SCHEMA_VERSION:
-            raise InvalidInputError(
-                f"{self._database.location} has schema version {version}; upgrade to use it"
-            )
-        return Identity(*found[0][1:])
+            raise InvalidInputError(f"the table arcaeon.store of {location} is damaged; restore it")
+        oldest_client, version, store, subject_key, collections = found[0]
+        if oldest_client > SCHEMA_VERSION:
+            raise InvalidInputError(f"{location} has schema version {oldest_client}; upgrade to use it")
+        return _State(version, Identity(store, subject_key), frozenset(collections))

@@ -11,7 +11,7 @@ from arcaeon_instrument.ledger.checkpoint_records import CheckpointRecord, newes
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.postgres.database import Connection, Database, NoSchema, NotPermitted
 from arcaeon_instrument.store.postgres.lines import Lines
-from arcaeon_instrument.store.postgres.setup import Setup
+from arcaeon_instrument.store.postgres.setup import Schema
 from arcaeon_instrument.store.protocol import ShelfName
 
 _HEARTBEAT_SECONDS = 60
@@ -22,7 +22,7 @@ _GONE_AFTER = "interval '1 hour'"
 class TableShelf:
     """A table each, so that a role can be given one without the others."""
 
-    def __init__(self, database: Database, setup: Setup, which: ShelfName) -> None:
+    def __init__(self, database: Database, setup: Schema, which: ShelfName) -> None:
         self._database, self._setup, self._table = database, setup, f"arcaeon.shelf_{which}"
         # Verifying and sealing look for waiting erasures, which not every role may see.
         self._as_if_empty = (NoSchema, NotPermitted) if which == "erasures" else (NoSchema,)
@@ -39,7 +39,7 @@ class TableShelf:
         return None
 
     def write(self, name: str, data: bytes) -> None:
-        self._setup.identity(create=True)
+        self._setup.prepare()
         query = (
             f"INSERT INTO {self._table} VALUES (%s, %b) ON CONFLICT (name) DO UPDATE SET data = excluded.data"
         )

@@ -17,7 +17,7 @@ from arcaeon_instrument.store.postgres.database import Database, NoSchema, NotPe
 from arcaeon_instrument.store.postgres.inbox import turn_at_the_inbox
 from arcaeon_instrument.store.postgres.index import PostgresIndex
 from arcaeon_instrument.store.postgres.lines import ContentTable, Lines
-from arcaeon_instrument.store.postgres.setup import Setup
+from arcaeon_instrument.store.postgres.setup import Schema
 from arcaeon_instrument.store.postgres.shelves import CheckpointTable, Heartbeats, TableShelf
 from arcaeon_instrument.store.postgres.writer import PostgresWriter
 from arcaeon_instrument.store.protocol import (
@@ -71,13 +71,13 @@ class PostgresStore:
 
     def __init__(self, url: str) -> None:
         self._database = Database(url)
-        self._setup = Setup(self._database)
+        self._setup = Schema(self._database)
         self._heartbeats = Heartbeats(self._database)
         self._may_read: bool | None = None
         self.location, self.address = self._database.location, url
 
     def identity(self) -> Identity:
-        return self._setup.identity(create=False)
+        return self._setup.identity()
 
     def check_spelling(self, namespace: str) -> None:
         """The first write refuses it, since making a recorder must not wait for the network."""
@@ -259,7 +259,7 @@ class PostgresStore:
 
     def subject_key(self) -> bytes | None:
         with suppress(NoSchema):
-            return self._setup.subject_key()
+            return self._setup.subject_key(self.identity())
         return find_key(SUBJECT_KEY_VARIABLE, None)
 
     def signing_seed(self, *, create: bool = False) -> bytes | None:
@@ -269,4 +269,4 @@ class PostgresStore:
         moving.fill(self._database, copy)
 
     def create(self) -> None:
-        self._setup.identity(create=True)
+        self._setup.prepare()

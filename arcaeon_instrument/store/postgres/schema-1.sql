@@ -1,16 +1,24 @@
--- Version 1. `start` is where a line would be in its file, so that an export is the same bytes.
+-- Schema 1. Databases exist in this form, so it never changes: a later file makes each change.
+--
+-- A table of lines stands for a set of files. `start` is the offset that a line would have in its file, so
+-- that an export to a folder has the same bytes.
 CREATE SCHEMA IF NOT EXISTS arcaeon;
 
 CREATE TABLE arcaeon.store (version integer NOT NULL, id text NOT NULL, subject_key text);
 CREATE TABLE arcaeon.ledgers (namespace text, generation integer, PRIMARY KEY (namespace, generation));
 
--- The columns after `text` repeat it for searching. They are never evidence.
+-- The columns after `text` repeat parts of it, for searching. They are never evidence.
 CREATE TABLE arcaeon.entries (
     namespace text COLLATE "C", generation integer, start bigint, line bigint NOT NULL, text bytea NOT NULL,
     op text COLLATE "C", id text COLLATE "C", run text COLLATE "C", at text COLLATE "C",
     tool text, status text, subject text COLLATE "C", principal text,
     PRIMARY KEY (namespace, generation, start)
 );
+CREATE INDEX by_id ON arcaeon.entries (id);
+CREATE INDEX by_time ON arcaeon.entries (op, at);
+CREATE INDEX by_subject ON arcaeon.entries (subject, op, at) WHERE subject IS NOT NULL;
+CREATE INDEX by_run ON arcaeon.entries (run, at) WHERE run IS NOT NULL;
+
 CREATE TABLE arcaeon.content (
     namespace text COLLATE "C", day text COLLATE "C", start bigint, text bytea NOT NULL,
     PRIMARY KEY (namespace, day, start)
@@ -19,6 +27,8 @@ CREATE TABLE arcaeon.checkpoints (
     namespace text COLLATE "C", generation integer, start bigint, text bytea NOT NULL,
     PRIMARY KEY (namespace, generation, start)
 );
+
+-- This is the inbox: spans that wait for the rest of their trace.
 CREATE TABLE arcaeon.parcels (
     number bigint GENERATED ALWAYS AS IDENTITY,
     trace text COLLATE "C", due double precision, is_rooted boolean, held bigint, notes bytea
@@ -26,9 +36,21 @@ CREATE TABLE arcaeon.parcels (
 CREATE INDEX ON arcaeon.parcels (trace);
 CREATE INDEX ON arcaeon.parcels (due);
 CREATE INDEX ON arcaeon.parcels (held) WHERE held > 0;
+
+-- These are the heartbeats of the processes that have started runs.
 CREATE TABLE arcaeon.owners (name text PRIMARY KEY, seen timestamptz NOT NULL);
 
--- Takes a namespace's turn, until the transaction ends, and says where its next row and envelope go.
+-- Each of these holds one collection of key-value data, so that a role can be given one without the others.
+CREATE TABLE arcaeon.shelf_days (name text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE arcaeon.shelf_openings (name text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE arcaeon.shelf_spool (name text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE arcaeon.shelf_access (name text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE arcaeon.shelf_hooks (name text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE arcaeon.shelf_pauses (name text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE arcaeon.shelf_policies (name text PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE arcaeon.shelf_erasures (name text PRIMARY KEY, data bytea NOT NULL);
+
+-- This locks a namespace until the transaction ends, and returns where its next row and envelope go.
 CREATE FUNCTION arcaeon.tip(
     of_namespace text, of_day text,
     OUT newest integer, OUT size bigint, OUT lines bigint, OUT last_row bytea, OUT content_size bigint
@@ -45,7 +67,7 @@ BEGIN
     content_size := coalesce(content_size, 0);
 END $$;
 
--- The only way in for an agent. False, with nothing written, unless the rows go exactly at the end.
+-- Schema 2 replaces the two functions below.
 CREATE FUNCTION arcaeon.append(
     of_namespace text, of_generation integer, at_size bigint, of_day text, at_content_size bigint,
     new_rows bytea, row_places jsonb, envelopes bytea, envelope_places jsonb, fences jsonb
@@ -85,7 +107,6 @@ BEGIN
     RETURN true;
 END $$;
 
--- The first host with a subject key decides which it is. Gives that one's fingerprint.
 CREATE FUNCTION arcaeon.claim_subject_key(fingerprint text)
 RETURNS text LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     UPDATE arcaeon.store SET subject_key = coalesce(subject_key, fingerprint) RETURNING subject_key

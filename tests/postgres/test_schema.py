@@ -1,0 +1,382 @@
+"""What the database accepts from an agent's user, and the migration from schema 1."""
+
+import json
+from contextlib import closing
+from typing import NamedTuple
+
+import psycopg
+import pytest
+from databases import PASSWORD, sql
+from days import earlier
+from helpers import DATA, calls, cli, record, reports, verdict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from psycopg.errors import InsufficientPrivilege, InvalidParameterValue
+
+from arcaeon_instrument import ArcaeonError, Recorder, RecordingError, context, record_tool
+from arcaeon_instrument.ledger import clock
+from arcaeon_instrument.ledger.canonical import chain_body
+from arcaeon_instrument.ledger.chain import GENESIS, seal
+from arcaeon_instrument.ledger.entries import Entry, encode_entries, opening_row
+from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.store.opening import open_store
+
+pytestmark = pytest.mark.extended
+
+SAMPLE = DATA / "postgres-1"
+BILLING = LedgerName("billing")
+REFUSED = (InsufficientPrivilege, psycopg.DataError)
+
+
+def new_user(server, url, role, label=""):
+    database = url.rpartition("/")[2]
+    name = f"{role}{label}_{database}"
+    sql(url, f"CREATE USER {name} PASSWORD '{PASSWORD}' IN ROLE arcaeon_{role}")
+    return server.url(database, name)
+
+
+@pytest.fixture
+def agent(server, url):
+    """Return the URL of a user in the agent's role, in a database where `billing` has one signed call."""
+    record(url)
+    sql(url, cli("database", "roles").stdout)
+    return new_user(server, url, "agent")
+
+
+@pytest.fixture
+def keyless(agent, monkeypatch):
+    monkeypatch.delenv("ARCAEON_SIGNING_KEY")
+    return agent
+
+
+class Tip(NamedTuple):
+    generation: int
+    size: int
+    chain: str
+    ts: str
+    content_size: int
+
+
+def tip_of(url):
+    ts = clock.now()
+    generation, size, _, last, content_size = sql(url, "SELECT * FROM arcaeon.tip('billing', %s)", ts[:10])[0]
+    return Tip(generation, size, json.loads(last)["chain"], ts, content_size)
+
+
+def append(url, tip, rows, envelopes=b"", namespace="billing"):
+    query = "SELECT arcaeon.append(%s, %s, %s, %s, %s, %s, %s, '[]')"
+    values = (namespace, tip.generation, tip.size, tip.ts[:10], tip.content_size, rows, envelopes)
+    return sql(url, query, *values)[0][0]
+
+
+def append_row(url, tip, row, namespace="billing"):
+    line, _ = seal(tip.chain, chain_body({"ts": tip.ts, **row}))
+    return append(url, tip, line, namespace=namespace)
+
+
+def append_opening(url, name, succession):
+    identity = open_store(url).identity()
+    tip = tip_of(url)._replace(generation=name.generation, size=0, chain=GENESIS)
+    if name.namespace != "billing":
+        tip = tip._replace(content_size=0)
+    return append_row(url, tip, opening_row(name, *identity, succession), name.namespace)
+
+
+def assert_unharmed(url, count=2):
+    """Check that the tenant goes on in the same ledger, and that all of its calls are found."""
+    record(url)
+    opened = open_store(url)
+    assert opened.ledgers() == [BILLING] and opened.unrecognised() == []
+    assert opened.index_fault(BILLING) is None
+    assert len(calls(url, status="ok")) == count and verdict(url, strict=True)
+
+
+@pytest.mark.parametrize("generation", [0, -1, 2, 3, 999_999_999, 1_000_000_000, 2**31 - 1])
+def test_an_agent_cannot_start_a_generation_that_is_not_due(url, agent, generation):
+    for reason in ("rotated", "damaged", "missing", None):
+        with pytest.raises(REFUSED):
+            append_opening(agent, LedgerName("billing", generation), {"reason": reason, "previous": None})
+    with pytest.raises(REFUSED):
+        append_opening(agent, LedgerName("other", generation), {})
+    old_form = "SELECT arcaeon.append('billing', %s, 0, '2020-01-01', 0, '', '[]', '', '[]', '[]')"
+    with pytest.raises(REFUSED):
+        sql(agent, old_form, generation)
+    assert_unharmed(url)
+
+
+def test_an_agent_cannot_open_a_ledger_that_is_not_what_it_says(url, agent):
+    for namespace in ("", "a b", "billing@2", "x" * 65, "a\n", "é"):
+        with pytest.raises(InvalidParameterValue):
+            append_opening(agent, LedgerName(namespace), {})
+    falsehoods = ({"store": "0" * 32}, {"format": 9}, {"format": 1.0}, {"previous": "x"}, {"op": "gap"})
+    for falsehood in falsehoods:
+        with pytest.raises(InvalidParameterValue):
+            append_opening(agent, LedgerName("other"), falsehood)
+    with earlier(3), pytest.raises(InvalidParameterValue, match="clocks"):
+        append_opening(agent, LedgerName("other"), {})
+    assert_unharmed(url)
+    assert append_opening(agent, LedgerName("other"), {})
+
+
+def test_an_agent_cannot_write_an_administrative_row(url, agent):
+    administrative = ("erased", "retired", "chain_break_declared", "recovered", "ledger.close", "ledger.open")
+    for op in (*administrative, "key", "unheard.of", None, ["gap"]):
+        with pytest.raises(InsufficientPrivilege):
+            append_row(agent, tip_of(agent), {"op": op})
+    with closing(open_store(agent).writer("billing")) as writer:
+        with pytest.raises(ArcaeonError, match="may not write"):
+            writer.rotate(print)
+        with pytest.raises(ArcaeonError, match="may not start"):
+            writer.abandon(writer.settle())
+    assert_unharmed(url)
+
+
+def test_an_owner_who_takes_the_agents_role_is_an_agent(url, agent):
+    with pytest.raises(InsufficientPrivilege):
+        append_row(f"{url}?options=-crole%3Darcaeon_agent", tip_of(url), {"op": "erased"})
+
+
+def test_an_agent_cannot_choose_a_position(url, agent):
+    tip = tip_of(agent)
+    for elsewhere in ({"size": 0}, {"size": tip.size + 1}, {"size": -5}, {"content_size": 0}):
+        assert append_row(agent, tip._replace(**elsewhere), {"op": "gap"}) is False
+    with pytest.raises(InvalidParameterValue):
+        append_row(agent, tip._replace(size=None), {"op": "gap"})
+    line, _ = seal(tip.chain, chain_body({"op": "policy", "ts": tip.ts}))
+    false_places = json.dumps([[1 << 30, 5, "erased", "x", "x", "x", "x", "x", "x", "x"]])
+    old_form = "SELECT arcaeon.append('billing', 1, %s, %s, %s, %s, %s, '', '[[0, 0]]', '[]')"
+    assert sql(agent, old_form, tip.size, tip.ts[:10], tip.content_size, line, false_places) == [(True,)]
+    assert_unharmed(url)
+
+
+def test_an_agent_cannot_write_a_row_that_would_not_verify(url, agent):
+    members = [
+        b'"op": "erased", "op": "gap"',
+        b'"op": "gap", "a": 1',
+        b'"a": {"b": 1, "aa": 2}, "op": "gap"',
+        b'"op":"gap"',
+        b'"%s": 1, "%s": 2, "op": "gap"' % (b"b" * 40, b"a" * 41),
+        b'"op": "\\u0067ap"',
+        b'"chain": "x", "op": "gap"',
+        b'"artefact": {}, "op": "gap"',
+        b'"a": 1, "artefact": {}, "op": "gap"',
+        *(
+            b'"a": %s, "op": "gap"' % value
+            for value in (
+                *rb'NaN -0 01 1e2 1.50 1E-07 0.00001 1e+15 1e999 [1.10] "\/" "\ud800" "\u000a"'.split(),
+                *(b'"\xff"', b'"\0"', b'"\n"', b"9" * 5000, b"[" * 300 + b"]" * 300),
+            )
+        ),
+    ]
+    tip = tip_of(agent)
+    sound = b'{"op": "gap", "ts": "%s"}' % tip.ts.encode()
+    lines = [seal(tip.chain, b'{%s, "ts": "%s"}' % (each, tip.ts.encode()))[0] for each in members]
+    lines += [b"", b"\n", b"{}\n", sound + b"\n", seal(GENESIS, sound)[0], seal(tip.chain, sound)[0][:-1]]
+    lines += [seal(tip.chain, body)[0] for body in (b'{"op": "gap"}', sound.replace(b'"2', b'"1'))]
+    for line in lines:
+        with pytest.raises(REFUSED):
+            append(agent, tip, line)
+    assert_unharmed(url)
+
+
+def test_an_agents_row_binds_exactly_its_own_envelope(url, agent):
+    tip = tip_of(agent)
+
+    def encoded(offset):
+        entry = Entry({"op": "policy"}, b"{}", salt="0" * 32)
+        return encode_entries([entry], chain=tip.chain, ts=tip.ts, offset=offset, subject_key=None, store="")
+
+    row, envelope, _ = encoded(tip.content_size)
+    for rows, envelopes in (encoded(0)[:2], (row, b""), (row, envelope * 2), (row, envelope.upper())):
+        with pytest.raises(InvalidParameterValue, match="envelope"):
+            append(agent, tip, rows, envelopes)
+    assert append(agent, tip, row, envelope)
+    assert_unharmed(url)
+
+
+texts = st.text(max_size=6) | st.sampled_from(['": ', ": ", "\\", '\\"', "\\u0000", "\0", "1e+5,", "-0.0"])
+numbers = st.integers() | st.floats(-9e15, 9e15) | st.sampled_from([1e15, 1e16, 1e-7, 1767225600.123456])
+key_names = st.text("abz_-09Ze", min_size=1, max_size=32)
+values = st.recursive(
+    st.none() | st.booleans() | numbers | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(key_names, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def test_the_database_and_python_agree_on_what_is_canonical(url, agent):
+    @settings(max_examples=600)
+    @given(
+        st.dictionaries(key_names, values, min_size=1, max_size=4),
+        st.integers(0, 999),
+        st.sampled_from(' 0\\"e.-a'),
+    )
+    def agree(value, position, inserted):
+        canonical = chain_body(value).decode()
+        position %= len(canonical)
+        assert is_canonical(canonical)
+        for other in (
+            json.dumps(value, ensure_ascii=False),
+            json.dumps(value, sort_keys=True),
+            canonical[:position] + inserted + canonical[position:],
+            canonical[:position] + canonical[position + 1 :],
+        ):
+            if is_canonical(other):
+                assert chain_body(json.loads(other)).decode() == other
+
+    def is_canonical(text):
+        try:
+            return connection.execute("SELECT arcaeon.is_canonical(%s)", [text]).fetchone()[0]
+        except psycopg.DataError:
+            return False
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        agree()
+
+
+def test_the_database_and_python_agree_on_the_search_columns(url, agent):
+    names = st.sampled_from(["call", "run", "at", "tool", "status", "subject", "authority"])
+    fields = st.dictionaries(names, values | st.fixed_dictionaries({"principal": values}))
+
+    @settings(max_examples=80)
+    @given(fields, st.sampled_from(["tool.start", "run.end"]))
+    def accept(row, op):
+        assert append_row(agent, tip_of(agent), {**row, "op": op})
+
+    accept()
+    assert open_store(url).index_fault(BILLING) is None
+
+
+def test_an_agent_records_everything_that_agents_do(url, keyless):
+    with Recorder("support", store=keyless, principal='agent://"中"') as recorder, context(subject="x"):
+        with recorder.run("job") as run:
+            record_tool(abs, recorder=recorder, name="a\0\\u0000")(-1)
+            run.add_usage(tokens=5, cost=1.5e-7)
+            run.add_evidence({"checked": True})
+        with closing(open_store(keyless).writer("support")) as writer:
+            writer.append([Entry({"op": "sealed", "date": "2020-01-01"}), Entry({"op": "policy"})])
+    ops = [
+        op for (op,) in sql(url, "SELECT op FROM arcaeon.entries WHERE namespace = 'support' ORDER BY line")
+    ]
+    assert ops == ["ledger.open", "run.start", "tool.start", "tool.end", "run.end", "sealed", "policy"]
+    assert not any(report.faults for report in reports(url))
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (None, "rotated"),
+        ("DELETE FROM arcaeon.entries", "missing"),
+        ("DELETE FROM arcaeon.entries WHERE line > 1", "damaged"),
+        ("UPDATE arcaeon.entries SET text = 'x' || text WHERE line = 4", "damaged"),
+    ],
+)
+def test_an_agent_starts_the_generation_that_is_due(url, keyless, edit, reason):
+    if edit:
+        sql(url, edit)
+    else:
+        with closing(open_store(url).writer("billing")) as writer, pytest.raises(ZeroDivisionError):
+            writer.rotate(lambda closed: 1 / 0)
+        assert append_row(keyless, tip_of(keyless), {"op": "gap"}) is False
+    record(keyless)
+    opening = json.loads(sql(url, "SELECT text FROM arcaeon.entries WHERE generation = 2 AND line = 1")[0][0])
+    assert opening["reason"] == reason and opening["previous"]
+    assert sql(url, "SELECT count(*) FROM arcaeon.entries WHERE generation = 2") == [(3,)]
+
+
+def test_an_agent_cannot_lock_others_out_with_a_subject_key(server, url, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("ARCAEON_SUBJECT_KEY")
+        record(url)
+    sql(url, cli("database", "roles").stdout)
+    assert sql(new_user(server, url, "agent"), "SELECT arcaeon.claim_subject_key('false')") == [(None,)]
+    assert_unharmed(url)
+    assert open_store(url).identity().subject_key
+
+
+def test_an_agent_changes_only_its_own_key_values_and_heartbeats(server, url, agent):
+    other, signer = new_user(server, url, "agent", "2"), new_user(server, url, "signer")
+    tables = {
+        "shelf_pauses": "'n', ''",
+        "shelf_hooks": "'n', ''",
+        "shelf_policies": "'n', ''",
+        "key_values": "'c', 'n', ''",
+        "owners": "'n', now()",
+    }
+    for table, row in tables.items():
+        sql(agent, f"INSERT INTO arcaeon.{table} VALUES ({row}, 'nobody')")
+        sql(agent, f"UPDATE arcaeon.{table} SET writer = NULL")
+        for statement in ("UPDATE {} SET name = 'm'", "DELETE FROM {}", "TRUNCATE {}"):
+            with pytest.raises(InsufficientPrivilege):
+                sql(other, statement.format(f"arcaeon.{table}"))
+        assert sql(other, f"SELECT name FROM arcaeon.{table}") == [("n",)]
+    sql(signer, "DELETE FROM arcaeon.owners")
+    sql(url, f"DROP USER agent_{url.rpartition('/')[2]}")
+    sql(other, "DELETE FROM arcaeon.shelf_pauses")
+    assert not sql(url, "SELECT FROM arcaeon.owners UNION ALL SELECT FROM arcaeon.shelf_pauses")
+
+
+def test_an_agent_can_write_to_no_other_table_and_run_no_other_privileged_function(url, agent):
+    writable = sql(
+        agent,
+        "SELECT relname FROM pg_class WHERE relnamespace = 'arcaeon'::regnamespace AND relkind = 'r' "
+        "AND has_table_privilege(oid, 'INSERT, UPDATE, DELETE, TRUNCATE, TRIGGER') ORDER BY 1",
+    )
+    assert sum(writable, ()) == ("key_values", "owners", "shelf_hooks", "shelf_pauses", "shelf_policies")
+    privileged = sql(
+        agent,
+        "SELECT DISTINCT proname FROM pg_proc WHERE pronamespace = 'arcaeon'::regnamespace AND prosecdef "
+        "AND prorettype <> 'trigger'::regtype ORDER BY 1",
+    )
+    assert sum(privileged, ()) == ("append", "claim_subject_key", "tip")
+
+
+def stored_records(url):
+    tables = ("ledgers", "entries", "content", "checkpoints", "shelf_days", "shelf_openings")
+    return {table: sql(url, f"SELECT * FROM arcaeon.{table} AS t ORDER BY t::text") for table in tables}
+
+
+def test_schema_1_migrates_with_its_records_and_its_grants(server, url, monkeypatch):
+    sql(url, (SAMPLE / "dump.sql").read_text("utf-8"))
+    sql(url, (SAMPLE / "roles.sql").read_text("utf-8"))
+    agent, auditor = new_user(server, url, "agent"), new_user(server, url, "auditor")
+    records, calls_before = stored_records(url), calls(auditor)
+    namespace = calls_before[0]["namespace"]
+    verify = ("verify", "--store", auditor, "--trust", SAMPLE / "policy.txt")
+    assert cli(*verify).returncode == 0
+
+    with monkeypatch.context() as patch:
+        patch.delenv("ARCAEON_SIGNING_KEY")
+        recorder = Recorder(namespace, store=agent)
+        tool = record_tool(abs, recorder=recorder)
+        with pytest.raises(RecordingError, match=r"has schema 1.*`arcaeon-instrument database create` as"):
+            tool(-1)
+        for _ in range(2):
+            assert cli("database", "create").returncode == 0
+        assert stored_records(url) == records and calls(auditor) == calls_before
+        assert cli(*verify).returncode == 0
+        tool(-2)
+        recorder.close()
+
+    assert sql(url, "SELECT version, schema_version FROM arcaeon.store") == [(1, 2)]
+    assert [call["result"] for call in calls(auditor, tool="abs")] == [2]
+    sql(agent, "INSERT INTO arcaeon.key_values VALUES ('c', 'n', '')")
+    assert sql(auditor, "SELECT name FROM arcaeon.key_values") == [("n",)]
+    with pytest.raises(InsufficientPrivilege, match="permission denied for function"):
+        append(auditor, Tip(1, 0, GENESIS, clock.now(), 0), b"")
+    assert cli("seal").returncode == 0 and cli(*verify).returncode == 0
+
+
+def test_a_superuser_who_migrates_leaves_everything_with_its_owner(server, url):
+    database = url.rpartition("/")[2]
+    sql(
+        url,
+        f"CREATE USER of_{database} PASSWORD '{PASSWORD}'; ALTER DATABASE {database} OWNER TO of_{database}",
+    )
+    sql(server.url(database, f"of_{database}"), (SAMPLE / "dump.sql").read_text("utf-8"))
+    record(url)
+    owners = (
+        "SELECT DISTINCT proowner::regrole::text FROM pg_proc WHERE pronamespace = 'arcaeon'::regnamespace"
+    )
+    assert sql(url, owners) == [(f"of_{database}",)]
+    assert sql(url, "SELECT schema_version FROM arcaeon.store") == [(2,)]
