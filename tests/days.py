@@ -1,4 +1,4 @@
-"""Runs on earlier days, and local timestamp services."""
+"""Helpers that record runs on earlier days, and timestamp services on loopback."""
 
 import json
 import subprocess
@@ -21,11 +21,13 @@ def date(days_ago):
 
 
 def earlier(days):
+    """Return a context in which the clock reads this many days earlier."""
     clock = time.time_ns
     return mock.patch("time.time_ns", lambda: clock() - days * 86_400 * 10**9)
 
 
 def record_runs(store, count=1, days_ago=0, namespace="billing"):
+    """Record runs of one call each, and return their ids."""
     ids = []
     with earlier(days_ago), Recorder(namespace, store=store) as recorder:
         for _ in range(count):
@@ -48,26 +50,29 @@ def proof_of(run):
 
 
 @contextmanager
-def calendar():
-    """Answers as an OpenTimestamps calendar does. Set `height` to have it name a block."""
+def calendar(*, pool_of=()):
+    """Run an OpenTimestamps calendar. Set its `height` to have it name a block.
+
+    With `pool_of` it acts as a pool, whose stamps name those URLs instead of its own.
+    """
 
     class State:
-        height, up, asked = None, True, 0
+        height = None
+        up = True
+        asked = 0
 
     def answer(request):
         State.asked += 1
         if request.path == "/digest":
             stamp = Timestamp(request.rfile.read(32))
-            stamp.ops.add(OpSHA256()).attestations.add(PendingAttestation(State.url))
+            stamp.ops.add(OpSHA256()).attestations.update(map(PendingAttestation, pool_of or [State.url]))
         else:
             stamp = Timestamp(bytes.fromhex(request.path.rpartition("/")[2]))
             stamp.ops.add(OpSHA256()).attestations.add(BitcoinBlockHeaderAttestation(State.height or 0))
-        stamp.serialize(context := BytesSerializationContext())
-        respond(
-            request,
-            context.getbytes(),
-            503 if not State.up else 200 if State.height or request.command == "POST" else 404,
-        )
+        context = BytesSerializationContext()
+        stamp.serialize(context)
+        status = 200 if State.height or request.command == "POST" else 404
+        respond(request, context.getbytes(), status if State.up else 503)
 
     with web_server(answer) as State.url:
         yield State
@@ -88,8 +93,11 @@ ess_cert_id_alg = sha256
 
 
 @contextmanager
-def authority(folder):
-    """`openssl ts`, under the root in `folder`/root.pem."""
+def authority(folder, *, alter=lambda reply: reply):
+    """Run `openssl ts` as a timestamp authority, whose root certificate is root.pem in `folder`.
+
+    Each reply carries the root and the authority's certificate, and passes through `alter`.
+    """
 
     def openssl(arguments, given=None):
         return subprocess.run(
@@ -106,7 +114,9 @@ def authority(folder):
 
     def answer(request):
         query = request.rfile.read(int(request.headers["Content-Length"]))
-        respond(request, openssl("ts -reply -config tsa.cnf -queryfile /dev/stdin", query))
+        respond(
+            request, alter(openssl("ts -reply -config tsa.cnf -chain root.pem -queryfile /dev/stdin", query))
+        )
 
     with web_server(answer) as url:
         yield url

@@ -1,4 +1,4 @@
-"""`witness`: running a witness server."""
+"""The `witness` commands, which run a witness server and manage its bearer keys."""
 
 import sys
 from contextlib import closing
@@ -8,8 +8,7 @@ import click
 
 from arcaeon_instrument.cli.output import json_option, print_result, say
 from arcaeon_instrument.cli.serving import address_options, listening, require_extra
-from arcaeon_instrument.servers.witness import access
-from arcaeon_instrument.servers.witness.database import Database
+from arcaeon_instrument.servers.witness import state
 
 _folder_option = click.option(
     "--folder",
@@ -28,14 +27,17 @@ def witness() -> None:
 
 @witness.command()
 @click.argument("namespaces", nargs=-1, required=True)
-@click.option("--read-only", is_flag=True, help="For an auditor: it can ask, but not publish.")
+@click.option("--read-only", is_flag=True, help="Make a key for an auditor, which can ask but not publish.")
 @click.option("--name", help="The name in this witness's cosignatures, if it is being made now.")
 @_folder_option
 def add_key(namespaces: tuple[str, ...], read_only: bool, name: str | None, folder: Path) -> None:
-    """Print a new bearer key for NAMESPACES, such as billing or 'tenant-*'. The first makes the witness."""
-    scopes = access.checked_scopes(namespaces)
-    with closing(Database(folder, create=True, name=name)) as database:
-        say(access.add_key(database, scopes, writes=not read_only))
+    """Print a new bearer key for NAMESPACES, such as billing or 'tenant-*'.
+
+    If the folder holds no witness yet, this makes one.
+    """
+    scopes = state.checked_scopes(namespaces)
+    with closing(state.Database(folder, create=True, name=name)) as database:
+        say(state.add_key(database, scopes, writes=not read_only))
 
 
 @witness.command()
@@ -43,8 +45,8 @@ def add_key(namespaces: tuple[str, ...], read_only: bool, name: str | None, fold
 @json_option
 def keys(folder: Path, as_json: bool) -> None:
     """List the bearer keys, by id."""
-    with closing(Database(folder)) as database:
-        for grant in access.grants(database):
+    with closing(state.Database(folder)) as database:
+        for grant in state.grants(database):
             may = "publishes and asks" if grant.writes else "asks"
             print_result(grant._asdict(), f"{grant.id}  {may}: {' '.join(grant.scopes)}", as_json=as_json)
 
@@ -54,8 +56,8 @@ def keys(folder: Path, as_json: bool) -> None:
 @_folder_option
 def revoke(key_id: str, folder: Path) -> None:
     """Withdraw a bearer key, at once."""
-    with closing(Database(folder)) as database:
-        access.revoke_key(database, key_id)
+    with closing(state.Database(folder)) as database:
+        state.revoke_key(database, key_id)
     say(f"The key {key_id} is revoked.")
 
 
@@ -67,7 +69,7 @@ def serve(host: str, port: int, folder: Path) -> None:
     require_extra("server", "starlette", "uvicorn")
     from arcaeon_instrument.servers.witness import app
 
-    with closing(Database(folder)) as database, listening(host, port) as (listener, url):
-        say(f"For a trust policy: witness main {database.signer.key} {url}")
+    with closing(state.Database(folder)) as database, listening(host, port) as (listener, url):
+        say(f"For a trust file: witness main {database.signer.key} {url}")
         sys.stdout.flush()
         app.serve(database, listener)

@@ -1,11 +1,18 @@
-"""An exporter with clocks of its own, so that it works with no spans and no pipeline."""
+"""What the exporters share: their background threads, their numeric options and their metrics.
+
+A `PeriodicExporter` has threads of its own, so it works even when there are no spans and no pipeline.
+"""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 
+from opentelemetry.metrics import MeterProvider, Observation, get_meter
 from opentelemetry.sdk.trace.export import SpanExporter
 
 from arcaeon_instrument.errors import InvalidInputError, StoreUnavailableError
@@ -16,13 +23,15 @@ from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
 
 SHUTDOWN_SECONDS = 5.0
 
-Work = Callable[[bool], bool]  # does one round, forced or not, and says whether all is well
+# A function of this type does one round of work, and returns whether all is well. Its argument says whether
+# the round was forced by `force_flush` or `shutdown`.
+Work = Callable[[bool], bool]
 
 logger = logging.getLogger("arcaeon_instrument")
 
 
 def positive(option: str, given: float | None, default: float) -> float:
-    """From its argument, else its environment variable, else the default."""
+    """Return an option's value: the given one, or else its environment variable's, or else the default."""
     value = given if given is not None else from_environment(option) or default
     try:
         if 0 < float(value) < math.inf:
@@ -32,77 +41,155 @@ def positive(option: str, given: float | None, default: float) -> float:
     raise InvalidInputError(f"{option} is {value!r}; it has to be a number above zero")
 
 
-class _Clock:
-    """A thread that does its work on every tick, and when asked to."""
+class _Worker:
+    """A thread that does a round of work on every tick, and also on request."""
 
     def __init__(self, work: Work, tick_seconds: float) -> None:
-        self._work, self._tick_seconds = work, tick_seconds
+        self._work = work
+        self._tick_seconds = tick_seconds
         self._changed = threading.Condition()
-        self._asked = self._answered = 0
-        self._succeeded, self._stopping = True, False
-        self._stopping = not start_thread(self._loop, "arcaeon-exporter")
+        self._requested = 0  # Requests are numbered, so that each caller can wait for its own.
+        self._completed = 0
+        self._succeeded = True
+        self._stopping = False
+        if not start_thread(self._loop, "arcaeon-exporter"):
+            self._stopping = True
 
-    def ask(self, *, last: bool) -> int:
-        """Gives a number to wait for, or 0 if it has stopped."""
+    def request_round(self, *, last: bool) -> int:
+        """Ask for a forced round. Return the number to give to `wait`, or 0 if the thread has stopped."""
         with self._changed:
             if self._stopping:
                 return 0
             self._stopping = last
-            self._asked += 1
+            self._requested += 1
             self._changed.notify_all()
-            return self._asked
+            return self._requested
 
-    def wait(self, asked: int, deadline: float) -> bool:
+    def wait(self, request: int, deadline: float) -> bool:
+        """Return whether the requested round succeeded before the deadline."""
         with self._changed:
-            done = self._changed.wait_for(lambda: self._answered >= asked, deadline - time.monotonic())
-            return bool(asked) and done and self._succeeded
+            done = self._changed.wait_for(lambda: self._completed >= request, deadline - time.monotonic())
+            return bool(request) and done and self._succeeded
 
     def _loop(self) -> None:
         last = False
         while not last:
             with self._changed:
-                self._changed.wait_for(lambda: self._asked > self._answered, self._tick_seconds)
-                asked, last = self._asked, self._stopping
-            try:
-                succeeded = self._work(asked > self._answered)
-            except StoreUnavailableError as error:
-                succeeded = False
-                logger.warning("An exporter will try again: %s", error)
-            except Exception:
-                succeeded = False
-                logger.exception("An exporter failed, and will try again")
+                self._changed.wait_for(lambda: self._requested > self._completed, self._tick_seconds)
+                request = self._requested
+                last = self._stopping
+            succeeded = self._do_round(forced=request > self._completed)
             with self._changed:
-                self._answered, self._succeeded = asked, succeeded
+                self._completed = request
+                self._succeeded = succeeded
                 self._changed.notify_all()
+
+    def _do_round(self, *, forced: bool) -> bool:
+        try:
+            return self._work(forced)
+        except StoreUnavailableError as error:
+            logger.warning("An exporter will try again: %s", error)
+        except Exception:
+            logger.exception("An exporter failed, and will try again")
+        return False
 
 
 class PeriodicExporter(SpanExporter):
-    """Each piece of slow work has its own thread. Whoever waits for them does so for a bounded time."""
+    """An exporter whose work runs on background threads. A caller waits for them only for a bounded time.
+
+    A subclass calls `_start` at the end of its `__init__`.
+    """
+
+    # An exporter that sets this stops after the others at exit, so that it sees their last rows.
+    _stops_last = False
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = checked_recorder(recorder)
         self._stopping = False
 
     def _start(self, works: list[Work], tick_seconds: float) -> None:
-        self._works, self._tick_seconds = works, tick_seconds
+        """Start one thread for each piece of work, so that a slow one does not hold up the others."""
+        self._works = works
+        self._tick_seconds = tick_seconds
         self.after_fork()
         reset_after_fork(self)
-        exits.add(self.shutdown)
+        _running.add(self)
+        exits.add(_shut_down_all)
 
     def after_fork(self) -> None:
-        self._clocks = [] if self._stopping else [_Clock(work, self._tick_seconds) for work in self._works]
+        self._workers = [] if self._stopping else [_Worker(work, self._tick_seconds) for work in self._works]
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        """Do a round now. False if it failed, or is not over in time."""
-        return not self._stopping and self._round(timeout_millis / 1000)
+        """Do a round now. Return False if it failed, or if it was not over in time."""
+        return not self._stopping and self._force_round(timeout_millis / 1000)
 
     def shutdown(self) -> None:
-        exits.discard(self.shutdown)
+        """Do a last round, waiting at most `SHUTDOWN_SECONDS` for it, and stop the threads."""
+        _running.discard(self)
         self._stopping = True
-        self._round(SHUTDOWN_SECONDS)
+        self._force_round(SHUTDOWN_SECONDS)
 
-    def _round(self, seconds: float) -> bool:
+    def _force_round(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        asked = [(clock, clock.ask(last=self._stopping)) for clock in self._clocks]
-        results = [clock.wait(number, deadline) for clock, number in asked]
+        requests = [(worker, worker.request_round(last=self._stopping)) for worker in self._workers]
+        results = [worker.wait(request, deadline) for worker, request in requests]
         return all(results)
+
+
+_running: set[PeriodicExporter] = set()
+
+
+def _shut_down_all() -> None:
+    for exporter in sorted(_running, key=lambda each: each._stops_last):
+        exporter.shutdown()
+
+
+class WitnessLag(NamedTuple):
+    """How far one witness is behind one namespace."""
+
+    namespace: str
+    witness: str
+    rows: int
+    seconds: float
+
+
+class ReportsLag(Protocol):
+    def lags(self) -> Iterator[WitnessLag]: ...
+
+
+class Metrics:
+    """The exporters' OpenTelemetry instruments. Every measurement has the attribute `arcaeon.namespace`."""
+
+    def __init__(self, provider: MeterProvider | None) -> None:
+        meter = get_meter("arcaeon_instrument", meter_provider=provider)
+        self.rows = meter.create_counter("arcaeon.rows", "{row}", "New rows that were checked")
+        self.breaks = meter.create_counter("arcaeon.breaks", "{ledger}", "Ledgers that were found broken")
+        self.gaps = meter.create_counter("arcaeon.gaps", "{call}", "Calls that went unrecorded")
+        # A meter keeps only the first callback for a name, so each callback serves every exporter.
+        self.publishers: weakref.WeakSet[ReportsLag] = weakref.WeakSet()
+        meter.create_observable_gauge(
+            "arcaeon.unwitnessed_rows",
+            [lambda _: self._observe(lambda lag: lag.rows)],
+            "{row}",
+            "Rows that the witness has not seen",
+        )
+        meter.create_observable_gauge(
+            "arcaeon.cosignature_age",
+            [lambda _: self._observe(lambda lag: lag.seconds)],
+            "s",
+            "Time since the witness was last known to have seen every row",
+        )
+
+    def _observe(self, value_of: Callable[[WitnessLag], float]) -> list[Observation]:
+        return [
+            Observation(value_of(lag), {**metric_attributes(lag.namespace), "arcaeon.witness": lag.witness})
+            for publisher in list(self.publishers)
+            for lag in publisher.lags()
+        ]
+
+
+metrics_for = lru_cache(maxsize=32)(Metrics)
+
+
+def metric_attributes(namespace: str) -> dict[str, str]:
+    return {"arcaeon.namespace": namespace}

@@ -1,4 +1,4 @@
-"""The exporters that run beside a recorder unless someone wires their own."""
+"""The set of exporters that `instrument()`, the proxy and the receiver run beside their recorder."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from arcaeon_instrument.exporters.sealing import SealExporter
 from arcaeon_instrument.exporters.verification import Break, VerificationExporter
 from arcaeon_instrument.exporters.witnessing import WitnessExporter
-from arcaeon_instrument.proof.witnesses.choosing import Named, witnesses_named
+from arcaeon_instrument.proof.witnesses.publishing import Named, witnesses_named
 from arcaeon_instrument.recording.options import from_environment
 from arcaeon_instrument.recording.recorder import Recorder
 
@@ -19,8 +19,17 @@ def start_exporters(
     calendars: str | Iterable[str] | None = None,
     tsa: str | None = None,
 ) -> list[SpanExporter]:
-    witnesses = witnesses_named((from_environment("witness") or "").split() if witness is None else witness)
-    exporters: list[SpanExporter] = [WitnessExporter(recorder, witnesses)] if witnesses else []
-    exporters.append(VerificationExporter(recorder, on_break=on_break))
-    exporters.append(SealExporter(recorder, calendars=calendars, tsa=tsa))
+    """Start the exporters, and return them in the order in which to shut them down.
+
+    Publishing comes last, because the other two may add rows when they stop.
+    """
+    if witness is None:
+        witness = (from_environment("witness") or "").split()
+    witnesses = witnesses_named(witness)
+    exporters: list[SpanExporter] = [
+        VerificationExporter(recorder, on_break=on_break),
+        SealExporter(recorder, calendars=calendars, tsa=tsa),
+    ]
+    if witnesses:
+        exporters.append(WitnessExporter(recorder, witnesses))
     return exporters

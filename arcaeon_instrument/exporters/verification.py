@@ -1,4 +1,9 @@
-"""Verifying a recorder's ledgers while it runs."""
+"""Verifying a recorder's ledgers while it runs.
+
+`VerificationExporter` does two things. It follows each ledger that has grown, with a `_Follower` that
+checks only the new rows. It also rechecks old rows in a slow sweep, which does a bounded amount of work in
+each round and starts again when it is through.
+"""
 
 import logging
 import threading
@@ -11,33 +16,83 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from arcaeon_instrument.audit.custody import seconds_at
+from arcaeon_instrument.audit.envelopes import envelopes_of
 from arcaeon_instrument.audit.evidence import Evidence
+from arcaeon_instrument.audit.findings import Findings
 from arcaeon_instrument.audit.ledger_check import LedgerCheck, Source
 from arcaeon_instrument.audit.report import MISSING
 from arcaeon_instrument.audit.succession import exists, hear_successor, opening_of
 from arcaeon_instrument.errors import DamagedLedgerError, StoreUnavailableError
-from arcaeon_instrument.exporters.following import Follower
-from arcaeon_instrument.exporters.metrics import about, metrics_for
-from arcaeon_instrument.exporters.periodic import PeriodicExporter, positive
+from arcaeon_instrument.exporters.periodic import PeriodicExporter, metric_attributes, metrics_for, positive
+from arcaeon_instrument.ledger.lines import Unterminated, split_lines
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.proof.notes import BadNote
+from arcaeon_instrument.ledger.walk import ChainWalk
+from arcaeon_instrument.proof.ledger_tree import LedgerTree, with_tree
+from arcaeon_instrument.proof.notes import BadNote, Checkpoint
+from arcaeon_instrument.proof.signing import newest_record
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.store.protocol import Store
+
+# Opening a ledger and its checkpoints takes about as long as checking this many bytes of rows.
+_COST_OF_A_LEDGER = 50_000
 
 logger = logging.getLogger("arcaeon_instrument")
 
 
 class Break(NamedTuple):
-    """What `on_break` is told, once for each ledger."""
+    """A broken ledger and the reason. `on_break` gets one of these, once for each ledger."""
 
     ledger: str
     reason: str
 
 
+class _Follower:
+    """Checks one ledger's new rows as they come, and raises `DamagedLedgerError` at a break.
+
+    Without `from_start`, it begins after the newest checkpoint and leaves the rows before that to the sweep.
+    """
+
+    def __init__(self, store: Store, name: LedgerName, *, from_start: bool) -> None:
+        self._store = store
+        self.name = name
+        self._walk = ChainWalk(tuple, strict=True)
+        self._offset = 0
+        if not from_start and (record := newest_record(store, name)):
+            with_tree(store, name, Checkpoint.in_note(record.checkpoint), self._skip_signed_rows)
+
+    def _skip_signed_rows(self, tree: LedgerTree) -> None:
+        self._offset = tree.length
+        self._walk.line = tree.size
+        self._walk.chain = tree.chain
+
+    def catch_up(self) -> tuple[int, int]:
+        """Check the new rows. Return how many there were, and how many calls they say went unrecorded."""
+        walk = self._walk
+        rows_before = walk.line
+        findings = Findings()
+        with (
+            self._store.snapshot(self.name) as snapshot,
+            envelopes_of(self._store, self.name.namespace) as content,
+        ):
+            if snapshot.size < self._offset - 1:  # The last line end is no part of the record.
+                raise DamagedLedgerError(f"truncated: it had {rows_before:,} rows")
+            for lines in split_lines(snapshot.chunks(self._offset)):
+                if isinstance(lines[-1], Unterminated):
+                    break
+                for row in walk.over(lines):
+                    findings.take(row, walk.line, content)
+                self._offset += sum(map(len, lines)) + len(lines)
+                if fault := walk.first_break or findings.alteration:
+                    raise DamagedLedgerError(fault)
+        return walk.line - rows_before, findings.calls_in_gaps
+
+
 class VerificationExporter(PeriodicExporter):
     """Checks new rows on each export and each round. A round also rechecks `budget_bytes` of old ones.
 
-    On a break it logs, calls `on_break`, fails every export, and has the recorder go on in a new generation.
+    When it finds a break, it logs an error, calls `on_break`, and makes the recorder go on in a new
+    generation. Every export fails from then on.
     """
 
     def __init__(
@@ -58,7 +113,10 @@ class VerificationExporter(PeriodicExporter):
 
     def after_fork(self) -> None:
         self._following = threading.RLock()
-        self._followers: dict[str, Follower] = {}
+        self._followers: dict[str, _Follower] = {}
+        self._sizes_checked: dict[str, tuple[LedgerName, int] | None] = {}
+        self._listed: list[LedgerName] = []
+        self._listed_for: set[LedgerName] | None = None
         self._sweep: Iterator[int] | None = None
         self._began = time.time()
         super().after_fork()
@@ -68,6 +126,7 @@ class VerificationExporter(PeriodicExporter):
         return list(self._broken.values())
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        """Check the rows that are new. The spans are not used."""
         try:
             self._check_new_rows()
         except (OSError, StoreUnavailableError) as error:
@@ -78,31 +137,37 @@ class VerificationExporter(PeriodicExporter):
     def _work(self, forced: bool) -> bool:
         is_well = self.export(()) is SpanExportResult.SUCCESS
         if not self._stopping and (is_well or self._broken):
-            sweep, left = self._sweep or self._recheck_everything(), self._budget
-            self._sweep = None  # one that ends or raises is begun again in the next round
-            for work in sweep:
-                if (left := left - work) <= 0:
-                    self._sweep = sweep
-                    break
+            self._continue_sweep()
         return is_well and not self._broken
 
     def _check_new_rows(self) -> None:
         with self._following:
-            for channel in self.recorder.channels:
-                follower = self._followers.get(channel.namespace)
-                newest = self.recorder.store.newest(channel.namespace)
-                if follower:
-                    self._catch_up(channel, follower.name, follower)
-                if newest and not (follower and follower.name == newest):
-                    self._catch_up(channel, newest, None)
+            channels = self.recorder.channels
+            sizes = self.recorder.store.newest_sizes([channel.namespace for channel in channels])
+            current = {name.namespace: (name, size) for name, size in sizes.items()}
+            for channel in channels:
+                namespace = channel.namespace
+                size = current.get(namespace)
+                if namespace not in self._sizes_checked or self._sizes_checked[namespace] != size:
+                    self._check_namespace(channel)
+                    self._sizes_checked[namespace] = size
 
-    def _catch_up(self, channel: Channel, name: LedgerName, follower: Follower | None) -> None:
+    def _check_namespace(self, channel: Channel) -> None:
+        """Finish the generation that is being followed, and then start on a newer one if there is one."""
+        follower = self._followers.get(channel.namespace)
+        newest = self.recorder.store.newest(channel.namespace)
+        if follower:
+            self._catch_up(channel, follower.name, follower)
+        if newest and not (follower and follower.name == newest):
+            self._catch_up(channel, newest, None)
+
+    def _catch_up(self, channel: Channel, name: LedgerName, follower: _Follower | None) -> None:
         if name in self._broken:
             return
         try:
             if follower is None:
                 opened = seconds_at(opening_of(self.recorder.store, name).get("ts"))
-                follower = Follower(self.recorder.store, name, from_start=(opened or 0) >= self._began)
+                follower = _Follower(self.recorder.store, name, from_start=(opened or 0) >= self._began)
                 self._followers[channel.namespace] = follower
             rows, unrecorded = follower.catch_up()
         except FileNotFoundError:
@@ -110,28 +175,50 @@ class VerificationExporter(PeriodicExporter):
         except (DamagedLedgerError, BadNote) as damage:
             self._report(channel, name, str(damage))
         else:
-            self._metrics.rows.add(rows, about(name.namespace))
-            self._metrics.gaps.add(unrecorded, about(name.namespace))
+            self._metrics.rows.add(rows, metric_attributes(name.namespace))
+            self._metrics.gaps.add(unrecorded, metric_attributes(name.namespace))
+
+    def _continue_sweep(self) -> None:
+        """Recheck old rows until this round's budget is spent."""
+        sweep = self._sweep or self._recheck_everything()
+        self._sweep = None  # If this sweep ends or raises, the next round begins a new one.
+        spent = 0
+        for work in sweep:
+            spent += work
+            if spent >= self._budget:
+                self._sweep = sweep
+                return
 
     def _recheck_everything(self) -> Iterator[int]:
-        store = self.recorder.store
+        """Recheck every generation of the recorder's namespaces, and yield the work done, in bytes."""
         channels = {channel.namespace: channel for channel in self.recorder.channels}
-        for name in store.ledgers():
+        # Listing a store with many tenants is slow, so it is repeated only when there is a new ledger.
+        with self._following:
+            newest = {size[0] for size in self._sizes_checked.values() if size}
+        if newest != self._listed_for:
+            self._listed = self.recorder.store.ledgers()
+            self._listed_for = newest
+        for name in self._listed:
             if name.namespace in channels and name not in self._broken:
-                evidence = Evidence()
-                hear_successor(evidence, name, opening_of(store, name.next()))
-                check = LedgerCheck(Source.in_store(store, name), evidence)
-                for work in check.steps():
-                    if check.first_fault:
-                        break
-                    yield work
-                if check.report.is_missing or (check.first_fault and not exists(store, name)):
-                    self._report_missing(channels[name.namespace], name)
-                elif check.first_fault and not check.first_fault.startswith("unreadable"):
-                    self._report(channels[name.namespace], name, check.first_fault)
+                yield from self._recheck(channels[name.namespace], name)
+                yield _COST_OF_A_LEDGER
+
+    def _recheck(self, channel: Channel, name: LedgerName) -> Iterator[int]:
+        store = self.recorder.store
+        evidence = Evidence()
+        hear_successor(evidence, name, opening_of(store, name.next()))
+        check = LedgerCheck(Source.in_store(store, name), evidence)
+        for work in check.steps():
+            if check.first_fault:
+                break
+            yield work
+        if check.report.is_missing or (check.first_fault and not exists(store, name)):
+            self._report_missing(channel, name)
+        elif check.first_fault and not check.first_fault.startswith("unreadable"):
+            self._report(channel, name, check.first_fault)
 
     def _report_missing(self, channel: Channel, name: LedgerName) -> None:
-        """A generation that ended in good order may have been retired since. `verify` can tell."""
+        """Report a missing ledger, unless it may have been retired. Only `verify` can tell whether it was."""
         store = self.recorder.store
         if name == store.newest(name.namespace) or opening_of(store, name.next()).get("reason") == "missing":
             self._report(channel, name, MISSING)
@@ -139,9 +226,9 @@ class VerificationExporter(PeriodicExporter):
     def _report(self, channel: Channel, name: LedgerName, reason: str) -> None:
         found = Break(str(name), reason)
         if self._broken.setdefault(name, found) is not found:
-            return
+            return  # This ledger has been reported already.
         logger.error("The ledger %s is broken: %s", name, reason)
-        self._metrics.breaks.add(1, about(name.namespace))
+        self._metrics.breaks.add(1, metric_attributes(name.namespace))
         try:
             channel.abandon(name)
         except Exception as error:

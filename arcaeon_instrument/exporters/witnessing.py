@@ -1,45 +1,44 @@
-"""Publishing checkpoints to witnesses."""
+"""Publishing a recorder's ledgers to witnesses while it runs.
+
+`WitnessExporter` has one `_Publisher`, on its own thread, for each witness. A publisher sends a ledger only
+when it has changed, so an idle ledger causes no request and no write. It learns of this process's rows from
+a counter in memory, and of other processes' rows by polling the sizes of all the ledgers in one call.
+"""
 
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from arcaeon_instrument.errors import ArcaeonError, DamagedLedgerError, InvalidInputError
-from arcaeon_instrument.exporters.metrics import metrics_for
-from arcaeon_instrument.exporters.periodic import PeriodicExporter, positive
+from arcaeon_instrument.exporters.periodic import PeriodicExporter, WitnessLag, metrics_for, positive
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.proof.witnesses.choosing import Named, witnesses_named
-from arcaeon_instrument.proof.witnesses.protocol import Witness
-from arcaeon_instrument.proof.witnesses.publishing import publish
+from arcaeon_instrument.proof.http import Unavailable
+from arcaeon_instrument.proof.witnesses import Witness
+from arcaeon_instrument.proof.witnesses.publishing import Named, publish, witnesses_named
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.recorder import Recorder
 
 _TICK_SECONDS = 0.1
 _RETRY_SECONDS = 5.0
 
+# These are shares of `every_seconds`. A new row waits for at most the rest after the last publishing, and
+# then for the next poll. That leaves some time for the publishing itself.
+_POLL_SHARE = 1 / 6
+_REST_SHARE = 3 / 4
+
 logger = logging.getLogger("arcaeon_instrument")
 
 
-@dataclass
-class _Standing:
-    """Of one namespace with one witness."""
-
-    answered: float = field(default_factory=time.monotonic)
-    due: float = 0
-    rows_then: int = 0  # how many rows this process had written when the witness last answered
-    generation: int = 0
-    failure: str | None = None
-
-
 class WitnessExporter(PeriodicExporter):
-    """Publishes each ledger every `every_seconds`, after `every_rows` new rows, and at shutdown."""
+    """Publishes a ledger's new rows within `every_seconds`, after `every_rows` of them, and at shutdown."""
+
+    _stops_last = True
 
     def __init__(
         self,
@@ -50,60 +49,148 @@ class WitnessExporter(PeriodicExporter):
         every_rows: int | None = None,
         meter_provider: MeterProvider | None = None,
     ) -> None:
-        self._every_seconds = positive("witness_every_seconds", every_seconds, 60)
-        self._every_rows = positive("witness_every_rows", every_rows, 1000)
+        seconds = positive("witness_every_seconds", every_seconds, 60)
+        rows = positive("witness_every_rows", every_rows, 1000)
         super().__init__(recorder)
-        witnesses = witnesses_named(witness)
-        if not witnesses:
+        self._publishers = [_Publisher(recorder, each, seconds, rows) for each in witnesses_named(witness)]
+        if not self._publishers:
             raise InvalidInputError("a WitnessExporter needs a witness")
-        self._standings: dict[tuple[Channel, Witness], _Standing] = {}
         metrics_for(meter_provider).publishers.add(self)
-        self._start(
-            [partial(self._work, each) for each in witnesses], min(_TICK_SECONDS, self._every_seconds)
-        )
+        self._start([each.do_round for each in self._publishers], min(_TICK_SECONDS, seconds * _POLL_SHARE))
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        """Never waits for a witness. It fails while the last attempt to publish has."""
-        failing = any(standing.failure for standing in list(self._standings.values()))
-        return SpanExportResult.FAILURE if failing else SpanExportResult.SUCCESS
+        """Report failure if the last attempt to publish failed. This never waits for a witness."""
+        if any(publisher.failures for publisher in self._publishers):
+            return SpanExportResult.FAILURE
+        return SpanExportResult.SUCCESS
 
-    def standing(self) -> Iterator[tuple[str, str, int, float]]:
-        if self._stopping:
-            return
-        for (channel, witness), standing in list(self._standings.items()):
-            unwitnessed = channel.rows_written - standing.rows_then
-            yield channel.namespace, witness.label, unwitnessed, time.monotonic() - standing.answered
+    def lags(self) -> Iterator[WitnessLag]:
+        """Yield the values of the gauges."""
+        if not self._stopping:
+            for publisher in self._publishers:
+                yield from publisher.lags()
 
-    def _work(self, witness: Witness, forced: bool) -> bool:
-        is_well = True
-        for channel in self.recorder.channels:
-            standing = self._standings.setdefault((channel, witness), _Standing())
-            fresh = 0 if standing.failure else channel.rows_written - standing.rows_then
-            is_first = fresh and not standing.generation
-            if forced or is_first or fresh >= self._every_rows or time.monotonic() >= standing.due:
-                self._attempt(channel, witness, standing)
-            is_well = is_well and not standing.failure
-        return is_well
 
-    def _attempt(self, channel: Channel, witness: Witness, standing: _Standing) -> None:
-        started, rows = time.monotonic(), channel.rows_written
+@dataclass
+class _Progress:
+    """How far one namespace has been published to one witness. The times are monotonic."""
+
+    published: tuple[LedgerName, int] | None = None  # The witness has seen this many bytes of this ledger.
+    own_rows: int = 0  # This process had written this many rows by then.
+    up_to_date_at: float = field(default_factory=time.monotonic)
+    attempted_at: float = 0
+    rests_until: float = 0
+
+
+class _Publisher:
+    """Decides which of a recorder's namespaces are due for one witness, and publishes them."""
+
+    def __init__(self, recorder: Recorder, witness: Witness, every_seconds: float, every_rows: float) -> None:
+        self._recorder = recorder
+        self._witness = witness
+        self._every_seconds = every_seconds
+        self._every_rows = every_rows
+        self._retry_seconds = min(_RETRY_SECONDS, every_seconds)
+        self._progress: dict[str, _Progress] = {}
+        self._own_rows = 0
+        self._next_poll = 0.0
+        # These are the last errors, by namespace. The key None stands for the whole witness or store.
+        self.failures: dict[str | None, str] = {}
+
+    def lags(self) -> Iterator[WitnessLag]:
+        for channel in self._recorder.channels:
+            if progress := self._progress.get(channel.namespace):
+                rows = channel.rows_written - progress.own_rows
+                seconds = time.monotonic() - progress.up_to_date_at
+                yield WitnessLag(channel.namespace, self._witness.label, rows, seconds)
+
+    def do_round(self, forced: bool) -> bool:
+        """Publish what is due, or with `forced` all that has changed. Return whether all is well."""
+        channels = self._recorder.channels
+        own_rows = sum([channel.rows_written for channel in channels])
+        polls = forced or time.monotonic() >= self._next_poll
+        if not polls and (own_rows == self._own_rows or None in self.failures):
+            return not self.failures
+        self._own_rows = own_rows
+        for channel in channels:
+            if channel.namespace not in self._progress:
+                self._progress[channel.namespace] = _Progress()
         try:
-            if self.recorder.store.newest(channel.namespace):
-                self._publish(channel.checkpoint().name, witness, standing)
+            due = {channel for channel in channels if self._has_enough_rows(channel)}
+            if polls:
+                self._next_poll = time.monotonic() + self._every_seconds * _POLL_SHARE
+                due.update(self._poll(channels, forced))
+            # The longest wait comes first, so that a namespace that always fails starves no other.
+            for channel in sorted(due, key=lambda each: self._progress[each.namespace].attempted_at):
+                self._attempt(channel)
         except (ArcaeonError, OSError) as error:
-            if str(error) != standing.failure:
-                level = logging.WARNING if isinstance(error, OSError) else logging.ERROR
-                logger.log(level, "%r was not published to %s: %s", channel.namespace, witness.label, error)
-            standing.failure = str(error)
-            standing.due = time.monotonic() + min(_RETRY_SECONDS, self._every_seconds)
+            self._note_failure(None, error)
+            self._next_poll = time.monotonic() + self._retry_seconds
         else:
-            standing.failure, standing.rows_then, standing.answered = None, rows, time.monotonic()
-            standing.due = started + self._every_seconds - self._tick_seconds
+            self.failures.pop(None, None)
+        return not self.failures
 
-    def _publish(self, name: LedgerName, witness: Witness, standing: _Standing) -> None:
-        publish(self.recorder.store, name, witness)
-        for ended in range(standing.generation or max(1, name.generation - 1), name.generation):
-            # Its last rows too, if it is still sound. `verify` reports it if not.
+    def _has_enough_rows(self, channel: Channel) -> bool:
+        """Return whether this process has written a namespace's first row, or `every_rows` new ones."""
+        progress = self._progress[channel.namespace]
+        needed = self._every_rows if progress.published else 1
+        return channel.rows_written - progress.own_rows >= needed and channel.namespace not in self.failures
+
+    def _poll(self, channels: list[Channel], forced: bool) -> Iterator[Channel]:
+        """Yield the namespaces that any process has changed, and that have rested long enough."""
+        now = time.monotonic()
+        sizes = self._recorder.store.newest_sizes([channel.namespace for channel in channels])
+        current = {name.namespace: (name, size) for name, size in sizes.items()}
+        for channel in channels:
+            progress = self._progress[channel.namespace]
+            is_unchanged = current.get(channel.namespace) == progress.published
+            if is_unchanged and channel.namespace not in self.failures:
+                progress.up_to_date_at = now
+            elif forced or now >= progress.rests_until:
+                yield channel
+
+    def _attempt(self, channel: Channel) -> None:
+        """Sign and publish one namespace. Raises `Unavailable` if the witness can take no other either."""
+        progress = self._progress[channel.namespace]
+        started = progress.attempted_at = time.monotonic()
+        own_rows = channel.rows_written
+        rest = self._every_seconds * _REST_SHARE
+        try:
+            progress.published = self._publish(channel, progress)
+        except Unavailable:
+            progress.rests_until = 0
+            raise
+        except (ArcaeonError, OSError) as error:
+            self._note_failure(channel.namespace, error)
+            if not isinstance(error, ValueError):  # A refusal lasts until a person acts, so it can wait.
+                rest = self._retry_seconds
+                self._next_poll = min(self._next_poll, started + rest)
+        else:
+            self.failures.pop(channel.namespace, None)
+            progress.own_rows = own_rows
+            progress.up_to_date_at = started
+        progress.rests_until = started + rest
+
+    def _publish(self, channel: Channel, progress: _Progress) -> tuple[LedgerName, int] | None:
+        """Return the ledger and the length that were published, or None if there is no ledger."""
+        store = self._recorder.store
+        if not store.newest(channel.namespace):
+            return None
+        signed = channel.checkpoint()
+        publish(store, signed.name, self._witness)
+        # A generation that has ended since the last time may have rows that the witness has not seen.
+        newest = signed.name.generation
+        first = progress.published[0].generation if progress.published else max(1, newest - 1)
+        for generation in range(first, newest):
+            # An ended generation cannot be repaired, and `verify` reports its damage.
             with suppress(DamagedLedgerError, FileNotFoundError, ValueError):
-                publish(self.recorder.store, LedgerName(name.namespace, ended), witness)
-        standing.generation = name.generation
+                publish(store, LedgerName(channel.namespace, generation), self._witness)
+        return signed.name, signed.length
+
+    def _note_failure(self, namespace: str | None, error: Exception) -> None:
+        """Remember an error, and log it unless it is the same as last time."""
+        if self.failures.get(namespace) != str(error):
+            level = logging.WARNING if isinstance(error, OSError) else logging.ERROR
+            what = "New rows were" if namespace is None else f"{namespace!r} was"
+            logger.log(level, "%s not published to %s: %s", what, self._witness.label, error)
+        self.failures[namespace] = str(error)

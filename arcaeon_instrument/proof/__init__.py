@@ -1,1 +1,1 @@
-"""What makes a ledger provable: its tree, signed checkpoints of it, and witnesses of those."""
+"""What makes a ledger provable to others: its Merkle tree, signed checkpoints, witnesses and day seals."""

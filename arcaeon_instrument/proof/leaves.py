@@ -1,13 +1,5 @@
-"""Which bytes of a ledger are the leaves of its tree."""
+"""FORWARDING."""
 
-from arcaeon_instrument.ledger.lines import Unterminated, is_torn, without_bom
+from arcaeon_instrument.proof.ledger_tree import leaves_in as leaves_in  # noqa: F401
 
-
-def leaves_in(lines: list[bytes], *, at_start: bool) -> list[bytes]:
-    """For each line its entry, without line end or BOM. That of a blank or torn line is empty."""
-    entries = [b"" if line.isspace() else line.removesuffix(b"\r") for line in lines]
-    if at_start and lines:
-        entries[0] = without_bom(entries[0]) if without_bom(entries[0]).strip() else b""
-    if lines and isinstance(lines[-1], Unterminated) and is_torn(entries[-1]):
-        entries[-1] = b""
-    return entries
+__all__ = ["leaves_in"]

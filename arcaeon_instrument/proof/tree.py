@@ -1,168 +1,31 @@
-"""The Merkle tree of RFC 6962. Section numbers are those of its revision, RFC 9162."""
+"""FORWARDING."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from hashlib import sha256
+from arcaeon_instrument.proof.merkle import EMPTY_ROOT as EMPTY_ROOT  # noqa: F401
+from arcaeon_instrument.proof.merkle import Frontier as Frontier  # noqa: F401
+from arcaeon_instrument.proof.merkle import Subtrees as Subtrees  # noqa: F401
+from arcaeon_instrument.proof.merkle import check_consistency as check_consistency  # noqa: F401
+from arcaeon_instrument.proof.merkle import check_inclusion as check_inclusion  # noqa: F401
+from arcaeon_instrument.proof.merkle import leaf_hash as leaf_hash  # noqa: F401
+from arcaeon_instrument.proof.merkle import node_hash as node_hash  # noqa: F401
+from arcaeon_instrument.proof.merkle import prove_consistency as prove_consistency  # noqa: F401
+from arcaeon_instrument.proof.merkle import prove_inclusion as prove_inclusion  # noqa: F401
+from arcaeon_instrument.proof.merkle import prove_many as prove_many  # noqa: F401
+from arcaeon_instrument.proof.merkle import root_at as root_at  # noqa: F401
+from arcaeon_instrument.proof.merkle import root_of as root_of  # noqa: F401
+from arcaeon_instrument.proof.merkle import root_of_many as root_of_many  # noqa: F401
 
-EMPTY_ROOT = sha256().digest()
-
-# `subtree(level, index)` is the hash over the 2**level leaves from index * 2**level on.
-Subtrees = Callable[[int, int], bytes]
-
-
-def leaf_hash(entry: bytes) -> bytes:
-    return sha256(b"\0" + entry).digest()
-
-
-def node_hash(left: bytes, right: bytes) -> bytes:
-    return sha256(b"\1" + left + right).digest()
-
-
-class Frontier:
-    """A growing tree, of which only the roots of its complete subtrees are kept."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._peaks: dict[int, bytes] = {}  # valid at the levels where `size` has a one bit
-
-    def extend(self, hashes: list[bytes]) -> None:
-        level, before = 0, self.size
-        self.size += len(hashes)
-        while hashes:
-            if before >> level & 1:
-                hashes = [self._peaks[level], *hashes]
-            self._peaks[level] = hashes[-1]
-            hashes = list(map(node_hash, hashes[::2], hashes[1::2]))
-            level += 1
-
-    def root(self) -> bytes:
-        return root_at(self.size, lambda level, _: self._peaks[level])
-
-
-def root_of(hashes: list[bytes]) -> bytes:
-    tree = Frontier()
-    tree.extend(hashes)
-    return tree.root()
-
-
-def root_at(size: int, subtree: Subtrees) -> bytes:
-    return _range_hash(0, size, subtree) if size else EMPTY_ROOT
-
-
-def prove_inclusion(index: int, size: int, subtree: Subtrees) -> list[bytes]:
-    """The siblings on the way from a leaf to the root (2.1.3.1)."""
-    proof, start, end = [], 0, size
-    while end - start > 1:
-        middle = _split(start, end)
-        if index < middle:
-            proof.append(_range_hash(middle, end, subtree))
-            end = middle
-        else:
-            proof.append(_range_hash(start, middle, subtree))
-            start = middle
-    return proof[::-1]
-
-
-def check_inclusion(index: int, size: int, leaf: bytes, proof: Sequence[bytes], root: bytes) -> bool:
-    """2.1.3.2."""
-    if not 0 <= index < size or len(leaf) != len(EMPTY_ROOT):
-        return False
-    climbed = _climb(index, size - 1, leaf, proof)
-    return climbed is not None and climbed[1] == root
-
-
-def prove_consistency(old: int, size: int, subtree: Subtrees) -> list[bytes]:
-    """That the tree of `size` leaves begins with the tree of `old` (2.1.4.1). Empty if `old` is 0."""
-    proof, start, end = [], 0, size
-    while 0 < old < end:
-        middle = _split(start, end)
-        if old <= middle:
-            proof.append(_range_hash(middle, end, subtree))
-            end = middle
-        else:
-            proof.append(_range_hash(start, middle, subtree))
-            start = middle
-    if start:
-        proof.append(_range_hash(start, end, subtree))
-    return proof[::-1]
-
-
-def check_consistency(old: int, size: int, proof: Sequence[bytes], old_root: bytes, root: bytes) -> bool:
-    """2.1.4.2, for an old tree that is not empty."""
-    if not 0 < old < size:
-        return 0 < old == size and not proof and old_root == root
-    if not proof:
-        return False
-    first, *rest = proof if old & (old - 1) else [old_root, *proof]
-    index, last = old - 1, size - 1
-    while index & 1:
-        index, last = index >> 1, last >> 1
-    return _climb(index, last, first, rest) == (old_root, root)
-
-
-def _climb(index: int, last: int, start: bytes, siblings: Sequence[bytes]) -> tuple[bytes, bytes] | None:
-    """The roots over the left siblings alone, and over all. None if there are too few or too many."""
-    left = whole = start
-    for sibling in siblings:
-        if not last or len(sibling) != len(EMPTY_ROOT):
-            return None
-        if index & 1 or index == last:
-            left, whole = node_hash(sibling, left), node_hash(sibling, whole)
-            while index and not index & 1:
-                index, last = index >> 1, last >> 1
-        else:
-            whole = node_hash(whole, sibling)
-        index, last = index >> 1, last >> 1
-    return None if last else (left, whole)
-
-
-def _split(start: int, end: int) -> int:
-    """After the largest power of two that is less than the number of leaves."""
-    return start + (1 << ((end - start - 1).bit_length() - 1))
-
-
-def _range_hash(start: int, end: int, subtree: Subtrees) -> bytes:
-    count = end - start
-    if count & (count - 1):
-        middle = _split(start, end)
-        return node_hash(_range_hash(start, middle, subtree), _range_hash(middle, end, subtree))
-    return subtree(count.bit_length() - 1, start // count)
-
-
-def prove_many(positions: Sequence[int], size: int, subtree: Subtrees) -> list[bytes]:
-    """For leaves at sorted positions: the roots of the subtrees with none of them, left to right."""
-    hashes: list[bytes] = []
-
-    def walk(start: int, end: int) -> None:
-        if bisect_left(positions, start) == bisect_left(positions, end):
-            hashes.append(_range_hash(start, end, subtree))
-        elif end - start > 1:
-            walk(start, middle := _split(start, end))
-            walk(middle, end)
-
-    walk(0, size)
-    return hashes
-
-
-def root_of_many(leaves: Mapping[int, bytes], size: int, proof: Sequence[bytes]) -> bytes | None:
-    """The root that `prove_many`'s proof leads to. None if it does not fit these leaves."""
-    positions, hashes = sorted(leaves), list(reversed(proof))
-
-    def walk(start: int, end: int) -> bytes:
-        if bisect_left(positions, start) == bisect_left(positions, end):
-            return hashes.pop()
-        if end - start == 1:
-            return leaves[start]
-        return node_hash(walk(start, middle := _split(start, end)), walk(middle, end))
-
-    if not (
-        0 < size < 1 << 63
-        and all(0 <= at < size for at in positions)
-        and all(len(each) == 32 for each in proof)
-    ):
-        return None
-    try:
-        root = walk(0, size)
-    except IndexError:
-        return None
-    return None if hashes else root
+__all__ = [
+    "EMPTY_ROOT",
+    "Frontier",
+    "Subtrees",
+    "check_consistency",
+    "check_inclusion",
+    "leaf_hash",
+    "node_hash",
+    "prove_consistency",
+    "prove_inclusion",
+    "prove_many",
+    "root_at",
+    "root_of",
+    "root_of_many",
+]

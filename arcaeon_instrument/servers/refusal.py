@@ -1,6 +1,5 @@
-"""An HTTP request that is not served."""
+"""FORWARDING."""
 
+from arcaeon_instrument.servers import Refusal as Refusal  # noqa: F401
 
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, media_type: str = "text/plain") -> None:
-        self.status, self.message, self.media_type = status, message, media_type
+__all__ = ["Refusal"]

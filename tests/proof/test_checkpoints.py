@@ -21,9 +21,9 @@ from helpers import (
 )
 
 from arcaeon_instrument import Recorder, record_tool
-from arcaeon_instrument.proof import tree
-from arcaeon_instrument.proof.checkpoints import Checkpoint
-from arcaeon_instrument.proof.trust import Policy
+from arcaeon_instrument.proof import merkle
+from arcaeon_instrument.proof.notes import Checkpoint
+from arcaeon_instrument.proof.trust import TrustFile
 from arcaeon_instrument.recording import background
 from arcaeon_instrument.store.snapshots import FileSnapshot
 
@@ -63,8 +63,8 @@ def test_roots_are_those_of_the_lines_across_blocks_and_whatever_the_cache_holds
     for count, spoil in zip((127, 130, 1, 300, 127, 2), spoilers, strict=True):
         record(store, count)
         spoil()
-    leaves = [tree.leaf_hash(line) for line in ledger_of(store).read_bytes().splitlines()]
-    assert all(root == tree.root_of(leaves[:size]) for _, size, root in signed(store))
+    leaves = [merkle.leaf_hash(line) for line in ledger_of(store).read_bytes().splitlines()]
+    assert all(root == merkle.root_of(leaves[:size]) for _, size, root in signed(store))
     assert signed(store)[-1].size == len(leaves) and verdict(store, strict=True) and len(reports(store)) == 1
 
 
@@ -197,17 +197,17 @@ def test_an_unusable_seed_is_refused_at_once(monkeypatch, value):
 
 def test_a_changed_key_needs_someone_to_vouch_for_it(store):
     record(store)
-    old = Policy.parse(cli("key").stdout)
+    old = TrustFile.parse(cli("key").stdout)
     (store / "private" / "signing.key").unlink()
     record(store)
     assert verdict(store).verified_scope == verdict(store, trust=old).verified_scope == "bounded_key_changed"
-    assert verdict(store, trust=Policy.parse(cli("key").stdout))
+    assert verdict(store, trust=TrustFile.parse(cli("key").stdout))
 
 
 def test_a_trust_policy_catches_a_store_that_was_signed_again_or_made_again(store):
     record(store)
     record(store, namespace="support")
-    trust = Policy.parse(cli("key").stdout)
+    trust = TrustFile.parse(cli("key").stdout)
     tampering.drop(store, "support")
     assert (
         verdict(store) and verdict(store, trust=trust).first_break == "support: the ledger's file is missing"

@@ -6,10 +6,9 @@ from base64 import b64decode
 import pytest
 from helpers import SHARED
 
-from arcaeon_instrument.proof import tree
-from arcaeon_instrument.proof.checkpoints import Checkpoint, Consistency, Inclusion
-from arcaeon_instrument.proof.notes import BadNote, Key, Note
-from arcaeon_instrument.proof.trust import Policy
+from arcaeon_instrument.proof import merkle
+from arcaeon_instrument.proof.notes import BadNote, Checkpoint, Consistency, Inclusion, Key, Note
+from arcaeon_instrument.proof.trust import TrustFile
 
 pytestmark = pytest.mark.extended
 
@@ -20,8 +19,8 @@ def vector(name):
 
 def test_roots():
     cases = json.loads(vector("rfc6962/roots.json"))
-    leaves = [tree.leaf_hash(bytes.fromhex(each)) for each in cases["leaf_inputs_hex"]]
-    assert [tree.root_of(leaves[:size]).hex() for size in range(9)] == cases["root_by_size_hex"]
+    leaves = [merkle.leaf_hash(bytes.fromhex(each)) for each in cases["leaf_inputs_hex"]]
+    assert [merkle.root_of(leaves[:size]).hex() for size in range(9)] == cases["root_by_size_hex"]
 
 
 def test_inclusion_and_consistency():
@@ -33,10 +32,10 @@ def test_inclusion_and_consistency():
         proof = [b64decode(each) for each in case["proof"] or ()]
         if "leafIdx" in case:
             leaf, root = b64decode(case["leafHash"]), b64decode(case["root"])
-            holds = tree.check_inclusion(case["leafIdx"], case["treeSize"], leaf, proof, root)
+            holds = merkle.check_inclusion(case["leafIdx"], case["treeSize"], leaf, proof, root)
         else:
             roots = b64decode(case["root1"]), b64decode(case["root2"])
-            holds = tree.check_consistency(case["size1"], case["size2"], proof, *roots)
+            holds = merkle.check_consistency(case["size1"], case["size2"], proof, *roots)
         assert holds != case["wantErr"], name
 
 
@@ -51,22 +50,22 @@ def test_signed_notes():
 
 
 def test_what_litewitness_and_torchwood_accepted():
-    leaves = [tree.leaf_hash(line.encode()) for line in vector("litewitness/entries.txt").splitlines()]
+    leaves = [merkle.leaf_hash(line.encode()) for line in vector("litewitness/entries.txt").splitlines()]
 
     def subtree(level, index):
-        return tree.root_of(leaves[index << level : index + 1 << level])
+        return merkle.root_of(leaves[index << level : index + 1 << level])
 
     note, policy = (
         Note.parse(vector("litewitness/checkpoint-13.txt")),
-        Policy.parse(vector("litewitness/policy.txt")),
+        TrustFile.parse(vector("litewitness/policy.txt")),
     )
-    assert Checkpoint.in_note(note)[1:] == (13, tree.root_of(leaves)) and policy.is_met_by(
+    assert Checkpoint.in_note(note)[1:] == (13, merkle.root_of(leaves)) and policy.is_met_by(
         policy.cosigners_of(note)
     )
-    assert str(Inclusion(6, tree.prove_inclusion(6, 13, subtree), note)) == vector(
+    assert str(Inclusion(6, merkle.prove_inclusion(6, 13, subtree), note)) == vector(
         "litewitness/entry-6.tlog-proof"
     )
     request = Consistency(
-        5, tree.prove_consistency(5, 13, subtree), note._replace(signatures=note.signatures[:1])
+        5, merkle.prove_consistency(5, 13, subtree), note._replace(signatures=note.signatures[:1])
     )
     assert str(request) == vector("litewitness/request-5-to-13.txt")

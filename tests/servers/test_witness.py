@@ -9,11 +9,9 @@ from helpers import cli, record, stored_bytes
 from witnesses import WitnessProcess
 
 from arcaeon_instrument import HostedWitness, Ledger, publish_head, verify_against_witness
-from arcaeon_instrument.proof import tree
-from arcaeon_instrument.proof.checkpoints import Checkpoint, Consistency
-from arcaeon_instrument.proof.notes import LOG, Key, Note, Signer
-from arcaeon_instrument.servers.witness import access, pinning
-from arcaeon_instrument.servers.witness.database import Database
+from arcaeon_instrument.proof import merkle
+from arcaeon_instrument.proof.notes import LOG, Checkpoint, Consistency, Key, Note, Signer
+from arcaeon_instrument.servers.witness import state
 
 
 def request(witness, path, key=None, **options):
@@ -25,7 +23,7 @@ def request(witness, path, key=None, **options):
 class Log:
     def __init__(self, witness, origin, seed=0, entries=b"abcdefgh"):
         self.witness, self.signer = witness, Signer(origin, LOG, bytes([seed]) * 32)
-        self.leaves = [tree.leaf_hash(bytes([entry])) for entry in entries]
+        self.leaves = [merkle.leaf_hash(bytes([entry])) for entry in entries]
 
     def enrol(self, key=None):
         return request(
@@ -33,13 +31,15 @@ class Log:
         )
 
     def add(self, old, size, proof=None):
-        note = self.signer.sign(str(Checkpoint(self.signer.key.name, size, tree.root_of(self.leaves[:size]))))
+        note = self.signer.sign(
+            str(Checkpoint(self.signer.key.name, size, merkle.root_of(self.leaves[:size])))
+        )
         if proof is None:
-            proof = tree.prove_consistency(min(old, size), size, self._subtree)
+            proof = merkle.prove_consistency(min(old, size), size, self._subtree)
         return request(self.witness, "/add-checkpoint", content=str(Consistency(old, proof, note)))
 
     def _subtree(self, level, index):
-        return tree.root_of(self.leaves[index << level : index + 1 << level])
+        return merkle.root_of(self.leaves[index << level : index + 1 << level])
 
 
 def test_add_checkpoint_answers_as_c2sp_says(witness, namespace):
@@ -103,6 +103,20 @@ def test_arcaeons_client_pins_and_ours_reads_the_history(witness, namespace):
     assert cli("verify", ledger.path, "--witness", witness.url, "--namespace", namespace).returncode == 1
 
 
+def test_pinning_the_same_head_again_stores_nothing(witness, namespace):
+    ledger = Ledger("log.jsonl")
+    ledger.append({})
+    client = HostedWitness(witness.url)
+    assert publish_head(client, namespace, ledger) == publish_head(client, namespace, ledger)
+    assert len(client.history(namespace)) == 1
+
+
+def test_of_racing_stores_one_gets_the_namespace(witness, namespace):
+    logs = [Log(witness, f"arcaeon/{number:032x}/{namespace}/1") for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(lambda log: log.enrol().status_code, logs)) == [200] + [409] * 7
+
+
 def test_keys_are_scoped_and_can_be_revoked(witness, namespace):
     writer, reader = witness.add_key(f"{namespace}-*"), witness.add_key(f"{namespace}-a", "--read-only")
 
@@ -159,9 +173,9 @@ def test_it_holds_fingerprints_only(store, witness, namespace):
 
 def test_a_history_longer_than_a_page_is_read_whole(tmp_path):
     with WitnessProcess(tmp_path / "w") as witness:
-        database = Database(witness.folder)
+        database = state.Database(witness.folder)
         database._connection.execute("PRAGMA synchronous = OFF")
-        for rows in range(1, pinning.PAGE + 3):
-            pinning.add_pin(database, access.Grant("", ["*"], True), pinning.PinRequest("n", rows, "a" * 32))
+        for rows in range(1, state.PAGE + 3):
+            state.add_pin(database, state.Grant("", ["*"], True), state.PinRequest("n", rows, "a" * 32))
         database.close()
-        assert len(HostedWitness(witness.url, witness.key).history("n")) == pinning.PAGE + 2
+        assert len(HostedWitness(witness.url, witness.key).history("n")) == state.PAGE + 2

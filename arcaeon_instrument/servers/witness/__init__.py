@@ -1,1 +1,1 @@
-"""The witness server. It holds fingerprints only."""
+"""The witness server: `state` holds its rules and its database, and `app` serves them over HTTP."""

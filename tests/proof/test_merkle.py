@@ -3,9 +3,9 @@ from hashlib import sha256
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arcaeon_instrument.proof import tree
+from arcaeon_instrument.proof import merkle
 
-LEAVES = [tree.leaf_hash(b"%d" % number) for number in range(70)]
+LEAVES = [merkle.leaf_hash(b"%d" % number) for number in range(70)]
 
 
 def by_definition(leaves):
@@ -28,7 +28,7 @@ def spoiled(proof):
 
 @given(st.lists(st.integers(0, 9), max_size=7))
 def test_a_frontier_has_the_defined_root_however_it_is_fed(steps):
-    frontier = tree.Frontier()
+    frontier = merkle.Frontier()
     for step in steps:
         frontier.extend(LEAVES[frontier.size : frontier.size + step])
         assert frontier.root() == by_definition(LEAVES[: frontier.size])
@@ -38,14 +38,14 @@ def test_every_proof_holds_and_no_spoiled_one_does():
     for size in range(1, 35):
         root = by_definition(LEAVES[:size])
         for index in range(size):
-            proof = tree.prove_inclusion(index, size, subtree)
-            assert tree.check_inclusion(index, size, LEAVES[index], proof, root)
-            assert not tree.check_inclusion(index ^ 1, size, LEAVES[index], proof, root)
+            proof = merkle.prove_inclusion(index, size, subtree)
+            assert merkle.check_inclusion(index, size, LEAVES[index], proof, root)
+            assert not merkle.check_inclusion(index ^ 1, size, LEAVES[index], proof, root)
             assert not any(
-                tree.check_inclusion(index, size, LEAVES[index], bad, root) for bad in spoiled(proof)
+                merkle.check_inclusion(index, size, LEAVES[index], bad, root) for bad in spoiled(proof)
             )
             old, old_root = index + 1, by_definition(LEAVES[: index + 1])
-            proof = tree.prove_consistency(old, size, subtree)
-            assert tree.check_consistency(old, size, proof, old_root, root)
-            assert not tree.check_consistency(old, size, proof, bytes(32), root)
-            assert not any(tree.check_consistency(old, size, bad, old_root, root) for bad in spoiled(proof))
+            proof = merkle.prove_consistency(old, size, subtree)
+            assert merkle.check_consistency(old, size, proof, old_root, root)
+            assert not merkle.check_consistency(old, size, proof, bytes(32), root)
+            assert not any(merkle.check_consistency(old, size, bad, old_root, root) for bad in spoiled(proof))
