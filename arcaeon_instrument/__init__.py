@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from arcaeon_instrument.adapters.decorator.wrapper import record_tool as record_tool
+    from arcaeon_instrument.adapters.decorator import record_tool as record_tool
     from arcaeon_instrument.adapters.langchain.handler import LedgerCallbackHandler as LedgerCallbackHandler
     from arcaeon_instrument.adapters.otel.exporter import LedgerSpanExporter as LedgerSpanExporter
     from arcaeon_instrument.adapters.otel.processor import LedgerSpanProcessor as LedgerSpanProcessor
@@ -48,7 +48,12 @@ if TYPE_CHECKING:
     from arcaeon_instrument.proof.witnesses.quorum import WitnessQuorum as WitnessQuorum
     from arcaeon_instrument.recording.artefacts import bind_artefact as bind_artefact
     from arcaeon_instrument.recording.artefacts import verify_artefact as verify_artefact
-    from arcaeon_instrument.recording.attachments import attach as attach
+    from arcaeon_instrument.recording.call import Call as Call
+    from arcaeon_instrument.recording.call import RunHandle as RunHandle
+    from arcaeon_instrument.recording.call import attach as attach
+    from arcaeon_instrument.recording.events import Outcome as Outcome
+    from arcaeon_instrument.recording.events import declare_framework as declare_framework
+    from arcaeon_instrument.recording.notes import PausedCall as PausedCall
     from arcaeon_instrument.recording.recorder import Recorder as Recorder
     from arcaeon_instrument.recording.scope import context as context
     from arcaeon_instrument.store.ledger_file import Ledger as Ledger
@@ -58,7 +63,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "audit.lookup": ("find_calls", "find_runs"),
     "audit.records": ("RecordedCall", "RecordedRun"),
-    "adapters.decorator.wrapper": ("record_tool",),
+    "adapters.decorator": ("record_tool",),
     "adapters.langchain.handler": ("LedgerCallbackHandler",),
     "adapters.otel.exporter": ("LedgerSpanExporter",),
     "adapters.otel.processor": ("LedgerSpanProcessor",),
@@ -87,7 +92,9 @@ _EXPORTS = {
     "ledger.digests": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),
     "ledger.verdict": ("Head", "VerifyResult"),
     "recording.artefacts": ("bind_artefact", "verify_artefact"),
-    "recording.attachments": ("attach",),
+    "recording.call": ("Call", "RunHandle", "attach"),
+    "recording.events": ("Outcome", "declare_framework"),
+    "recording.notes": ("PausedCall",),
     "recording.recorder": ("Recorder",),
     "recording.scope": ("context",),
     "store.ledger_file": ("Ledger", "declare_break", "verify_file"),

@@ -1,7 +1,12 @@
-"""A forked child inherits locks that are held and threads that are gone. Their owners start afresh."""
+"""Keeping the package usable in a forked child.
+
+A child inherits locks that other threads were holding, but not those threads. So objects with locks or
+threads register with `reset_after_fork`. An import holds a lock too, so a fork waits for those inside
+`postponed`.
+"""
 
 import codecs
-import logging  # noqa: F401 (so that a fork takes its lock after ours: importing a module may need it)
+import logging  # noqa: F401 (An import may need its lock, so a fork has to take that lock after ours.)
 import os
 import threading
 import time
@@ -12,7 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
 
-_LONGEST_WAIT_SECONDS = 10  # in case the import is waiting for the thread that forks
+_LONGEST_WAIT_SECONDS = 10  # The import may itself be waiting for the thread that forks.
 
 
 class ForkAware(Protocol):
@@ -20,9 +25,9 @@ class ForkAware(Protocol):
 
 
 _owners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-depth = 0  # how many forks lie between the first process and this one
+depth = 0  # This counts the forks between the first process and this one.
 _forking = threading.RLock()
-_importing: list[int] = []  # threads
+_importing: list[int] = []  # These threads are inside `postponed`.
 
 
 def reset_after_fork(owner: ForkAware) -> None:
@@ -32,8 +37,12 @@ def reset_after_fork(owner: ForkAware) -> None:
 
 @contextmanager
 def postponed() -> Iterator[None]:
-    """For any import after set-up. A child would wait for ever for one that another thread had begun."""
-    thread, importing = threading.get_ident(), _importing
+    """Make forks wait until the block ends. Put it around every import that happens after set-up.
+
+    A child would wait for ever for an import that another thread had begun.
+    """
+    thread = threading.get_ident()
+    importing = _importing  # A fork inside the block replaces the global list.
     with nullcontext() if thread in importing else _forking:
         importing.append(thread)
     try:
@@ -43,7 +52,7 @@ def postponed() -> Iterator[None]:
 
 
 class cached_property(Generic[T]):
-    """Before Python 3.12, the standard one has a lock, which a child could inherit held."""
+    """A cached property with no lock. Before Python 3.12, a child could inherit the standard one locked."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute
@@ -56,20 +65,22 @@ class cached_property(Generic[T]):
 
 
 def _wait_for_imports() -> None:
-    _forking.acquire()  # no new one begins
+    _forking.acquire()  # This keeps new imports from beginning.
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while set(_importing) - {threading.get_ident()} and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
 def _let_imports_go_on() -> None:
-    with suppress(RuntimeError):  # an interrupt came before it was taken
+    with suppress(RuntimeError):  # An interrupt came before the lock was taken.
         _forking.release()
 
 
 def _reset_all() -> None:
     global depth, _forking, _importing
-    depth, _forking, _importing = depth + 1, threading.RLock(), []
+    depth += 1
+    _forking = threading.RLock()
+    _importing = []
     for owner in list(_owners):
         owner.after_fork()
 
@@ -78,5 +89,5 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_wait_for_imports, after_in_parent=_let_imports_go_on, after_in_child=_reset_all
     )
-    for _name in ("ascii", "latin-1", "utf-8-sig"):  # the first use of each is an import too
+    for _name in ("ascii", "latin-1", "utf-8-sig"):  # The first use of a codec is an import too.
         codecs.lookup(_name)

@@ -1,4 +1,4 @@
-"""Recording the whole process with one call."""
+"""`instrument()`, which connects one recorder to every adapter and exporter in the process."""
 
 import os
 import threading
@@ -8,8 +8,7 @@ from contextlib import suppress
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from arcaeon_instrument.adapters.langchain.handler import LedgerCallbackHandler
-from arcaeon_instrument.adapters.langchain.hook import everywhere
+from arcaeon_instrument.adapters.langchain.handler import record_every_invocation
 from arcaeon_instrument.adapters.otel.processor import LedgerSpanProcessor
 from arcaeon_instrument.adapters.otel.provider import global_processor
 from arcaeon_instrument.errors import LedgerWriteError
@@ -17,10 +16,8 @@ from arcaeon_instrument.exporters.standard import start_exporters
 from arcaeon_instrument.exporters.verification import Break
 from arcaeon_instrument.masking import Rule
 from arcaeon_instrument.proof.witnesses.choosing import Named
-from arcaeon_instrument.recording.default import default_namespace, install_default
-from arcaeon_instrument.recording.options import Durability, OnFailure
-from arcaeon_instrument.recording.prices import PriceTable
-from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.recording.options import Durability, OnFailure, PriceTable, default_namespace
+from arcaeon_instrument.recording.recorder import Recorder, install_default
 
 _switching = threading.RLock()
 _exporters: list[SpanExporter] = []
@@ -76,11 +73,12 @@ def uninstrument() -> None:
 def _switch_to(recorder: Recorder | None, exporters: list[SpanExporter], provider: object = None) -> None:
     with _switching:
         previous = install_default(recorder)
-        stopping, _exporters[:] = _exporters[:], exporters
-        everywhere.handler = LedgerCallbackHandler(recorder) if recorder else None
+        stopping = _exporters[:]
+        _exporters[:] = exporters
+        record_every_invocation(recorder)
         global_processor.use(LedgerSpanProcessor(recorder) if recorder else None, provider)
     for exporter in stopping:
         exporter.shutdown()
     if previous:
-        with suppress(LedgerWriteError):  # it has said so, and keeps trying
+        with suppress(LedgerWriteError):  # The recorder has logged the failure, and keeps trying.
             previous.close()

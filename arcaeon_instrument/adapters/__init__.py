@@ -1,1 +1,3 @@
-"""Observers: each turns its host's events into calls, and knows nothing of files or hashes."""
+"""Adapters: each translates its host's events into `recorder.call`, and knows nothing of files or hashes."""
+
+from arcaeon_instrument.adapters import frameworks as frameworks  # Importing it declares the frameworks.

@@ -1,4 +1,4 @@
-"""`reconcile`."""
+"""The `reconcile` command, which compares two records of the same calls."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.adapters.mcp.reconciling import Call, Comparison, calls_in_rows, compare
+from arcaeon_instrument.adapters.mcp.reconcile import Call, Comparison, calls_in_rows, compare
 from arcaeon_instrument.audit.filters import Filter, window
 from arcaeon_instrument.audit.search import searching
 from arcaeon_instrument.cli import wording
@@ -48,13 +48,13 @@ def reconcile(
     """Compare two accounts of the same calls. A and B are each a namespace, a store or a ledger file."""
     if is_url(one) or is_url(other):
         raise click.UsageError("give a database as --store, and its namespaces as A and B")
-    wanted, breaks = Filter(**window(None, since, until, None)), list[str]()
-
-    read: set[tuple[str, str]] = set()
-    first, second = (_calls_of(side, store, wanted, breaks, read) for side in (one, other))
-    found = compare(first, second, tools)
+    reader = _Reader(store, Filter(**window(None, since, until, None)))
+    found = compare(reader.calls_of(one), reader.calls_of(other), tools)
+    breaks = reader.breaks
     differs = bool(breaks or found.differing or any(found.only_in))
-    ok = False if differs else None if found.in_part or not found.matched else True
+    ok: bool | None = not differs
+    if ok and (found.in_part or not found.matched):
+        ok = None
     if as_json:
         differing = [{"a": a, "b": b, "differences": what} for a, b, what in found.differing]
         sides = {"only_in_a": found.only_in[0], "only_in_b": found.only_in[1], "differing": differing}
@@ -73,57 +73,57 @@ def reconcile(
     return exit_code(ok)
 
 
-def _calls_of(
-    side: str, location: str | None, wanted: Filter, breaks: list[str], read: set[tuple[str, str]]
-) -> Iterator[Call]:
-    path = Path(side)
-    store, namespace = open_store(location), side
-    is_a_namespace = any(name.namespace == side for name in store.ledgers())
-    if not is_a_namespace and path.is_dir():
-        yield from _in_store(open_store(path), None, wanted, breaks, read)
-        return
-    if not is_a_namespace and path.is_file():
-        with snapshot_of(path) as snapshot:
-            around = (
-                store_around(path.resolve())
-                if (first_row(snapshot) or {}).get("op") == "ledger.open"
-                else None
-            )
-            if not around:
-                _read_once({(str(path.resolve()), "")}, read)
-                walk = ChainWalk(snapshot.chunks)
-                yield from (
-                    call
-                    for call in calls_in_rows(walk)
-                    if wanted.covers(call["started"] or wanted.since or "")
-                )
-                if walk.first_break:
-                    breaks.append(f"{side}: {walk.first_break}")
-                return
-        store, namespace = around[0], around[1].namespace
-    elif not is_a_namespace:
+class _Reader:
+    """Reads the two sides, and collects the breaks in their ledgers."""
+
+    def __init__(self, location: str | None, wanted: Filter) -> None:
+        self.breaks: list[str] = []
+        self._location = location
+        self._wanted = wanted
+        self._read: set[tuple[str, str]] = set()
+
+    def calls_of(self, side: str) -> Iterator[Call]:
+        """Return the calls of a namespace, a store or a ledger file. A namespace is tried first."""
+        store = open_store(self._location)
+        path = Path(side)
+        if any(name.namespace == side for name in store.ledgers()):
+            return self._calls_in_store(store, side)
+        if path.is_dir():
+            return self._calls_in_store(open_store(path), None)
+        if path.is_file():
+            return self._calls_in_file(side)
         warn(f"{side} is no namespace and no file, so it counts as having recorded nothing.")
-        return
-    yield from _in_store(store, namespace, wanted, breaks, read)
+        return iter(())
 
+    def _calls_in_file(self, side: str) -> Iterator[Call]:
+        path = Path(side).resolve()
+        with snapshot_of(path) as snapshot:
+            is_ours = (first_row(snapshot) or {}).get("op") == "ledger.open"
+            around = store_around(path) if is_ours else None
+            if not around:
+                self._read_once({(str(path), "")})
+                walk = ChainWalk(snapshot.chunks)
+                for call in calls_in_rows(walk):
+                    if self._wanted.covers(call["started"] or self._wanted.since or ""):
+                        yield call
+                if walk.first_break:
+                    self.breaks.append(f"{side}: {walk.first_break}")
+                return
+        store, name = around
+        yield from self._calls_in_store(store, name.namespace)
 
-def _in_store(
-    store: Store, namespace: str | None, wanted: Filter, breaks: list[str], read: set[tuple[str, str]]
-) -> Iterator[Call]:
-    with searching(store, namespace) as search:
-        _read_once({(store.location, name.namespace) for name in search.names}, read)
-        yield from (
-            dict(call)
-            for call in search.calls(replace(wanted, namespace=namespace))
-            if call["reason"] != "proposed"
-        )
-        breaks += search.breaks
+    def _calls_in_store(self, store: Store, namespace: str | None) -> Iterator[Call]:
+        with searching(store, namespace) as search:
+            self._read_once({(store.location, name.namespace) for name in search.names})
+            for call in search.calls(replace(self._wanted, namespace=namespace)):
+                if call["reason"] != "proposed":
+                    yield dict(call)
+            self.breaks += search.breaks
 
-
-def _read_once(ledgers: set[tuple[str, str]], read: set[tuple[str, str]]) -> None:
-    if ledgers & read:
-        raise click.UsageError("A and B have a ledger in common, which would only match itself")
-    read |= ledgers
+    def _read_once(self, ledgers: set[tuple[str, str]]) -> None:
+        if ledgers & self._read:
+            raise click.UsageError("A and B have a ledger in common, which would only match itself")
+        self._read |= ledgers
 
 
 def _print(found: Comparison, one: str, other: str) -> None:

@@ -28,7 +28,7 @@ class ScriptedModel(BaseChatModel):
 
 
 def asks(*calls: tuple[str, dict[str, Any]]) -> AIMessage:
-    """A reply that asks for these calls, all at once."""
+    """Return a reply that asks for all these calls at once."""
     requests = [
         {"name": name, "args": arguments, "id": f"call_{uuid4().hex[:8]}"} for name, arguments in calls
     ]

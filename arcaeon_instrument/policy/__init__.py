@@ -1,1 +1,1 @@
-"""Policies: which principals may call which tools, and with what."""
+"""Call policies, which say which principals may call which tools, and with which arguments."""

@@ -1,4 +1,9 @@
-"""A rule's JSON Schema for a call's arguments."""
+"""The limits that an `allow` rule sets on a call's arguments.
+
+Limits are written as JSON Schema, which is too forgiving for a policy. So a misspelt keyword is refused here,
+and each limit also requires the type that it applies to. This module is separate from `rules` because its
+validator is slow to import.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,8 +21,10 @@ _IMPLIED_TYPES = {
     "object": {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"}
     | {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "unevaluatedProperties"},
 }
+# The value of these keywords is one schema.
 _HOLD_ONE = {"items", "contains", "additionalProperties", "propertyNames", "then", "else"}
 _HOLD_ONE |= {"unevaluatedItems", "unevaluatedProperties"}
+# The value of these is a list or a mapping of schemas.
 _HOLD_MANY = {"properties", "patternProperties", "dependentSchemas", "$defs"}
 _HOLD_MANY |= {"prefixItems", "allOf", "anyOf", "oneOf"}
 _CONDITIONS = {"not", "if"}
@@ -26,6 +33,8 @@ _KEYWORDS = _OTHERS.union(_HOLD_ONE, _HOLD_MANY, _CONDITIONS, *_IMPLIED_TYPES.va
 
 
 class Limits:
+    """A compiled schema. `place` names the rule in error messages."""
+
     def __init__(self, schema: dict[str, Any], place: str) -> None:
         self._schema = _strict(schema, place, implies_type=True)
         try:
@@ -34,7 +43,7 @@ class Limits:
                 validate_formats=True,
                 ignore_unknown_formats=False,
                 retriever=_fetch_nothing,
-                pattern_options=jsonschema_rs.RegexOptions(),  # linear time, whatever a model writes
+                pattern_options=jsonschema_rs.RegexOptions(),  # This engine matches any text in linear time.
             )
         except jsonschema_rs.ValidationError as error:
             raise InvalidInputError(f"{_joined(place, error.instance_path)}: {error.message}") from None
@@ -43,7 +52,7 @@ class Limits:
         self.are_met_by: Callable[[Any], bool] = self._validator.is_valid
 
     def breaches(self, arguments: Any) -> Iterator[tuple[str, Any]]:
-        """Each in words that quote no argument, with the value that is at fault."""
+        """Yield a description of each broken limit, which quotes no argument, and the value at fault."""
         for error in self._validator.iter_errors(arguments):
             limit = _found_at(self._schema, error.schema_path)
             shown = f" {limit!r:.80}" if limit is not None and type(limit) is not dict else ""
@@ -55,7 +64,7 @@ class Limits:
 
 
 def _strict(schema: Any, place: str, *, implies_type: bool) -> Any:
-    """Refuses a misspelt keyword, which JSON Schema would ignore, and adds the type that limits imply."""
+    """Return `schema` with the types that its limits imply. Refuse a keyword that it would ignore."""
     if type(schema) is not dict:
         return schema
     if unknown := schema.keys() - _KEYWORDS:
@@ -66,7 +75,7 @@ def _strict(schema: Any, place: str, *, implies_type: bool) -> Any:
     for key, inner in schema.items():
         at = f"{place}.{key}"
         if key in _HOLD_ONE or key in _CONDITIONS:
-            # Inside a condition, an added type could let more through, so it is required beside that.
+            # A type inside `not` or `if` could let more calls through. It goes into `allOf` below instead.
             strict[key] = _strict(inner, at, implies_type=implies_type and key in _HOLD_ONE)
         elif key in _HOLD_MANY and type(inner) is dict:
             strict[key] = {
@@ -75,7 +84,8 @@ def _strict(schema: Any, place: str, *, implies_type: bool) -> Any:
         elif key in _HOLD_MANY and type(inner) is list:
             strict[key] = [_strict(each, at, implies_type=implies_type) for each in inner]
     if conditions := [_types_in(schema[key]) for key in _CONDITIONS if key in schema]:
-        strict["allOf"] = [*(others if type(others := strict.get("allOf")) is list else ()), *conditions]
+        others = strict.get("allOf")
+        strict["allOf"] = [*others, *conditions] if type(others) is list else conditions
     return {**_implied_type(schema), **strict} if implies_type else strict
 
 
@@ -85,15 +95,17 @@ def _implied_type(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _types_in(condition: Any) -> dict[str, Any]:
-    """What has to hold for a condition's limits to mean anything."""
+    """Return a schema that requires the types to which the limits in `condition` apply."""
     if type(condition) is not dict:
         return {}
-    named = found if type(found := condition.get("properties")) is dict else {}
+    named = condition.get("properties")
+    if type(named) is not dict:
+        named = {}
     return {**_implied_type(condition), "properties": {name: _types_in(each) for name, each in named.items()}}
 
 
 def _found_at(schema: Any, path: list[str | int]) -> Any:
-    """None where the path leaves the schema as it is written, as it does through a `$ref`."""
+    """Return the part of `schema` at `path`, or None if the path goes through a `$ref`."""
     for step in path:
         if type(schema) is list:
             schema = schema[int(step)]

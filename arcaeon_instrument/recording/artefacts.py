@@ -1,14 +1,19 @@
-"""Binding a source by its digest, and checking it again later."""
+"""Artefacts: a file, a URL or a value that is bound to the record by its digest.
 
+`bind_artefact` makes one, and `verify_artefact` checks one later.
+"""
+
+import codecs
 import os
 import re
+import time
 from collections.abc import Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, Literal
 
 from arcaeon_instrument import forks
-from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
+from arcaeon_instrument.errors import FetchError, InvalidInputError, InvalidTypeError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row, c14n
 from arcaeon_instrument.ledger.digests import JSON_C14N, RAW_BYTES, artefact, check_artefact
@@ -16,6 +21,8 @@ from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.masking import BUILT_IN, Masker
 
 FETCH_CAP = 25 << 20
+TIMEOUT_SECONDS = 30.0  # This applies to each step of a request.
+DEADLINE_SECONDS = 300.0  # This applies to the whole download.
 
 _URL = re.compile(r"https?://\S+", re.IGNORECASE)
 
@@ -23,7 +30,7 @@ _URL = re.compile(r"https?://\S+", re.IGNORECASE)
 def bind_artefact(
     source: Any, *, canon: Literal["auto", "raw-bytes", "json-c14n"] = "auto", fetch_cap: int = FETCH_CAP
 ) -> Row:
-    """Digest a URL's body, a file, bytes, text or a JSON value. A URL or a path in text is read."""
+    """Return the artefact of bytes, text or a JSON value. Text that is a URL or a file's path is read."""
     if canon not in ("auto", "raw-bytes", "json-c14n"):
         raise InvalidInputError(f"canon is {canon!r}; use auto, raw-bytes or json-c14n")
     if isinstance(source, bytes | bytearray | memoryview):
@@ -51,10 +58,12 @@ def verify_artefact(artefact: Any, *, refetch: bool = False, fetch_cap: int = FE
     `live_mismatch` says that the source has changed since, not that the record is false.
     """
     recipe, reason, note = check_artefact(artefact)
-    verdict, live = reason or "digest_consistent", "skipped"
+    verdict = reason or "digest_consistent"
+    live = "skipped"
     if refetch and not reason:
         live, note = _refetch(artefact, recipe, fetch_cap)
-        verdict = verdict if live == "skipped" else f"live_{live}"
+        if live != "skipped":
+            verdict = f"live_{live}"
     notes = [note] if note else []
     return {
         "verdict": verdict,
@@ -67,6 +76,7 @@ def verify_artefact(artefact: Any, *, refetch: bool = False, fetch_cap: int = FE
 
 
 def _refetch(bound: Mapping[str, Any], recipe: str | None, cap: int) -> tuple[str, str]:
+    """Read the source again. Return `match`, `mismatch`, `unavailable` or `skipped`, and an explanation."""
     try:
         match bound:
             case {"source_meta": {"kind": "url"}, "subject": {"name": str(url)}} if recipe == RAW_BYTES:
@@ -104,11 +114,42 @@ def _of_file(path: Path) -> Row:
 
 
 def _of_url(url: str, cap: int) -> Row:
-    with forks.postponed():
-        from arcaeon_instrument.recording.fetch import digest_of_url  # httpx is slow to import
-
     mask = Masker(BUILT_IN).text
     shown = mask(storable(url))
-    digest, meta = digest_of_url(url, shown, cap)
+    digest, meta = _download(url, shown, cap)
     meta = {"kind": "url", **meta, "final_url": mask(meta["final_url"])}
     return artefact(RAW_BYTES, digest, shown, clock.now_to_the_second(), meta)
+
+
+def _download(url: str, shown: str, cap: int) -> tuple[str, Row]:
+    """Return the SHA-256 of the URL's body, and what the server said about it. Errors quote `shown`."""
+    with forks.postponed():
+        import httpx  # This import is slow, and few programs need it.
+
+        codecs.lookup("idna")  # The request would import this codec otherwise.
+    digest = sha256()
+    length = 0
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    # Nothing is decompressed, so the cap also bounds the memory.
+    headers = {"Accept-Encoding": "identity"}
+    try:
+        with forks.postponed():  # The first client imports its transport.
+            client = httpx.Client(follow_redirects=True, timeout=TIMEOUT_SECONDS)
+        with client, client.stream("GET", url, headers=headers) as response:
+            if not response.is_success:
+                raise FetchError(f"{shown} answered {response.status_code} {response.reason_phrase}")
+            for chunk in response.iter_raw():
+                length += len(chunk)
+                if length > cap:
+                    raise InvalidInputError(f"{shown} is longer than fetch_cap ({cap} bytes)")
+                if time.monotonic() > deadline:
+                    raise FetchError(f"{shown} took more than {DEADLINE_SECONDS:g} s")
+                digest.update(chunk)
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise FetchError(f"{shown} could not be read whole: {type(error).__name__}: {error}") from None
+    return digest.hexdigest(), {
+        "http_status": response.status_code,
+        "content_type": response.headers.get("content-type"),
+        "content_length": length,
+        "final_url": str(response.url),
+    }

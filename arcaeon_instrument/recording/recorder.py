@@ -1,43 +1,49 @@
-"""The one place where a call becomes rows."""
+"""`Recorder`, the public way to record calls, decisions and runs, and the process's default recorder."""
 
-import logging
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, LedgerWriteError
-from arcaeon_instrument.ledger import clock
+from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
 from arcaeon_instrument.ledger.entries import Entry, Subject
 from arcaeon_instrument.ledger.names import checked_namespace
-from arcaeon_instrument.masking import Masker, Rule, Rules, envelope_data
-from arcaeon_instrument.policy.policy import Verdict
-from arcaeon_instrument.recording.call import Call, refusal
-from arcaeon_instrument.recording.channel import Channel
-from arcaeon_instrument.recording.events import Outcome, Request, outcome_of
-from arcaeon_instrument.recording.execution import Execution, Record
-from arcaeon_instrument.recording.gate import gate_for
+from arcaeon_instrument.masking import Rule, Rules
+from arcaeon_instrument.policy.rules import CallPolicy
+from arcaeon_instrument.recording.call import Call, RunHandle
+from arcaeon_instrument.recording.core import RecorderCore
+from arcaeon_instrument.recording.events import (
+    ABSENT,
+    VIA_SPANS,
+    Request,
+    checked_code,
+    schema_from,
+    without_injected,
+)
+from arcaeon_instrument.recording.execution import enclosing
+from arcaeon_instrument.recording.notes import PausedCall, load_pauses
 from arcaeon_instrument.recording.options import (
     Durability,
     OnFailure,
+    PriceTable,
     checked_label,
+    default_namespace,
     from_environment,
+    read_prices,
     resolve_options,
 )
-from arcaeon_instrument.recording.prices import PriceTable, read_prices
-from arcaeon_instrument.recording.rows import MaskedRows, Rows, may_keep, row_label
 from arcaeon_instrument.recording.runs import OwnRun, Run, current_run, innermost_run
-from arcaeon_instrument.recording.scope import EMPTY, Scope, current_scope
+from arcaeon_instrument.recording.scope import METADATA_KEYS, current_scope, scope_in
 from arcaeon_instrument.store.opening import open_store
 
-logger = logging.getLogger("arcaeon_instrument")
+_VERDICTS = ("approved", "rejected", "edited", "answered")
 
 
 class Recorder:
-    """Appends tool calls to the ledger `namespace`. Threads, tasks and forks may share one.
+    """Appends tool calls to the ledger `namespace`. Threads, tasks and forked processes may share one.
 
-    An option that is left out comes from its environment variable, such as `ARCAEON_STORE`.
+    An option that is left out comes from its environment variable, such as `ARCAEON_STORE`. The attributes
+    `store`, `prices` and `internal` are for this package's own use, and may change in any release.
     """
 
     def __init__(
@@ -56,47 +62,169 @@ class Recorder:
         policy: str | os.PathLike[str] | None = None,
     ) -> None:
         self.namespace = checked_namespace(namespace)
-        self._gate = gate_for(from_environment("policy") if policy is None else policy)
-        if self._gate:
-            capability_version = self._gate.policy.version
-        self._options = resolve_options(
-            principal, capability_version, time_source, durability, on_failure, content
-        )
+        policy_path = from_environment("policy") if policy is None else policy
+        call_policy = None if policy_path is None else CallPolicy.read(policy_path)
+        if call_policy:
+            capability_version = call_policy.version
+        options = resolve_options(principal, capability_version, time_source, durability, on_failure, content)
         if redact is None:
             redact = [name.strip() for name in (from_environment("redact") or "").split(",") if name.strip()]
-        self._rules = Rules(redact)
+        rules = Rules(redact)
         self.prices = read_prices(from_environment("prices") if prices is None else prices)
         self.store = open_store(store)
         self.store.check_keys()
-        self._channels: dict[str, Channel] = {}
-        self.before_flush: list[Callable[[], None]] = []  # for observers that hold calls back
-        if not self._channel(namespace).signs:
-            logger.warning("ARCAEON_SIGNING_KEY is not set, so another host has to sign these rows")
+        self.internal = RecorderCore(self.namespace, self.store, options, rules, call_policy)
+
+    def call(
+        self,
+        tool: str,
+        arguments: Any = ABSENT,
+        *,
+        via: str,
+        function: Any = None,
+        schema: Any = None,
+        tool_call_id: object = None,
+        injected: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        model: object = None,
+        conversation: object = None,
+        notes: Mapping[str, Any] | None = None,
+        tool_exists: bool = True,
+        remote: bool = False,
+        run: RunHandle | Run | None = None,
+        parent: Call | None = None,
+        same_as: Call | None = None,
+        pause_key: str | None = None,
+        resumes: PausedCall | None = None,
+    ) -> Call:
+        """Describe one execution of a tool. The `Call` that is returned says how to start it and end it.
+
+        Args:
+            tool: The name that the model used.
+            arguments: What the model sent, usually a dictionary. Leave it out if it is not known.
+            via: A short lower-case label for the adapter, such as "toolkit". It is stored in the row.
+            function: The Python function that will run, or a list of candidates. With it, `@record_tool` on
+                that function is the same call, even if it sees another name or converted arguments.
+            schema: The JSON Schema of the arguments, or a Pydantic model class. Its hash is stored, and an
+                argument whose format is `password` is masked.
+            tool_call_id: The id that the model gave to its request. It need not be unique.
+            injected: The values that the host passes to the tool by itself, by name. They are left out of
+                the arguments, and masked if the result or the error quotes them.
+            metadata: The host's metadata. The keys `arcaeon_subject`, `arcaeon_namespace`,
+                `arcaeon_principal` and `arcaeon_approver` win over `context()`. No other key is read.
+            model: The name of the model that asked for the call.
+            conversation: The id of the chat, thread or session.
+            notes: More values for the call's private content.
+            tool_exists: Pass False if the model made the name up. It is then stored as erasable content.
+            remote: Pass True if the tool runs in another process, so that no observer here can see it too.
+            run: The run from `start_run` or `run`, if the call is not inside its `with` block.
+            parent: The call that this one is part of, if it is not made inside that call's context.
+            same_as: Another recorder's `Call` for this execution, if one adapter serves several recorders.
+            pause_key: A name for this call that is unique in the store, and that the host will know again
+                after a pause. If the call pauses, `find_pause` finds it by this name in any process.
+            resumes: The paused call that this one continues.
+        """
+        _checked_via(via)
+        hidden = injected
+        if type(arguments) is dict:
+            arguments, hidden = without_injected(arguments, injected)
+        request = Request(tool, via, arguments, function=function, tool_exists=tool_exists)
+        if not isinstance(tool, str):
+            request.tool = str(tool)
+            request.tool_exists = False
+        request.tool_call_id = tool_call_id
+        request.model = model
+        request.conversation = conversation
+        if schema is not None:
+            request.schema_hash, _, request.secret_names, request.accepted_names = schema_from(schema)
+        if hidden:
+            request.injected = dict(hidden)
+        if metadata:
+            request.scope = scope_in(metadata, METADATA_KEYS)
+        if notes:
+            request.notes = dict(notes)
+        if run:
+            request.run = run.run if isinstance(run, RunHandle) else run
+        return Call(self.internal, request, parent, same_as, resumes, pause_key, remote)
+
+    def find_pause(self, pause_key: str) -> PausedCall | None:
+        """Return the newest call that paused with this `pause_key`, in any process that uses the store."""
+        pauses = load_pauses(self.internal, pause_key, PausedCall)
+        return pauses[0] if pauses else None
+
+    def decide(
+        self,
+        paused: PausedCall | None,
+        verdict: str,
+        *,
+        response: Any = ABSENT,
+        arguments: Any = ABSENT,
+        tool: Any = ABSENT,
+        approver: str | None = None,
+    ) -> None:
+        """Record what a person answered to a paused call. This never fails because of the store.
+
+        Args:
+            paused: The call. If it is None, as when `find_pause` found nothing, nothing is recorded.
+            verdict: One of `approved`, `rejected`, `edited`, and `answered` for any other reply.
+            response: The answer as the host received it.
+            arguments: The new arguments, after an edit.
+            tool: The new tool, after an edit that changed it.
+            approver: Who decided. The default is the approver of the current `context()`.
+        """
+        if verdict not in _VERDICTS:
+            raise InvalidInputError(f"verdict is {verdict!r}; use one of: {', '.join(_VERDICTS)}")
+        if paused is None:
+            return
+        given = {"response": response, "arguments": arguments, "tool": tool}
+        values = {name: value for name, value in given.items() if value is not ABSENT}
+        if approver := approver or current_scope().approver:
+            values["approver"] = approver
+        subject = None
+        if paused.subject_id:
+            subject = Subject(paused.subject_id, keep_id=False)
+        elif paused.subject:
+            subject = Subject(paused.subject, keep_id=False, is_pseudonym=True)
+        row = {"op": "decision", "call": paused.call, "verdict": verdict}
+        entry = Entry(row, self.internal.encode(values), subject, os.urandom(16).hex())
+        self.internal.writer_for(paused.namespace).write_or_hold([entry])
 
     @contextmanager
     def run(self, agent: str) -> Iterator[OwnRun]:
         """Make the calls and model usage inside the block one run, whose record can be proved."""
-        run = self.open_run(checked_label("agent", agent), "python", current_scope().namespace)
+        run = self.internal.open_run(checked_label("agent", agent), "python", current_scope().namespace)
         token = current_run.set(run)
         try:
             yield run
         except BaseException as error:
-            if isinstance(error, SystemExit) and not error.code:
-                run.end("ok")
-            run.end(outcome_of(error).status, error_type=type(error).__name__)
+            run.end_after(error)
             raise
         finally:
             run.end("ok")
-            with suppress(ValueError):  # a generator may be closed from another context than its own
+            with suppress(ValueError):  # A generator may be closed from another context than its own.
                 current_run.reset(token)
 
+    def start_run(self, agent: str, *, via: str, metadata: Mapping[str, Any] | None = None) -> RunHandle:
+        """Record that a framework is invoking `agent`. This is `run` for adapters.
+
+        The invocation gets a run of its own, unless it happens inside a run, as a sub-agent's does. It then
+        joins that run. `via` and `metadata` are as for `call`.
+        """
+        _checked_via(via)
+        execution = enclosing()
+        if outer := innermost_run(execution.run if execution else None):
+            return RunHandle(self.internal, self.prices, outer, None)
+        namespace = scope_in(metadata, METADATA_KEYS).over(current_scope()).namespace
+        run = self.internal.open_run(str(agent), via, namespace)
+        return RunHandle(self.internal, self.prices, run, run)
+
     def flush(self) -> None:
-        """Return once every row so far is on disk and signed. Raises `LedgerWriteError` if not on disk."""
-        self._on_every_channel(Channel.flush_and_sign)
+        """Return once every row so far is on disk and signed. Raise `LedgerWriteError` if one is not."""
+        self.internal.flush()
 
     def close(self) -> None:
         """Flush, and release the files. A later call opens them again, so it is not lost."""
-        self._on_every_channel(Channel.close)
+        self.internal.flush(close=True)
 
     def __enter__(self) -> Self:
         return self
@@ -108,178 +236,44 @@ class Recorder:
         return f"Recorder({self.namespace!r}, store={self.store.location!r})"
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # frameworks copy their tools and configuration
+        return self  # Frameworks copy their tools and their configuration.
 
-    # For observers and exporters.
+    def __getattr__(self, name: str) -> Any:  # FORWARDING: `recorder.X` is now `recorder.internal.X`.
+        new = {"channels": "writers", "channel_for": "writer_for"}.get(name, name)  # FORWARDING
+        return getattr(object.__getattribute__(self, "internal"), new)  # FORWARDING
 
-    @property
-    def channels(self) -> list[Channel]:
-        return list(self._channels.values())
 
-    @property
-    def fails_closed(self) -> bool:
-        return self._options.fails_closed
-
-    def open_run(self, agent: str, source: str, namespace: str | None, began_ns: int = 0) -> OwnRun:
-        channel = self.channel_for(namespace)
-        return OwnRun(
-            channel, row_label(agent), source, self.encode, innermost_run(), began_ns or time.time_ns()
-        )
-
-    def channel_for(self, namespace: str | None) -> Channel:
-        """This recorder's own, if that cannot be a namespace."""
-        try:
-            return self._channel(namespace or self.namespace)
-        except InvalidInputError:
-            return self._channel(self.namespace)
-
-    def encode(self, values: dict[str, Any]) -> bytes:
-        """An envelope's data: masked, and within the size limit."""
-        return envelope_data(values, Masker(self._rules), content=self._options.content)
-
-    def rows_of_masked(self, call: str, run: Run | None) -> Rows:
-        """For a call whose values have been through `encode` already."""
-        return MaskedRows(call, self._options, self._rules, run, self.store.location)
-
-    def may_keep(self, subject: str) -> bool:
-        return may_keep(subject, self._options, self._rules)
-
-    def note_blind_spot(self, reason: str) -> None:
-        """From now on, an unknown number of calls goes unrecorded."""
-        gap = {"op": "gap", "calls": None, "since": clock.now(), "until": None, "reason": reason}
-        self._channel(self.namespace).write_or_hold([Entry(gap)])
-
-    @property
-    def is_behind(self) -> bool:
-        """Whether rows are waiting for a store that refused them."""
-        return any(channel.is_behind for channel in self.channels)
-
-    def before(self, execution: Execution, request: Request) -> Record | None:
-        """The call to admit before the tool runs. None if another observer has admitted it already.
-
-        Raises `DeniedError`, once that is recorded, if the policy stops the tool.
-        """
-        scope = self._scope(execution, request)
-        verdict = self.judge(request, scope)
-        try:
-            record, is_new = self._record(execution, request, scope, can_refuse=self._options.fails_closed)
-        except Exception as error:
-            if self._options.fails_closed:
-                execution.end(Outcome("not_run", reason="not_recorded"))
-                raise refusal(request.tool, error) from error
-            self._channel(self.namespace).note_gap("write_failed", error)
-            record, is_new = None, True
-        if self._gate and verdict:
-            self._gate.enforce(verdict, execution, request.tool, record, is_new=is_new)
-        return record if is_new or execution.via == "otel" else None
-
-    def observe(
-        self,
-        execution: Execution,
-        request: Request,
-        outcome: Outcome | None = None,
-        *,
-        is_a_tool: bool = True,
-    ) -> None:
-        """Record a call that cannot be stopped: its start or, with `outcome`, all of it. Never raises."""
-        try:
-            scope = self._scope(execution, request)
-            if is_a_tool:
-                self.judge(request, scope)
-            record, is_new = self._record(execution, request, scope, can_refuse=False)
-            if is_new and isinstance(record, Call):
-                record.note(outcome)
-        except Exception as error:
-            self._channel(self.namespace).note_gap("write_failed", error)
-
-    def decide(
-        self, call: str, verdict: str, values: dict[str, Any], scope: Scope, pseudonym: str | None
-    ) -> None:
-        """Record what a person answered to a paused call. Never raises."""
-        data = self.encode({**values, "approver": scope.approver} if scope.approver else values)
-        subject = Subject(pseudonym, keep_id=False, is_pseudonym=True) if pseudonym else None
-        entry = Entry(
-            {"op": "decision", "call": call, "verdict": verdict}, data, subject, os.urandom(16).hex()
-        )
-        self.channel_for(scope.namespace).write_or_hold([entry])
-
-    def carry_on(self, execution: Execution, request: Request) -> None:
-        """Take up a call whose start another process wrote, so that it can be ended."""
-        record, _ = self._record(execution, request, self._scope(execution, request), can_refuse=False)
-        if isinstance(record, Call):
-            record.carry_on()
-
-    def judge(self, request: Request, scope: Scope, *, is_masked: bool = False) -> Verdict | None:
-        """Also puts the verdict in the request, for its row."""
-        request.policy = None
-        if self._gate is None:
-            return None
-        channel = self.channel_for(scope.namespace)
-        self._gate.announce(channel)
-        principal = self._options.principal_in(scope.principal, channel.namespace)
-        verdict = self._gate.judge(principal, request, is_masked=is_masked)
-        request.policy = self._gate.block(verdict)
-        return verdict
-
-    def _record(
-        self, execution: Execution, request: Request, scope: Scope, *, can_refuse: bool
-    ) -> tuple[Record, bool]:
-        try:
-            channel = self._channel(scope.namespace or self.namespace)
-        except InvalidInputError as error:
-            if can_refuse:
-                raise
-            logger.error("Recording a call of %s in %r instead: %s", request.tool, self.namespace, error)
-            channel = self._channel(self.namespace)
-        for record in execution.records:
-            if record.destination == channel.destination:
-                record.learn(request, scope)
-                return record, False
-        rows = Rows(execution.id, self._options, self._rules, execution.run, self.store.location)
-        call = Call(execution, request, scope, rows, channel, self._options.fails_closed)
-        execution.records.append(call)
-        return call, True
-
-    @staticmethod
-    def _scope(execution: Execution, request: Request) -> Scope:
-        if execution.records:
-            # The first observer chose the ledger. A later one may add to its scope, but not move it.
-            added = execution.scope.over(request.scope)
-            return added._replace(namespace=execution.scope.namespace)
-        declared, ambient = execution.sources = (request.scope, request.ambient or current_scope())
-        if parent := execution.parent:
-            # What was set inside the enclosing call overrides it. What was only inherited does not.
-            declared, ambient = declared.without(parent.sources[0]), ambient.without(parent.sources[1])
-        if declared is not EMPTY or ambient is not EMPTY:
-            execution.scope = declared.over(ambient).over(execution.scope)
-        return execution.scope
-
-    def _channel(self, namespace: str) -> Channel:
-        if channel := self._channels.get(namespace):
-            return channel
-        self.store.check_spelling(checked_namespace(namespace))
-        return self._channels.setdefault(
-            namespace, Channel(self.store, namespace, durable=self._options.durable)
-        )
-
-    def _on_every_channel(self, action: Callable[[Channel], None]) -> None:
-        failure = None
-        for release in self.before_flush:
-            try:
-                release()
-            except Exception as error:
-                failure = failure or (self.namespace, error)
-        for channel in self.channels:
-            try:
-                action(channel)
-            except Exception as error:
-                failure = failure or (channel.namespace, error)
-        if failure:
-            namespace, cause = failure
-            raise LedgerWriteError(f"rows of {namespace!r} are not on disk yet: {cause}") from cause
+def _checked_via(via: str) -> None:
+    if checked_code("via", via) == VIA_SPANS:
+        raise InvalidInputError(f"via={VIA_SPANS!r} is reserved for calls that are read from spans")
 
 
 def checked_recorder(recorder: object) -> Recorder:
     if not isinstance(recorder, Recorder):
         raise InvalidTypeError(f'expected a Recorder, such as Recorder("billing"), not {recorder!r:.80}')
     return recorder
+
+
+_installed: Recorder | None = None
+_from_environment: dict[tuple[str, str | None], Recorder] = {}  # The key is a namespace and a store.
+
+
+def install_default(recorder: Recorder | None) -> Recorder | None:
+    """Make `recorder` the default. Return the one that it replaces."""
+    global _installed
+    previous, _installed = _installed, recorder
+    _from_environment.clear()
+    return previous
+
+
+def installed_recorder() -> Recorder | None:
+    return _installed
+
+
+def default_recorder() -> Recorder:
+    """Return the recorder from `instrument()`, or else one that is set up from the environment."""
+    if _installed:
+        return _installed
+    namespace = default_namespace()
+    key = (namespace, from_environment("store"))
+    return _from_environment.get(key) or _from_environment.setdefault(key, Recorder(namespace))

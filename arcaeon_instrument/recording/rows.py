@@ -1,8 +1,15 @@
-"""The two rows of a call, and the envelopes that go with them."""
+"""The start row and the end row of a call, and the envelopes that hold their values.
+
+A row can never be erased, so it gets only ids, labels and statuses. Everything that a model, a tool or a
+person wrote is copied, masked and put in the envelope.
+"""
 
 import os
 import re
+from bisect import bisect_right
+from collections import defaultdict
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -12,21 +19,35 @@ from arcaeon_instrument.ledger.authority import authority_block
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import UNKNOWN_TOOL, Entry, Subject
 from arcaeon_instrument.ledger.texts import storable
-from arcaeon_instrument.masking import BUILT_IN, Copier, Masker, Rules, envelope_data, marker, texts_in
+from arcaeon_instrument.masking import (
+    BUILT_IN,
+    Copier,
+    Found,
+    Masker,
+    Rules,
+    envelope_data,
+    marker,
+    masked,
+    texts_in,
+)
 from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, Options
 from arcaeon_instrument.recording.runs import Run
 from arcaeon_instrument.recording.scope import Scope
 
-# Parts of an agent's injected state that the model has seen anyway, or that only name things.
+MOST_YIELDED_VALUES = 100_000
+
+# These parts of an agent's injected state were seen by the model anyway, or only name things.
 _NOT_PRIVATE = frozenset({"messages", "tools", "tool_call_id", "metadata", "callbacks", "execution_info"})
 _ID = re.compile(r"[\w.:/@|=+-]{1,200}", re.ASCII)
-# Pydantic quotes the whole input, injected arguments included, and cuts it where no rule can follow.
+# Pydantic's errors quote the whole input, injected arguments included. They cut the quote at any place,
+# so masking rules cannot recognise a secret in it.
 _QUOTED_INPUT = re.compile(r"input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
+_LONGEST_MEAN_TOKEN = 16
 
 
 class Rows:
-    """Makes the rows of one call."""
+    """Makes the rows of one call. A secret that is found in its start is also masked in its end."""
 
     def __init__(self, call: str, options: Options, rules: Rules, run: Run | None, store: str) -> None:
         self._run = run
@@ -39,10 +60,11 @@ class Rows:
         self._tool = UNKNOWN_TOOL
         self._injected: dict[str, Any] | None = None
         self._start_data = b""
-        self.late_policy: Row | None = None  # the verdict of an observer that came after a span
-        self._salts = os.urandom(32).hex()  # one system call for both envelopes
+        self.late_policy: Row | None = None  # A verdict that came after the start row was made.
+        self._salts = os.urandom(32).hex()  # One system call gives the salts of both envelopes.
 
     def start(self, request: Request, scope: Scope, namespace: str, parent: str | None, at_ns: int) -> Entry:
+        """Return the start row and its envelope."""
         options = self._options
         values: dict[str, Any] = {} if request.arguments is ABSENT else {"arguments": request.arguments}
         if request.tool_exists:
@@ -73,10 +95,13 @@ class Rows:
         if request.observed_after:
             row["observed"] = "after"
         if request.span_id:
-            row["trace_id"], row["span_id"] = f"{request.trace_id:032x}", f"{request.span_id:016x}"
+            row["trace_id"] = f"{request.trace_id:032x}"
+            row["span_id"] = f"{request.span_id:016x}"
         for name, value in (("tool_call_id", request.tool_call_id), ("model", request.model)):
-            if value is not None:
-                (row if is_plain_id(value) else values)[name] = value
+            if is_plain_id(value):
+                row[name] = value
+            elif value is not None:
+                values[name] = value
         if request.conversation is not None:
             values["conversation"] = request.conversation
         if scope.approver:
@@ -85,7 +110,7 @@ class Rows:
         self._masker.accepted = request.accepted_names
         self._injected = request.injected
         if scope.subject:
-            self.concerns(scope.subject)
+            self.set_subject(scope.subject)
         elif request.pseudonym:
             self._subject = Subject(request.pseudonym, keep_id=False, is_pseudonym=True)
         data = self._data(values)
@@ -93,7 +118,7 @@ class Rows:
         return Entry(row, data, self._subject, self._salts[:32], self._written)
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
-        """`values` holds whatever else came to light during the call."""
+        """Return the end row and its envelope. `values` holds what else became known during the call."""
         row: Row = {
             "op": "tool.end",
             "call": self._call,
@@ -124,40 +149,46 @@ class Rows:
         return Entry(row, data, self._subject, self._salts[32:], self._written)
 
     def hide(self, injected: dict[str, Any] | None) -> None:
+        """Mask these injected values in the end row, unless an earlier observer gave some."""
         self._injected = self._injected or injected
 
-    def concerns(self, subject: str | None) -> None:
+    def set_subject(self, subject: str | None) -> None:
+        """Set the call's subject, unless it has one."""
         if subject and not self._subject:
             self._subject = Subject(subject, may_keep(subject, self._options, self._rules))
 
     def copy(self, value: Any) -> Any:
-        """For a value that is written later, and may be changed before then."""
+        """Copy a value that is written later, because the tool may change it before then."""
         return Copier(self._masker.binary).copy(value)
 
     def _data(self, values: dict[str, Any]) -> bytes:
         return envelope_data(values, self._masker, content=self._options.content)
 
     def _mask_injected(self, injected: dict[str, Any], error: object) -> None:
-        """Injected text is masked wherever it comes back; text inside injected objects, in errors."""
+        """Mask injected text wherever it appears. Mask text inside injected objects if the error has it."""
         texts = [storable(value) for value in injected.values() if type(value) is str]
         if isinstance(error, str):
             inner = Copier(bytes, most_values=10_000, leave_out=_NOT_PRIVATE).copy(injected)
             texts += (text for text in texts_in(inner) if text in error)
-        self._masker.remember([text for text in texts if text.encode() not in self._start_data], "injected")
+        not_among_arguments = [text for text in texts if text.encode() not in self._start_data]
+        self._masker.remember(not_among_arguments, "injected")
 
 
 class MaskedRows(Rows):
+    """Makes the rows of a call whose values are masked already."""
+
     def _data(self, values: dict[str, Any]) -> bytes:
         return msgspec.json.encode(values)
 
 
 def may_keep(subject: str, options: Options, rules: Rules) -> bool:
+    """Return whether an envelope may hold the subject's id, and not just its pseudonym."""
     return options.content and _is_no_secret(subject, rules)
 
 
 @lru_cache(maxsize=1024)
 def row_label(text: str) -> str:
-    """A name for a row, where nothing can be erased later."""
+    """Return a name, masked and cut so that it can go into a row."""
     return Masker(BUILT_IN).text(storable(str(text)))[:MAX_LABEL_CHARACTERS]
 
 
@@ -167,8 +198,53 @@ def _is_no_secret(text: str, rules: Rules) -> bool:
 
 
 def is_plain_id(value: object) -> bool:
+    """Return whether `value` looks like an id and holds no secret, so that it can go into a row."""
     return type(value) is str and bool(_ID.fullmatch(value)) and Masker(BUILT_IN).is_clean(value)
 
 
 def _without_quoted_input(error: Any) -> Any:
     return _QUOTED_INPUT.sub(f"input_value={marker('input')}", error) if isinstance(error, str) else error
+
+
+class Yielded:
+    """Collects what a generator yields, in bounded memory, as the result of its call."""
+
+    def __init__(self) -> None:
+        self._copier = Copier(Masker(BUILT_IN).binary, most_values=MOST_YIELDED_VALUES)
+        self._items: list[Any] = []
+        self._left_out = 0
+
+    def add(self, item: Any) -> None:
+        """Copy `item` now, because a generator may yield the same buffer again with new content."""
+        if self._copier.is_full:
+            self._left_out += 1
+        else:
+            self._items.append(self._copier.copy(item))
+
+    def result(self) -> list[Any]:
+        """Return the items, with any secret masked that is split over several of them."""
+        items = self._items
+        # The copy of a bytes object is a dictionary with the keys "bytes" and "text".
+        texts = [item.get("text") if type(item) is dict and "bytes" in item else item for item in items]
+        if len(texts) > 1 and all(type(text) is str for text in texts):
+            for at, text in _mask_split_secrets([str(text).encode() for text in texts]).items():
+                items[at] = {**items[at], "text": text} if type(items[at]) is dict else text
+        return [*items, f"<{self._left_out} more not recorded>"] if self._left_out else items
+
+
+def _mask_split_secrets(pieces: list[bytes]) -> dict[int, str]:
+    """Find secrets in the joined pieces. Return the masked text of each piece that holds part of one."""
+    whole = b"".join(pieces)
+    starts = [0, *accumulate(map(len, pieces))]
+    # If the pieces are lines or records, the value after a name such as `password=` ends with its piece.
+    # If they are a model's tokens, it runs on into the next ones.
+    are_tokens = len(whole) < _LONGEST_MEAN_TOKEN * len(pieces)
+    masker = Masker(BUILT_IN)
+    parts = defaultdict(list)
+    for start, end, kind, _ in masker.finds(whole, named=are_tokens):
+        for at in range(bisect_right(starts, start) - 1, bisect_right(starts, end - 1)):
+            parts[at].append(Found(max(0, start - starts[at]), min(len(pieces[at]), end - starts[at]), kind))
+    return {
+        at: masked(pieces[at], [*found, *masker.finds(pieces[at])]).decode("utf-8", "replace")
+        for at, found in parts.items()
+    }

@@ -1,4 +1,8 @@
-"""Runs: the calls of one job, with a record that can be proved without them."""
+"""Runs: the calls and the model usage of one job.
+
+A run has a start row and an end row. The end row holds a summary of the calls, which can be proved without
+showing them. `innermost_run` tells a new call which run it belongs to.
+"""
 
 import os
 import re
@@ -18,7 +22,8 @@ from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.ledger.runs import Ending, RunSoFar
 from arcaeon_instrument.recording.artefacts import bind_artefact
-from arcaeon_instrument.recording.channel import Channel
+from arcaeon_instrument.recording.events import outcome_of
+from arcaeon_instrument.recording.writer import RetryingWriter
 
 RUN_VARIABLE = "ARCAEON_RUN"
 
@@ -26,57 +31,70 @@ EncodeData = Callable[[dict[str, Any]], bytes]
 
 
 class Run:
-    """A run that calls can be part of."""
+    """A run that calls can be part of. This base class stands for a run that another process owns."""
 
     def __init__(self, run_id: str) -> None:
         self.id = run_id
         self.began_ns = 0
         self.is_over = False
-        self.models_at_work: set[object] = set()
-        self.location: str | None = None  # the store whose rows `take` is to be shown
+        self.models_at_work: set[object] = set()  # The model calls whose usage is not counted yet.
+        self.location: str | None = None  # The rows that go to this store are passed to `take`.
 
-    def take(self, line: bytes) -> None: ...
+    def take(self, line: bytes) -> None:
+        """Take note of a row of this run, once it is in the ledger."""
 
-    def count_usage(self, channel: Channel, tokens: int | None, cost: float | None) -> None:
-        """This run belongs to another process, which finds these rows when it ends."""
-        channel.write_or_hold([Entry({"op": "run.usage", "run": self.id, "tokens": tokens, "cost": cost})])
+    def count_usage(self, writer: RetryingWriter, tokens: int | None, cost: float | None) -> None:
+        """Count one model call. The owning process finds this row when it ends the run."""
+        writer.write_or_hold([Entry({"op": "run.usage", "run": self.id, "tokens": tokens, "cost": cost})])
 
 
 class OwnRun(Run):
-    """What `recorder.run(agent)` gives. Set `cost` or `output_bytes` if you know them."""
+    """A run of this process, as `recorder.run` gives it. Set `cost` or `output_bytes` if you know them."""
 
     def __init__(
-        self, channel: Channel, agent: str, source: str, encode: EncodeData, parent: Run | None, began_ns: int
+        self,
+        writer: RetryingWriter,
+        agent: str,
+        source: str,
+        encode: EncodeData,
+        parent: Run | None,
+        began_ns: int,
     ) -> None:
         super().__init__(os.urandom(16).hex())
-        self.began_ns, self.location = began_ns, channel.destination[0]
+        self.began_ns = began_ns
+        self.location = writer.store.location
         self.cost: float | None = None
         self.output_bytes: int | None = None
         self.paused = False
-        self.channel = channel
-        self._encode, self._forks, self._parent = encode, forks.depth, parent
+        self.writer = writer
+        self._encode = encode
+        self._forks = forks.depth
+        self._parent = parent
         self._usage_lock = threading.RLock()
         self._evidence: dict[str, Row] = {}
         self._sources: dict[str, Any] = {}
         row = start_row(self.id, began_ns, agent, source)
-        with suppress(OSError):  # without an owner it can only be abandoned by hand
-            row["owner"] = channel.store.owners().own()[0]
+        with suppress(OSError):  # Without an owner, `seal` cannot tell if the run was killed.
+            row["owner"] = writer.store.owners().own()[0]
         if parent:
             row["parent"] = parent.id
-        self.so_far = RunSoFar.opened_by(row, channel.namespace)
+        self.so_far = RunSoFar.opened_by(row, writer.namespace)
         open_runs[self] = None
-        channel.write_or_hold([Entry(row)])
+        writer.write_or_hold([Entry(row)])
 
     def add_usage(self, *, tokens: int | None = None, cost: float | None = None) -> None:
         """Count a model call that no handler sees. Leaving `cost` out makes the run's cost unknown."""
-        if tokens is not None and (type(tokens) is not int or tokens < 0):
-            raise InvalidInputError(f"tokens is a whole number that is not negative, not {tokens!r}")
+        if tokens is not None and not is_count(tokens):
+            raise InvalidInputError(f"tokens must be a whole number of 0 or more, not {tokens!r}")
         if cost is not None and amount(cost) is None:
-            raise InvalidInputError(f"cost is a number that is not negative, not {cost!r}")
-        self.count_usage(self.channel, tokens, amount(cost))
+            raise InvalidInputError(f"cost must be a number of 0 or more, not {cost!r}")
+        self.count_usage(self.writer, tokens, amount(cost))
 
     def add_evidence(self, source: Any, *, ok: bool = True) -> bool:
-        """Put the digest of a file, URL or value in the record. One that cannot be read is a failed check."""
+        """Put the digest of a file, URL or value in the run's record. Return whether the check passed.
+
+        A source that cannot be read counts as a failed check.
+        """
         try:
             bound = bind_artefact(source)
         except (OSError, ValueError) as error:
@@ -86,32 +104,33 @@ class OwnRun(Run):
         return ok
 
     def note_evidence(self, ok: bool, digest: str | None, details: Any) -> None:
-        name = f"check-{len(self._evidence) + 1}"  # what was checked is content
-        self._evidence[name], self._sources[name] = {"ok": bool(ok), "digest": digest}, details
+        """Add a check to the record. `details` says what was checked, and is kept as private content."""
+        name = f"check-{len(self._evidence) + 1}"
+        self._evidence[name] = {"ok": bool(ok), "digest": digest}
+        self._sources[name] = details
 
     def take(self, line: bytes) -> None:
         self.so_far.take(msgspec.json.decode(line))
 
-    def count_usage(self, channel: Channel, tokens: int | None, cost: float | None) -> None:
+    def count_usage(self, writer: RetryingWriter, tokens: int | None, cost: float | None) -> None:
         with self._usage_lock:
             self.so_far.usage.add(tokens, cost)
 
     def end(self, status: str, *, error_type: str | None = None, exit_code: int | None = None) -> None:
-        """Only the first end counts. Never raises."""
+        """Write the end row. Only the first end counts. This never raises."""
         was_over, self.is_over = self.is_over, True
         open_runs.pop(self, None)
         if was_over or self._forks != forks.depth:
             return
         if self.models_at_work:
-            self.count_usage(self.channel, None, None)
+            self.count_usage(self.writer, None, None)  # An unfinished model call makes the cost unknown.
         tokens, cost = self.so_far.usage.totals()
         if self._parent and (self.so_far.usage.reports or self.cost is not None):
-            self._parent.count_usage(self.channel, tokens, cost if self.cost is None else amount(self.cost))
+            self._parent.count_usage(self.writer, tokens, cost if self.cost is None else amount(self.cost))
         size = self.output_bytes if type(self.output_bytes) is int else None
-        ending = Ending(
-            status, time.time_ns() // 1000 / 1e6, size, dict(self._evidence), exit_code, amount(self.cost)
-        )
-        # Only the error's type: its message may quote secrets that just its own call knew for such.
+        ended = time.time_ns() // 1000 / 1e6
+        ending = Ending(status, ended, size, dict(self._evidence), exit_code, amount(self.cost))
+        # The error's message is left out. It may quote secrets that only its own call could recognise.
         named = (("error", error_type), ("evidence", self._sources))
         private = {name: value for name, value in named if value}
         # The record is made as the row is written, after any calls that are still held.
@@ -119,34 +138,53 @@ class OwnRun(Run):
             {"op": "run.end", "run": self.id}, late=lambda store: self.so_far.end_fields(store, ending)
         )
         if private:
-            entry.data, entry.salt = self._encode(private), os.urandom(16).hex()
-        self.channel.write_or_hold([entry])
+            entry.data = self._encode(private)
+            entry.salt = os.urandom(16).hex()
+        self.writer.write_or_hold([entry])
+
+    def end_after(self, error: BaseException | None) -> None:
+        """End the run with the status that `error` means, or as `ok` if there is none."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.end("ok")
+        else:
+            self.end(outcome_of(error).status, error_type=type(error).__name__)
 
 
 def start_row(run: str, began_ns: int, agent: str, source: str) -> Row:
     return {"op": "run.start", "run": run, "at": clock.timestamp(began_ns), "agent": agent, "source": source}
 
 
+def is_count(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
 def amount(value: Any) -> float | None:
-    """None for anything that is not a sum of money."""
+    """Return `value` as a sum of money, or None if it is not one."""
+    if isinstance(value, bool | str):
+        return None
     try:
-        return float(value) if not isinstance(value, bool | str) and 0 <= float(value) <= 1e15 else None
+        number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
+    return number if 0 <= number <= 1e15 else None
+
+
+def _run_from_environment() -> Run | None:
+    """Return the run of the `run AGENT -- COMMAND` that started this process, if one did."""
+    run_id = os.environ.get(RUN_VARIABLE, "")
+    return Run(run_id) if re.fullmatch("[0-9a-f]{32}", run_id) else None
 
 
 open_runs: dict[Run, None] = {}
 current_run: ContextVar[Run | None] = ContextVar("arcaeon_run", default=None)
-host_runs: list[Callable[[], Run | None]] = []  # each finds the run that a framework is in
-
-# A process that `run AGENT -- COMMAND` started is part of that run.
-_joined = Run(_id) if re.fullmatch("[0-9a-f]{32}", _id := os.environ.get(RUN_VARIABLE, "")) else None
+host_runs: list[Callable[[], Run | None]] = []  # Each function returns the run that its framework is in.
+_process_run = _run_from_environment()
 
 
 def innermost_run(*known: Run | None) -> Run | None:
+    """Return the newest open run among `known` and the runs around the current code."""
     if not open_runs:
-        return _joined
-    found = (*known, current_run.get(), *(find() for find in host_runs))
-    return max(
-        (run for run in found if run and not run.is_over), key=lambda run: run.began_ns, default=_joined
-    )
+        return _process_run
+    candidates = (*known, current_run.get(), *(find() for find in host_runs))
+    still_open = (run for run in candidates if run and not run.is_over)
+    return max(still_open, key=lambda run: run.began_ns, default=_process_run)

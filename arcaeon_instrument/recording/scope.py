@@ -1,4 +1,8 @@
-"""Per-request values: whom calls concern, who makes and approves them, and where they are recorded."""
+"""A call's scope: whom it concerns, who makes and approves it, and which ledger records it.
+
+These values belong to one request, not to the recorder. They come from `context()`, from a framework's
+metadata, or from span attributes.
+"""
 
 import enum
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +24,7 @@ class Scope(NamedTuple):
     approver: str | None = None
 
     def over(self, outer: "Scope") -> "Scope":
-        """These values, with `outer`'s wherever these have none."""
+        """Return this scope, with its missing values taken from `outer`."""
         if outer is EMPTY or outer is self:
             return self
         if self is EMPTY:
@@ -28,7 +32,7 @@ class Scope(NamedTuple):
         return Scope(*(own or inherited for own, inherited in zip(self, outer, strict=True)))
 
     def without(self, other: "Scope") -> "Scope":
-        """Only the values that differ from `other`'s."""
+        """Return only the values that differ from those of `other`."""
         return Scope(*(None if own == shared else own for own, shared in zip(self, other, strict=True)))
 
 
@@ -50,7 +54,7 @@ def context(
 ) -> Iterator[None]:
     """Apply these values to every call inside the block, in this thread and the tasks that it starts."""
     scope = Scope(
-        None if subject is None else checked_label("subject", _id_text(subject)),
+        None if subject is None else checked_label("subject", _id_as_text(subject)),
         None if namespace is None else checked_namespace(namespace),
         None if principal is None else checked_label("principal", principal),
         None if approver is None else checked_label("approver", approver),
@@ -59,23 +63,30 @@ def context(
     try:
         yield
     finally:
-        with suppress(ValueError):  # a generator may be closed from another context than its own
+        with suppress(ValueError):  # A generator may be closed from another context than its own.
             _scope.reset(token)
 
 
 def inherit(scope: Scope, outer: Iterable[Scope]) -> Scope:
-    """`outer` are those around it, the innermost first."""
+    """Fill in `scope` from the scopes around it. `outer` lists the innermost first."""
     return reduce(Scope.over, outer, scope)
 
 
 def scope_in(values: Mapping[str, Any] | None, keys: tuple[str, ...]) -> Scope:
-    """The scope that a host's metadata or attributes carry."""
+    """Read a scope from metadata (with `METADATA_KEYS`) or from span attributes (with `ATTRIBUTE_KEYS`)."""
     if not values or values.keys().isdisjoint(keys):
         return EMPTY
-    found = (values.get(key) for key in keys)
-    return Scope(*(None if v is None else storable(str(_id_text(v)))[:MAX_LABEL_CHARACTERS] for v in found))
+    return Scope(*(_as_label(values.get(key)) for key in keys))
 
 
-def _id_text(value: object) -> object:
-    value = value.value if isinstance(value, enum.Enum) else value
+def _as_label(value: object) -> str | None:
+    if value is None:
+        return None
+    return storable(str(_id_as_text(value)))[:MAX_LABEL_CHARACTERS]
+
+
+def _id_as_text(value: object) -> object:
+    """Turn the usual kinds of id into text, and leave any other value as it is."""
+    if isinstance(value, enum.Enum):
+        value = value.value
     return str(value) if isinstance(value, int | UUID) else value

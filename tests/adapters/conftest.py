@@ -1,10 +1,9 @@
 import pytest
 
 from arcaeon_instrument import instrument
-from arcaeon_instrument.adapters import live_spans, tallies
-from arcaeon_instrument.adapters.claims import claims
-from arcaeon_instrument.adapters.langchain import chains, running
+from arcaeon_instrument.adapters.langchain import graphs, tools
 from arcaeon_instrument.adapters.otel.live import nodes
+from arcaeon_instrument.recording import dedup
 from arcaeon_instrument.recording.execution import by_span
 
 
@@ -15,9 +14,12 @@ def instrumented(store):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind(monkeypatch):
-    monkeypatch.setattr(claims, "decorated", set())  # or another test's function could share a span's name
+    """Fail a test after which an adapter still remembers a call, a chain or a span as running."""
+    # A function that another test decorated could otherwise share its name with a span of this one.
+    monkeypatch.setattr(dedup.span_matcher, "decorated", set())
     yield
-    tables = (chains.chains, running._running, by_span, tallies._expecting, live_spans.live_spans, nodes)
+    tables = [graphs.chains, graphs._nodes_with_requests, tools._running, by_span, dedup.live_spans, nodes]
+    tables += dedup.detached.values()
     left = [dict(table) for table in tables]
     for table in tables:
         table.clear()

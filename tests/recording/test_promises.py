@@ -12,7 +12,7 @@ from helpers import Disk, calls, eventually, only_call, outline, reports, rows, 
 from langchain_core.tools import StructuredTool
 
 from arcaeon_instrument import LedgerCallbackHandler, LedgerWriteError, Recorder, RecordingError, record_tool
-from arcaeon_instrument.recording import channel
+from arcaeon_instrument.recording import writer
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_result_is_returned_and_its_row_retried(store, recorder, disk, through
 
 
 def test_a_backlog_is_bounded_and_what_it_drops_is_a_gap(store, recorder, disk, monkeypatch):
-    monkeypatch.setattr(channel, "MAX_HELD_BYTES", 100)
+    monkeypatch.setattr(writer, "MAX_HELD_BYTES", 100)
     record_tool(lambda: setattr(disk, "full", True), recorder=recorder)()
     disk.full = False
     recorder.flush()

@@ -1,1 +1,5 @@
-"""LangChain and LangGraph, through callbacks."""
+"""The adapter for LangChain and LangGraph, which works through callbacks.
+
+`handler` receives the callbacks. `tools` follows the calls that get callbacks of their own, `graphs` finds
+those that get none, and `pauses` records the waits for a person and the decisions.
+"""

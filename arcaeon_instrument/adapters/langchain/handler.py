@@ -1,34 +1,41 @@
-"""The LangChain callback handler."""
+"""`LedgerCallbackHandler`, and the run that it makes of each root invocation.
+
+Several handlers may watch one invocation. The first to get a callback does the work for all of them.
+"""
 
 import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from types import FrameType
-from typing import Any, ParamSpec, Self
+from typing import Any, ParamSpec, Self, cast
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
+from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tracers.context import register_configure_hook
 
-from arcaeon_instrument.adapters.langchain import frames, outcomes, pauses, runs, unseen
-from arcaeon_instrument.adapters.langchain.chains import Chain, Node, chains, start_chain
-from arcaeon_instrument.adapters.langchain.requests import retriever_request, tool_request
-from arcaeon_instrument.adapters.langchain.running import RunningTool, ending_tool, start_tool
-from arcaeon_instrument.recording.events import Outcome, Request, outcome_of
-from arcaeon_instrument.recording.execution import Execution, enclosing
+from arcaeon_instrument.adapters.langchain import graphs, pauses, tools
+from arcaeon_instrument.adapters.langchain.graphs import Chain, Node, chains
+from arcaeon_instrument.adapters.langchain.tools import Description, RunningTool
+from arcaeon_instrument.recording.call import Call
+from arcaeon_instrument.recording.events import Outcome, outcome_of
+from arcaeon_instrument.recording.execution import enclosing
+from arcaeon_instrument.recording.options import Price
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
-from arcaeon_instrument.recording.scope import METADATA_KEYS, scope_in
+from arcaeon_instrument.recording.runs import OwnRun, Run, amount, host_runs, innermost_run
 
 logger = logging.getLogger("arcaeon_instrument")
 
 P = ParamSpec("P")
-_Start = tuple[FrameType | None, object, Request]  # the running frame, the tool, and what it was asked
+_Describe = Callable[[Any, Any, dict[str, Any]], tuple[FrameType | None, Description]]
 
 
 def _never_raises(callback: Callable[P, None]) -> Callable[P, None]:
-    """`raise_error` covers every callback, but only a start may stop the agent."""
+    """Log a callback's errors. `raise_error` covers every callback, but only a start may stop the agent."""
 
     @wraps(callback)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -40,76 +47,74 @@ def _never_raises(callback: Callable[P, None]) -> Callable[P, None]:
     return guarded
 
 
-class _Gate:
+class _StartCallback:
     """A start callback that waits for the disk in the way that suits its caller.
 
-    An async callback cannot stop a sync tool, and a sync one holds the event loop. So the async callback
-    manager is given a coroutine function, and anyone else a plain one.
+    An async callback cannot stop a sync tool, and a sync callback blocks the event loop. So this descriptor
+    gives the async callback manager a coroutine function, and any other caller a plain function.
     """
 
-    def __init__(self, describe: Callable[[Any, Any, dict[str, Any]], _Start]) -> None:
+    def __init__(self, describe: _Describe) -> None:
         def start(handler: "LedgerCallbackHandler", serialized: Any, text: Any, **details: Any) -> None:
-            tool, request = _begin(describe(serialized, text, details), details, awaited=False)
+            tool, call = _before_start(handler.recorder, describe(serialized, text, details), details)
             try:
-                if record := handler.recorder.before(tool.execution, request):
-                    record.admit()
+                call.start(inline=True)
             except BaseException:
-                tool.forget()
+                _after_start(tool, call, is_refused=True)
                 raise
+            _after_start(tool, call)
 
         async def start_async(
             handler: "LedgerCallbackHandler", serialized: Any, text: Any, **details: Any
         ) -> None:
-            tool, request = _begin(describe(serialized, text, details), details, awaited=True)
+            tool, call = _before_start(handler.recorder, describe(serialized, text, details), details)
             try:
-                if record := handler.recorder.before(tool.execution, request):
-                    await record.admit_async()
+                await call.start_async(inline=True)
             except BaseException:
-                tool.forget()
+                _after_start(tool, call, is_refused=True)
                 raise
+            _after_start(tool, call, awaited=True)
 
-        self._start, self._start_async = start, start_async
+        self._start = start
+        self._start_async = start_async
 
     def __get__(self, handler: object, owner: type | None = None) -> Any:
         caller = sys._getframe(1).f_code
         awaits = caller.co_flags & inspect.CO_COROUTINE and caller.co_name == "_ahandle_event_for_handler"
-        return (self._start_async if awaits else self._start).__get__(handler, owner)
+        function = self._start_async if awaits else self._start
+        return function.__get__(handler, owner)
 
 
-def _describe_tool(serialized: Any, text: Any, details: dict[str, Any]) -> _Start:
-    # Old releases pass no call id, and neither does code that calls a handler by hand.
-    frame, variables = frames.starting_tool(input_is_enough="tool_call_id" in details)
-    name = (serialized or {}).get("name") or details.get("name") or "tool"
-    return frame, variables.get("self"), tool_request(name, text, details, variables)
+def _before_start(
+    recorder: Recorder, found: tuple[FrameType | None, Description], details: dict[str, Any]
+) -> tuple[RunningTool, Call]:
+    frame, description = found
+    tool = tools.already_started(details["run_id"], frame)
+    if tool is None:
+        chain = chains.get(details.get("parent_run_id"))
+        if chain:
+            chain.add_to(description)
+        tool = RunningTool(details["run_id"], frame, description, chain)
+    return tool, recorder.call(**tool.description, same_as=tool.call)
 
 
-def _describe_retriever(_: Any, query: Any, details: dict[str, Any]) -> _Start:
-    frame, variables = frames.starting_retriever()
-    return frame, variables.get("self"), retriever_request(query, details, variables)
-
-
-def _begin(start: _Start, details: dict[str, Any], *, awaited: bool) -> tuple[RunningTool, Request]:
-    frame, target, request = start
-    chain = chains.get(details.get("parent_run_id"))
-    request.run = chain and chain.run
-    if chain and chain.resumed:
-        pauses.link_up(chain, request)
-    tool = start_tool(details["run_id"], frame, request, awaited=awaited)
-    tool.execution.target = target
-    if chain:
-        tool.origin = (chain, request.tool_call_id)
-        request.model = chain.models.get(request.tool_call_id)
-        chain.tools = [*(other for other in chain.tools if other.frame), tool]
-        if chain.node:
-            chain.node.tally.count(tool.execution, request)
-    return tool, request
+def _after_start(tool: RunningTool, call: Call, *, awaited: bool = False, is_refused: bool = False) -> None:
+    chain: Chain | None = tool.chain
+    if chain and chain.node and call.id:
+        chain.node.count(call.id, call.request)  # A refused call counts too, because it has been recorded.
+    if is_refused:
+        tool.forget()  # LangChain sends no further callback.
+    elif tool.call is None:
+        tool.has_started(call, awaited=awaited)
+        if chain:
+            chain.tools = [*(other for other in chain.tools if not other.is_over), tool]
 
 
 class LedgerCallbackHandler(BaseCallbackHandler):
     """Records the tool calls of whatever it is passed to, as in `config={"callbacks": [handler]}`."""
 
-    raise_error = True  # a call that cannot be recorded does not run
-    run_inline = True  # in the tool's own context, where its body and other observers find the call
+    raise_error = True  # A call that cannot be recorded does not run.
+    run_inline = True  # The callbacks run in the tool's own context, where other observers find the call.
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = checked_recorder(recorder)
@@ -117,75 +122,81 @@ class LedgerCallbackHandler(BaseCallbackHandler):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    on_tool_start = _Gate(_describe_tool)
-    on_retriever_start = _Gate(_describe_retriever)
+    on_tool_start = _StartCallback(tools.describe_tool)
+    on_retriever_start = _StartCallback(tools.describe_retriever)
 
     @_never_raises
     def on_tool_end(self, output: Any, *, run_id: UUID, **details: Any) -> None:
-        if tool := ending_tool(run_id):
-            is_bare = outcomes.is_bare(output, tool.execution.target)
-            tool.end(outcomes.returned(output, {} if is_bare else tool.variables))
+        if tool := tools.ending_tool(run_id):
+            tool.returned(output)
 
     @_never_raises
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if tool := ending_tool(run_id):
-            outcome, (chain, tool_call_id) = (
-                outcomes.raised(error, tool.variables),
-                tool.origin or (None, None),
-            )
-            if outcome.status == "paused" and chain and chain.node:
-                link = pauses.link_of(chain, tool.execution.tool, tool_call_id)
-                chain.node.paused.append((tool.execution, link, error))
-            tool.end(outcome)
+        if tool := tools.ending_tool(run_id):
+            chain, description, call = tool.chain, tool.description, tool.call  # Ending clears these.
+            tool.raised(error)
+            if call and call.paused and chain and chain.node:
+                chain.node.paused.append((call.paused, chain.link_of(description), error))
 
     @_never_raises
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **details: Any) -> None:
-        if tool := ending_tool(run_id):
-            tool.end(Outcome("ok", result=documents))
+        if tool := tools.ending_tool(run_id):
+            tool.end(Outcome("ok", documents))
 
     @_never_raises
     def on_retriever_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if tool := ending_tool(run_id):
+        if tool := tools.ending_tool(run_id):
             tool.end(outcome_of(error))
 
     @_never_raises
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **details: Any) -> None:
-        if not (chain := start_chain(self.recorder, run_id, details)):
+        chain = graphs.start_chain(self.recorder, run_id, details)
+        if chain is None:
             return
         if any(tag.startswith("graph:step:") for tag in details.get("tags") or ()):
-            requests = unseen.unanswered_requests(inputs)
+            requests = graphs.unanswered_requests(inputs)
             if chain.node:
                 chain.node.left_to_subgraphs.update(requests)
-            scope = scope_in(chain.metadata, METADATA_KEYS)
-            chain.node = chain.own_node = Node(details.get("name") or "", requests, scope)
-            if chain.resume is not None:
+            chain.node = chain.own_node = Node(details.get("name") or "", requests, chain.scope)
+            if chain.resume_value is not None:
                 pauses.note_resumption(chain)
         else:
-            if outcomes.is_command(inputs):
-                chain.resume = inputs.resume
-            chain.frame, variables = frames.starting_graph()
+            if tools.is_command(inputs):
+                chain.resume_value = inputs.resume
+            chain.frame, variables = tools.starting_graph()
             chain.graph = variables.get("self", chain.graph)
-        is_root = details.get("parent_run_id") not in chains
-        runs.join_or_open(chain, details.get("name") or "chain", may_open=is_root)
+        _join_run(chain)
+        if chain.run is None and details.get("parent_run_id") not in chains:
+            agent = str(chain.metadata.get("lc_agent_name") or details.get("name") or "chain")
+            chain.run = chain.own_run = self.recorder.internal.open_run(
+                agent, "langchain", chain.scope.namespace
+            )
 
     @_never_raises
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
-        if not (chain := _end_chain(run_id)):
+        chain = graphs.end_chain(run_id)
+        if chain is None:
             return
-        runs.close(chain, outputs, None)
-        if not (node := chain.node):
-            return
-        if chain.own_node and node.unserved:
-            _record_unseen(chain, unseen.answered_without_running(chain, node, outputs))
-        elif chain.frame and node.tally.requests:
-            node.left_to_subgraphs.update(message.tool_call_id for message in outcomes.tool_messages(outputs))
+        if chain.own_run:
+            _end_run(chain, chain.own_run, outputs)
+        node = chain.node
+        if chain.own_node and chain.own_node.not_executed:
+            graphs.record_answers_without_execution(chain, chain.own_node, outputs)
+        elif node and node.requests and chain.frame:
+            node.left_to_subgraphs.update(message.tool_call_id for message in tools.tool_messages(outputs))
 
     @_never_raises
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if chain := _end_chain(run_id, error):
-            if chain.own_node and outcome_of(error).status == "paused":
-                pauses.note_pause(chain, chain.own_node, error)
-            runs.close(chain, None, error)
+        chain = graphs.end_chain(run_id, error)
+        if chain is None:
+            return
+        status = outcome_of(error).status
+        if status == "paused" and chain.own_node:
+            pauses.note_pause(chain, chain.own_node, error)
+        if status == "paused" and isinstance(chain.run, OwnRun):
+            chain.run.paused = True  # The graph will swallow its node's interrupt, and return normally.
+        if chain.own_run:
+            chain.own_run.end(status, error_type=type(error).__name__)
 
     @_never_raises
     def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
@@ -193,37 +204,105 @@ class LedgerCallbackHandler(BaseCallbackHandler):
 
     @_never_raises
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **details: Any) -> None:
-        if chain := start_chain(self.recorder, run_id, details):
-            chain.offered.update(unseen.offered_names(details.get("invocation_params")))
-            runs.model_starts(chain)
+        if chain := graphs.start_chain(self.recorder, run_id, details):
+            chain.offered_tools.update(graphs.offered_tools(details.get("invocation_params")))
+            _join_run(chain)
+            if chain.run:
+                chain.run.models_at_work.add(chain)
 
     @_never_raises
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
-        if chain := _end_chain(run_id):
-            runs.count_usage(chain, response)
-            _record_unseen(chain, unseen.in_model_reply(chain, response))
+        if chain := graphs.end_chain(run_id):
+            _count_usage(chain, response)
+            graphs.read_model_reply(chain, response)
 
     @_never_raises
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if chain := _end_chain(run_id, error):
-            runs.count_usage(chain, None)
+        if chain := graphs.end_chain(run_id, error):
+            _count_usage(chain, None)
 
 
-def _end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None:
-    """None if another handler has ended it."""
-    chain = chains.pop(run_id, None)
-    if chain:
-        for tool in chain.tools:
-            tool.end_if_abandoned(error)
-        if chain.own_node:
-            chain.own_node.unserved = chain.own_node.tally.close()
-    return chain
+class _GlobalHandler:
+    """Stands in for the context variable that LangChain expects. A real one would miss existing threads."""
+
+    handler: BaseCallbackHandler | None = None
+    is_registered = False
+
+    def get(self) -> BaseCallbackHandler | None:
+        return self.handler
 
 
-def _record_unseen(chain: Chain, calls: unseen.Unseen) -> None:
-    for request, outcome in calls:
-        execution = Execution(request.tool, "langchain", enclosing())
-        execution.run = chain.run
-        pauses.link_up(chain, request)
-        for recorder in chain.recorders:
-            recorder.observe(execution, request, outcome)
+_global = _GlobalHandler()
+
+
+def record_every_invocation(recorder: Recorder | None) -> None:
+    """Add a handler for `recorder` to every LangChain invocation in this process. None removes it."""
+    _global.handler = LedgerCallbackHandler(recorder) if recorder else None
+    if not _global.is_registered:
+        _global.is_registered = True
+        register_configure_hook(cast(Any, _global), inheritable=True)  # LangChain has no way to undo this.
+
+
+# Runs
+
+
+def _run_of_current_chain() -> Run | None:
+    """Return the run that LangChain's own context leads to. That also works between the steps of a stream."""
+    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    chain = chains.get(getattr(callbacks, "parent_run_id", None))
+    return chain.run if chain else None
+
+
+host_runs.append(_run_of_current_chain)
+
+
+def _join_run(chain: Chain) -> None:
+    execution = enclosing()
+    chain.run = innermost_run(chain.run, execution.run if execution else None)
+
+
+def _end_run(chain: Chain, run: OwnRun, output: Any) -> None:
+    """End the run of a root chain that has returned. A graph also returns when it waits for a person."""
+    loop = chain.frame.f_locals.get("loop") if chain.frame else None
+    is_waiting = run.paused or str(getattr(loop, "status", "")).startswith("interrupt")
+    run.output_bytes = _size_of_answer(output)
+    run.end("paused" if is_waiting else "ok")
+
+
+def _size_of_answer(output: Any) -> int | None:
+    messages = output.get("messages") if isinstance(output, dict) else None
+    if isinstance(messages, list) and messages:
+        output = messages[-1]
+    text = output.text if isinstance(output, AIMessage) else output
+    return len(text.encode("utf-8", "replace")) if isinstance(text, str) else None
+
+
+def _count_usage(chain: Chain, reply: LLMResult | None) -> None:
+    """Add a model call to its run. One that failed may have been charged for, so its cost is unknown."""
+    if chain.run is None:
+        return
+    chain.run.models_at_work.discard(chain)
+    recorder = chain.recorders[0]
+    usage = _usage_in(reply, chain.metadata, recorder.prices) if reply else [(None, None)]
+    for tokens, cost in usage:
+        chain.run.count_usage(recorder.internal.writer_for(None), tokens, cost)
+
+
+def _usage_in(
+    reply: LLMResult, metadata: Mapping[str, Any], prices: dict[str, Price]
+) -> Iterator[tuple[int | None, float | None]]:
+    """Yield the tokens and the cost of each prompt in a model call."""
+    for choices in reply.generations:
+        message = getattr(choices[0], "message", None) if choices else None  # Each choice repeats the total.
+        usage: Mapping[str, Any] = (message.usage_metadata if isinstance(message, AIMessage) else None) or {}
+        about = {**(reply.llm_output or {}), **getattr(message, "response_metadata", {})}
+        reports = (about.get("token_usage"), about.get("usage"))
+        from_provider = next((each for each in reports if isinstance(each, dict)), {})
+        tokens = usage.get("total_tokens", from_provider.get("total_tokens"))
+        costs = map(amount, (usage.get("total_cost"), from_provider.get("cost"), about.get("cost")))
+        cost = next((each for each in costs if each is not None), None)
+        if cost is None and usage:
+            names = map(str, (about.get("model_name"), about.get("model"), metadata.get("ls_model_name")))
+            price = next((prices[name] for name in names if name in prices), None)
+            cost = amount(price.of(usage)) if price else None
+        yield tokens if type(tokens) is int else None, cost

@@ -8,7 +8,8 @@ import pytest
 from helpers import API_KEY, calls, cli, only_call, outline, stored_bytes, verdict
 
 from arcaeon_instrument import verify_file
-from arcaeon_instrument.adapters.mcp import frames
+from arcaeon_instrument.adapters.mcp import stdio
+from arcaeon_instrument.adapters.mcp.messages import id_in
 
 SERVER = ["--", sys.executable, Path(__file__).with_name("raw_server.py")]
 
@@ -135,12 +136,12 @@ def test_a_70_mib_frame_each_way(store):
 
 
 def test_a_frame_past_the_limit_comes_in_pieces_that_keep_its_id(monkeypatch):
-    monkeypatch.setattr(frames, "MAX_FRAME_BYTES", 100_000)
+    monkeypatch.setattr(stdio, "MAX_FRAME_BYTES", 100_000)
     data = lines({"result": "x" * 400_000, "id": 9}, b"{}\n")
     chunks = iter([data[at : at + 65536] for at in range(0, len(data), 65536)] + [b""])
-    *pieces, last = frames.frames_from(0, lambda *_: next(chunks))
+    *pieces, last = stdio.frames_from(0, lambda *_: next(chunks))
     assert b"".join(piece.data for piece in pieces) + last == data
-    assert frames.id_in(pieces[0].data, pieces[-1].data) == 9
+    assert id_in(pieces[0].data, pieces[-1].data) == 9
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""Plain functions, through `@record_tool`."""
