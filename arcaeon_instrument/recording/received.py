@@ -52,15 +52,15 @@ class TraceIds:
     def __init__(self, namespace: str, trace_id: int) -> None:
         self._prefix = f"{namespace}\n{trace_id}\n"
 
-    def of_run(self, span_id: int) -> str:
+    def run_id(self, span_id: int) -> str:
         return self._hash(span_id)
 
-    def of_call(self, span_id: int, start_ns: int) -> str:
+    def call_id(self, span_id: int, start_ns: int) -> str:
         """Return an id that ends with the start's second, reversed, to keep new calls on few index pages."""
         second = start_ns // 10**9 & 0xFFFFFFFF
         return self._hash(span_id)[:24] + f"{second:08x}"[::-1]
 
-    def of_repeat(self, span_id: int, start_ns: int) -> str:
+    def repeat_id(self, span_id: int, start_ns: int) -> str:
         """Return the id for a call or a run whose usual id belongs to another span with the same span id."""
         return self._hash(f"{span_id} {start_ns // 1000}")
 

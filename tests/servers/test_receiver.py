@@ -1,15 +1,19 @@
 """These tests run `serve` as a real process, and send it spans over loopback."""
 
+import base64
 import gzip
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from google.protobuf.json_format import ParseDict
 from google.rpc.status_pb2 import Status
 from helpers import calls, cli, eventually, ledger_of, start_python, verdict
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from traces import EXPECTED, Receiver, assert_as_expected, joined, made, run_records, single_spans
 
+from arcaeon_instrument.adapters.receiver.otlp import decode_json, decode_protobuf
 from arcaeon_instrument.servers.receiver.keys import add_key
 from arcaeon_instrument.store.opening import open_store
 
@@ -39,6 +43,19 @@ def test_every_trace_shuffled_split_and_sent_twice(store, spans_in_a_request):
         span_ids = [call["span_id"] for call in calls(store, namespace=name)]
         assert sorted(span_ids) == sorted(call["span_id"] for call in EXPECTED[name]["tool_calls"])
     assert verdict(store)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_protobuf_gives_the_same_spans_as_json(name):
+    documents = single_spans(name)
+    expected = decode_json(json.dumps(joined(documents))).spans
+    for document in documents:
+        span = document["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
+        for key in ("traceId", "spanId", "parentSpanId"):  # Protobuf's JSON parser reads ids as base64.
+            span[key] = base64.b64encode(bytes.fromhex(span.get(key, ""))).decode()
+    request = ParseDict(joined(documents), ExportTraceServiceRequest())
+    assert len(expected) == len(documents)
+    assert decode_protobuf(request.SerializeToString()).spans == expected
 
 
 def test_many_senders_at_once_have_each_call_written_before_their_answer(store):

@@ -1,14 +1,14 @@
 """Decoding OTLP, the OpenTelemetry protocol, into `Span`s.
 
-A request is either JSON or protobuf, and each decodes to a `Batch`. The last part of this module splits
-a saved file into its JSON documents.
+A request is either protobuf or JSON. Both are parsed into objects with the same fields, which one reader
+turns into a `Batch`. The last part of this module splits a saved file into its JSON documents.
 """
 
 import base64
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import IO, Any
@@ -21,16 +21,13 @@ from arcaeon_instrument.errors import InvalidInputError
 MAX_SPANS = 100_000
 MAX_DOCUMENT_CHARACTERS = 256 << 20
 
-_STATUS_ERROR = 2
-_KIND_SERVER = 2
 _FLAG_HAS_IS_REMOTE = 0x100
 _FLAG_IS_REMOTE = 0x200
 _DAY_NS = 86_400 * 10**9
 
 
 class TooManySpans(InvalidInputError):
-    def __init__(self) -> None:
-        super().__init__(f"one request or document has at most {MAX_SPANS:,} spans")
+    """A request or a document has more than `MAX_SPANS` spans."""
 
 
 class Batch:
@@ -40,10 +37,6 @@ class Batch:
         self.spans: list[Span] = []
         self.rejected = 0  # This counts the spans that had no valid ids.
         self._latest_ns = time.time_ns() + _DAY_NS
-
-    def check_room(self, count: int) -> None:
-        if len(self.spans) + self.rejected + count > MAX_SPANS:
-            raise TooManySpans
 
     def add(self, span: Span) -> None:
         if not (span.trace_id and span.span_id):
@@ -58,8 +51,51 @@ class Batch:
         self.spans.append(span)
 
 
-def _parent_is_remote(flags: int) -> bool | None:
-    return bool(flags & _FLAG_IS_REMOTE) if flags & _FLAG_HAS_IS_REMOTE else None
+def _read_request(request: Any, read_attributes: Callable[[Any], dict[str, Any]]) -> Batch:
+    """Return the spans of a request in either encoding. In JSON, any field may be null."""
+    batch = Batch()
+    for resource_spans in request.resource_spans or ():
+        resource = read_attributes((resource_spans.resource or _UNNAMED).attributes)
+        for scope_spans in resource_spans.scope_spans or ():
+            emitter = (scope_spans.scope or _UNNAMED).name or ""
+            spans = scope_spans.spans or ()
+            if len(batch.spans) + batch.rejected + len(spans) > MAX_SPANS:
+                raise TooManySpans(f"one request or document has at most {MAX_SPANS:,} spans")
+            for span in spans:
+                batch.add(_read_span(span, emitter, resource, read_attributes))
+    return batch
+
+
+def _read_span(span: Any, emitter: str, resource: Any, read_attributes: Callable[[Any], Any]) -> Span:
+    status = span.status or _NO_STATUS
+    flags = span.flags or 0
+    events = span.events
+    return Span(
+        trace_id=_read_id(span.trace_id, 16),
+        span_id=_read_id(span.span_id, 8),
+        parent_id=_read_id(span.parent_span_id, 8),
+        name=span.name or "",
+        emitter=emitter,
+        attributes=read_attributes(span.attributes),
+        start_ns=span.start_time_unix_nano or 0,
+        end_ns=span.end_time_unix_nano or 0,
+        failed=status.code in (2, "STATUS_CODE_ERROR"),
+        message=status.message or "",
+        events=[(event.name or "", read_attributes(event.attributes)) for event in events] if events else (),
+        is_server=span.kind in (2, "SPAN_KIND_SERVER"),
+        parent_is_remote=bool(flags & _FLAG_IS_REMOTE) if flags & _FLAG_HAS_IS_REMOTE else None,
+        resource=resource,
+    )
+
+
+def _read_id(given: bytes | str | None, size: int) -> int:
+    """Return an id of `size` bytes, or 0. In JSON it is hex, or base64 if protobuf's library wrote it."""
+    if isinstance(given, str):
+        try:
+            given = bytes.fromhex(given) if len(given) == 2 * size else base64.b64decode(given)
+        except ValueError:
+            return 0
+    return int.from_bytes(given) if given and len(given) == size else 0
 
 
 # Protobuf
@@ -74,35 +110,7 @@ def decode_protobuf(body: bytes) -> Batch:
         request = ExportTraceServiceRequest.FromString(body)
     except DecodeError as error:
         raise InvalidInputError(f"this is not an OTLP request in protobuf: {error}") from None
-    batch = Batch()
-    for resource_spans in request.resource_spans:
-        resource = _protobuf_attributes(resource_spans.resource.attributes)
-        for scope_spans in resource_spans.scope_spans:
-            emitter = scope_spans.scope.name
-            batch.check_room(len(scope_spans.spans))
-            for span in scope_spans.spans:
-                batch.add(_protobuf_span(span, emitter, resource))
-    return batch
-
-
-def _protobuf_span(span: Any, emitter: str, resource: dict[str, Any]) -> Span:
-    status, trace_id, span_id, events = span.status, span.trace_id, span.span_id, span.events
-    return Span(
-        trace_id=int.from_bytes(trace_id) if len(trace_id) == 16 else 0,
-        span_id=int.from_bytes(span_id) if len(span_id) == 8 else 0,
-        parent_id=int.from_bytes(span.parent_span_id[:8]),
-        name=span.name,
-        emitter=emitter,
-        attributes=_protobuf_attributes(span.attributes),
-        start_ns=span.start_time_unix_nano,
-        end_ns=span.end_time_unix_nano,
-        failed=status.code == _STATUS_ERROR,
-        message=status.message,
-        events=[(event.name, _protobuf_attributes(event.attributes)) for event in events] if events else (),
-        is_server=span.kind == _KIND_SERVER,
-        parent_is_remote=_parent_is_remote(span.flags),
-        resource=resource,
-    )
+    return _read_request(request, _protobuf_attributes)
 
 
 def _protobuf_attributes(attributes: Any) -> dict[str, Any]:
@@ -192,23 +200,15 @@ _NO_STATUS = _Status()
 
 
 def decode_json(text: bytes | str, *, must_have_spans: bool = False) -> Batch:
-    batch = Batch()
     try:
         request = _json_request(text)
         if request.resource_spans is None and must_have_spans:
             raise ValueError("it has no `resourceSpans`")
-        for resource_spans in request.resource_spans or ():
-            resource = _json_attributes((resource_spans.resource or _UNNAMED).attributes)
-            for scope_spans in resource_spans.scope_spans or ():
-                emitter = (scope_spans.scope or _UNNAMED).name or ""
-                batch.check_room(len(scope_spans.spans or ()))
-                for span in scope_spans.spans or ():
-                    batch.add(_json_span(span, emitter, resource))
-    except InvalidInputError:
+        return _read_request(request, _json_attributes)
+    except TooManySpans:
         raise
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise InvalidInputError(f"this is not OTLP/JSON: {error}") from None
-    return batch
 
 
 def _json_request(text: bytes | str) -> _Request:
@@ -220,35 +220,6 @@ def _json_request(text: bytes | str) -> _Request:
     # JavaScript can cut a text in the middle of a surrogate pair. That must not cost the whole batch.
     rewritten = json.dumps(json.loads(text), ensure_ascii=False)
     return _decode_request(rewritten.encode(errors="replace"))
-
-
-def _json_span(span: _Span, emitter: str, resource: dict[str, Any]) -> Span:
-    status = span.status or _NO_STATUS
-    return Span(
-        trace_id=_json_id(span.trace_id, 16),
-        span_id=_json_id(span.span_id, 8),
-        parent_id=_json_id(span.parent_span_id, 8),
-        name=span.name or "",
-        emitter=emitter,
-        attributes=_json_attributes(span.attributes),
-        start_ns=span.start_time_unix_nano or 0,
-        end_ns=span.end_time_unix_nano or 0,
-        failed=status.code in (_STATUS_ERROR, "STATUS_CODE_ERROR"),
-        message=status.message or "",
-        events=[(event.name or "", _json_attributes(event.attributes)) for event in span.events or ()],
-        is_server=span.kind in (_KIND_SERVER, "SPAN_KIND_SERVER"),
-        parent_is_remote=_parent_is_remote(span.flags or 0),
-        resource=resource,
-    )
-
-
-def _json_id(text: str | None, size: int) -> int:
-    """Read an id in hex, as OTLP has it, or in base64, as protobuf's JSON has it. Anything else gives 0."""
-    try:
-        raw = bytes.fromhex(text) if text and len(text) == 2 * size else base64.b64decode(text or "")
-    except ValueError:
-        return 0
-    return int.from_bytes(raw) if len(raw) == size else 0
 
 
 def _json_attributes(attributes: list[_Attribute] | None) -> dict[str, Any]:

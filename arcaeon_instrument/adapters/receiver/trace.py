@@ -58,20 +58,18 @@ class PendingTrace:
         if self._orphans and self._is_overdue:
             self._adopt_orphans()
 
-        self._ids = ids = TraceIds(self._namespace, trace_id)
-        calls = find_calls(self._nodes)
-        agents = (node for node in self._nodes if node.span.role in AGENT_ROLES and node.agent() is node)
-        self._call_ids = {
-            call: ids.of_call(call.first.span.span_id, call.first.span.start_ns) for call in calls
-        }
-        # An inner span that arrived alone may have been recorded as the call, under its own id.
-        self._inner_ids = {
-            node: ids.of_call(node.span.span_id, node.span.start_ns)
-            for call in calls
-            for node in call.nodes[1:]
-        }
-        self._run_ids = {node: ids.of_run(node.span.span_id) for node in agents}
-        self._fallback_id = ids.of_run(0)
+        self._calls = find_calls(self._nodes)
+        self._agents = [
+            node for node in self._nodes if node.span.role in AGENT_ROLES and node.agent() is node
+        ]
+        # A call has the id of its first span. Its inner spans have ids too, because one that arrived alone
+        # may have been recorded as the call. An agent's span has the id of its run.
+        self._derive = TraceIds(self._namespace, trace_id)
+        self._ids = {node: self._derive.run_id(node.span.span_id) for node in self._agents}
+        for call in self._calls:
+            for node in call.nodes:
+                self._ids[node] = self._derive.call_id(node.span.span_id, node.span.start_ns)
+        self._fallback_id = self._derive.run_id(0)
         self._runs: dict[str, ReceivedRun] = {}
         self._recorded: Recorded = {}
         self._ready: list[SpanCall] = []
@@ -83,12 +81,7 @@ class PendingTrace:
     @property
     def ids(self) -> list[str]:
         """Return every id under which a ledger may have one of this trace's calls or runs."""
-        return [
-            self._fallback_id,
-            *self._run_ids.values(),
-            *self._call_ids.values(),
-            *self._inner_ids.values(),
-        ]
+        return [self._fallback_id, *self._ids.values()]
 
     @property
     def namespaces(self) -> set[str]:
@@ -111,41 +104,37 @@ class PendingTrace:
 
         The other span is either in a ledger or in this same write. `claimed` collects that write's ids.
         """
-
-        def is_taken(usual_id: str, span: ParsedSpan, *, claims_it: bool = True) -> bool:
+        was_replaced = False
+        # The earliest span keeps the usual id, in whatever order the spans arrived.
+        for node in sorted(self._ids, key=lambda node: node.span.start_ns):
+            span = node.span
+            usual_id = self._ids[node]
             if state := recorded.get(usual_id):
-                return bool(state.at) and abs(seconds(state.at) * 1e9 - span.start_ns) > SAME_START_NS
-            if not claims_it:
-                return False
-            was_claimed = usual_id in claimed
-            claimed.add(usual_id)
-            return was_claimed
-
-        ids_before = self.ids
-        # The earliest call keeps the usual id, in whatever order the spans arrived.
-        for call in sorted(self._call_ids, key=lambda call: call.first.span.start_ns):
-            span = call.first.span
-            if is_taken(self._call_ids[call], span):
-                self._call_ids[call] = self._ids.of_repeat(span.span_id, span.start_ns)
-        for table in (self._run_ids, self._inner_ids):
-            for node, usual_id in table.items():
-                if is_taken(usual_id, node.span, claims_it=table is self._run_ids):
-                    table[node] = self._ids.of_repeat(node.span.span_id, node.span.start_ns)
-        return self.ids != ids_before
+                is_taken = bool(state.at) and abs(seconds(state.at) * 1e9 - span.start_ns) > SAME_START_NS
+            elif node.call and node.call.first is not node:
+                is_taken = False  # Nothing new is written under an inner span's id.
+            else:
+                is_taken = usual_id in claimed
+                claimed.add(usual_id)
+            if is_taken:
+                self._ids[node] = self._derive.repeat_id(span.span_id, span.start_ns)
+                was_replaced = True
+        return was_replaced
 
     def add_ready_calls(self, rows: ReceivedRows, recorded: Recorded) -> None:
         """Add the rows that the ledgers lack: first the starts of runs, and then the calls."""
         self._recorded = recorded
-        for node, inner_id in self._inner_ids.items():
-            if node.call and inner_id in recorded and self._call_ids[node.call] not in recorded:
-                self._call_ids[node.call] = inner_id
-        self._ready = [call for call in self._call_ids if self._is_ready(call)]
+        for call in self._calls:
+            if len(call.nodes) > 1:
+                known = (self._ids[node] for node in call.nodes if self._ids[node] in recorded)
+                self._ids[call.first] = next(known, self._ids[call.first])
+        self._ready = [call for call in self._calls if self._is_ready(call)]
         self._open_runs()
         for opened in self._runs.values():
             if opened.id not in recorded:
                 rows.start_run(opened)
         for call in self._ready:
-            call_id = self._call_ids[call]
+            call_id = self._ids[call.first]
             if self._has_ended(call_id):
                 continue
             request = call.request()
@@ -157,7 +146,7 @@ class PendingTrace:
                 call_id,
                 request,
                 call.outcome(),
-                parent=self._call_ids[outer] if outer else None,
+                parent=self._ids[outer.first] if outer else None,
                 run=None if run and self._has_ended(run.id) else run,
                 has_start=call_id in recorded,
             )
@@ -167,7 +156,7 @@ class PendingTrace:
         open_runs = [run for run in self._runs.values() if not self._has_ended(run.id)]
         if self._orphans and not self._is_overdue:
             self.due = self._waiting_since + ROOT_SECONDS
-        elif len(self._ready) < len(self._call_ids):
+        elif len(self._ready) < len(self._calls):
             self.due = self._now + (_MCP_PARENT_SECONDS if self._is_quiet else QUIET_SECONDS)
         elif open_runs and not self._is_quiet:
             self.due = self._last_arrival + QUIET_SECONDS
@@ -227,7 +216,7 @@ class PendingTrace:
 
     def _is_ready(self, call: SpanCall) -> bool:
         span = call.first.span
-        if self._is_final or self._call_ids[call] in self._recorded:
+        if self._is_final or self._ids[call.first] in self._recorded:
             return True
         if call.first in self._orphans:
             awaits_parent = span.role in MCP_ROLES and self._now - span.received_at < _MCP_PARENT_SECONDS
@@ -238,7 +227,7 @@ class PendingTrace:
 
     def _open_runs(self) -> None:
         """Open the run of each span that shows an agent at work: a new call, a model or an agent's own."""
-        new_calls = {call.first for call in self._ready if self._call_ids[call] not in self._recorded}
+        new_calls = {call.first for call in self._ready if self._ids[call.first] not in self._recorded}
         has_fallback = self._fallback_id in self._recorded
         for node in self._nodes:
             role = node.span.role
@@ -250,18 +239,18 @@ class PendingTrace:
                 )
             if shows_an_agent or (has_fallback and self._fallback_id not in self._runs):
                 self._run_of(node, may_open=True)
-        for agent in self._run_ids:
+        for agent in self._agents:
             self._run_of(agent)  # This takes up a run that was started earlier, so that it can be ended.
         fallback = self._runs.get(self._fallback_id)
         if fallback and not self._orphans:  # The root has come at last, and says how the run ended.
-            agents = [agent for agent in self._run_ids if self._run_of(agent) is fallback]
+            agents = [agent for agent in self._agents if self._run_of(agent) is fallback]
             tops = agents or [node for node in self._nodes if node.parent is None]
             fallback.status = max(tops, key=lambda node: node.span.end_ns).span.status
 
     def _run_of(self, node: Node, *, may_open: bool = False) -> ReceivedRun | None:
         """Return the run of a span's agent, or the fallback run if the trace needed that first."""
         agent = node.agent()
-        run_id = self._run_ids.get(agent) if agent else None
+        run_id = self._ids.get(agent) if agent else None
         if run_id not in self._recorded and (node in self._orphans or self._fallback_id in self._recorded):
             run_id = self._fallback_id
             agent = None
@@ -291,7 +280,7 @@ class PendingTrace:
             if run and run in runs:
                 run.ended_ns = max(run.ended_ns, node.span.end_ns)
                 if node.call and node.call.first is node:
-                    run.call_ids.append(self._call_ids[node.call])
+                    run.call_ids.append(self._ids[node])
                 if usage := token_usage(node, run.models_at_work):
                     run.usage.add(*usage)
 
