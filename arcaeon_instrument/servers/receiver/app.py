@@ -13,6 +13,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -42,6 +43,7 @@ MAX_BODY_BYTES = 32 << 20  # This applies both before and after decompression.
 MAX_BYTES_IN_FLIGHT = 128 << 20
 _LIKELY_COMPRESSION_RATIO = 20
 _SWEEP_SECONDS = 0.25
+_MAX_WRITE_THREADS = 64  # One of them writes, and the others hold the requests that share the next write.
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -127,7 +129,8 @@ class WriteQueue:
 
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
-        self._batcher = Batcher(self._write_together)
+        self._threads = ThreadPoolExecutor(_MAX_WRITE_THREADS, thread_name_prefix="arcaeon-intake")
+        self._batcher = Batcher(self._write_together, run_in_thread=self._threads.submit)
         self._last_failure = ""
         self._is_closing = threading.Event()
         self._sweeper = threading.Thread(target=self._sweep_regularly, name="arcaeon-sweep")
@@ -142,7 +145,8 @@ class WriteQueue:
         """End the runs whose roots have come. The other traces stay in the inbox until the next start."""
         self._is_closing.set()
         self._sweeper.join()
-        self._batcher.run_alone(self._sweep, QUIET_SECONDS)
+        self._threads.shutdown()
+        self._sweep(QUIET_SECONDS)
 
     def _write_together(self, requests: Sequence[SpansByTrace]) -> None:
         together: SpansByTrace = defaultdict(list)
