@@ -87,7 +87,8 @@ class Anchors:
             held = _stored_anchor(files, name, anchor)
             if anchor.status == "attested" or (not held and "stamping" in failures):
                 continue
-            data = _day_file(files, day)
+            _import_libraries()
+            data = files.read(f"{day.date}.json") or b""
             try:
                 stamp = (
                     upgrade_stamp(held, self._follow, down) if held else request_stamp(data, self._calendars)
@@ -134,8 +135,10 @@ def _update_tokens(files: Shelf, days: list[Listed], authority: Connection) -> l
         if not _stored_anchor(files, name, anchor):
             if failures:
                 continue  # An authority that is down is tried only once.
+            _import_libraries()
+            data = files.read(f"{day.date}.json") or b""
             try:
-                files.write(name, request_token(_day_file(files, day), authority))
+                files.write(name, request_token(data, authority))
             except WitnessError as error:
                 failures.append(f"{name} is missing: {error}")
                 continue
@@ -152,12 +155,11 @@ def _stored_anchor(files: Shelf, name: str, anchor: Anchor) -> bytes | None:
     return held
 
 
-def _day_file(files: Shelf, day: Listed) -> bytes:
-    """Return the bytes to anchor, and import the libraries that do it while no fork can interrupt that."""
+def _import_libraries() -> None:
+    """Import the optional libraries while forks wait. A fork during an import would hang the child."""
     with forks.postponed():
         import_module("opentimestamps.core.timestamp")
         import_module("rfc3161_client")
-    return files.read(f"{day.date}.json") or b""
 
 
 def _note_first_success(anchor: Anchor, day: Listed) -> None:

@@ -1,3 +1,5 @@
+"""`VerificationExporter`: checking new rows at once, and old rows on a budget."""
+
 import pytest
 import tampering
 from helpers import Disk, checkpoints_of, content_of, eventually, ledger_of, record, reports
@@ -7,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from readings import reading
 
-from arcaeon_instrument import Recorder, VerificationExporter, instrument, record_tool
+from arcaeon_instrument import Recorder, VerificationExporter, context, instrument, record_tool
 from arcaeon_instrument.cli.main import commands
 
 NEVER = 10**6
@@ -25,7 +27,9 @@ def reader():
 
 @pytest.fixture
 def watching(breaks, reader):
-    started, provider = [], MeterProvider([reader], shutdown_on_exit=False)
+    """Return a function that starts an exporter, which is shut down after the test."""
+    started = []
+    provider = MeterProvider([reader], shutdown_on_exit=False)
 
     def watch(recorder, **options):
         options = {"every_seconds": NEVER, "on_break": breaks.append, "meter_provider": provider, **options}
@@ -51,7 +55,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_new_rows_are_checked_on_export(store, recorder, watching, breaks, reader, damage, caplog):
-    exporter, tool = watching(recorder), record_tool(lambda n: n, recorder=recorder)
+    exporter = watching(recorder)
+    tool = record_tool(lambda n: n, recorder=recorder)
     tool(1)
     assert exporter.export([]) is SpanExportResult.SUCCESS and reading(reader, "arcaeon.rows") == 3
     tool(22222)
@@ -83,17 +88,43 @@ def test_old_rows_are_rechecked_on_a_budget_and_nothing_more_is_signed(
     assert rounds[:2] == [True] * 2 and not rounds[-1] and len(breaks) == 1
     record_tool(id, recorder=recorder)(1)
     recorder.flush()
-    assert checkpoints_of(store).read_bytes() == signed and [r.verdict.ok for r in reports(store)] == [
-        False,
-        True,
-    ]
+    assert checkpoints_of(store).read_bytes() == signed
+    assert [report.verdict.ok for report in reports(store)] == [False, True]
+
+
+def test_idle_ledgers_are_not_opened_but_a_change_by_another_writer_is_checked(
+    store, recorder, watching, reader, monkeypatch
+):
+    exporter = watching(recorder)
+    record_tool(id, recorder=recorder)(1)
+    recorder.flush()
+    exporter.export([])
+    with monkeypatch.context() as patch:
+        patch.setattr(type(recorder.store), "snapshot", lambda *_: pytest.fail("a ledger was opened"))
+        assert exporter.export([]) is SpanExportResult.SUCCESS
+    record(store)
+    assert exporter.export([]) is SpanExportResult.SUCCESS and reading(reader, "arcaeon.rows") == 6
+
+
+def test_the_recheck_reaches_a_tenant_that_came_later(store, recorder, watching, breaks):
+    exporter = watching(recorder)
+    tool = record_tool(id, recorder=recorder)
+    tool(1)
+    assert exporter.force_flush()
+    with context(namespace="later"):
+        tool(2)
+    recorder.flush()
+    assert exporter.force_flush()
+    tampering.rewrite(ledger_of(store, "later"), tampering.edited)
+    assert not exporter.force_flush() and [found.ledger for found in breaks] == ["later"]
 
 
 def test_rotating_and_retiring_are_no_breaks_and_gaps_are_counted(
     store, watching, breaks, reader, monkeypatch
 ):
     with Recorder("billing", store=store, on_failure="continue") as recorder:
-        exporter, tool = watching(recorder), record_tool(id, recorder=recorder)
+        exporter = watching(recorder)
+        tool = record_tool(id, recorder=recorder)
         tool(1)
         disk = Disk(monkeypatch)
         disk.full = True
@@ -119,7 +150,12 @@ def test_inside_a_batch_span_processor(store, recorder, watching, breaks):
 
 def test_instrument_checks_on_its_own_clock_and_outlives_a_callback_that_raises(store, monkeypatch, breaks):
     monkeypatch.setenv("ARCAEON_VERIFY_EVERY_SECONDS", "0.01")
-    instrument("billing", store=store, on_break=lambda found: breaks.append(found.ledger) or 1 / 0)
+
+    def note_and_raise(found):
+        breaks.append(found.ledger)
+        raise RuntimeError("the callback failed")
+
+    instrument("billing", store=store, on_break=note_and_raise)
     for count, name in enumerate(("billing", "billing@2"), 1):
         record_tool(id)(1)
         with ledger_of(store, name).open("r+b") as file:

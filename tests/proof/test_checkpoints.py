@@ -1,3 +1,5 @@
+"""Signing checkpoints, and what they let `verify` catch."""
+
 import json
 import os
 import random
@@ -70,10 +72,12 @@ def test_roots_are_those_of_the_lines_across_blocks_and_whatever_the_cache_holds
 
 def test_signing_does_not_reread_the_ledger(store, monkeypatch):
     record(store, 1500)
-    starts, chunks = [], FileSnapshot.chunks
+    starts = []
+    chunks = FileSnapshot.chunks
 
     def watched(self, start=0, end=None):
-        starts.extend([start] if end is None or end - start > 1 << 14 else [])
+        if end is None or end - start > 1 << 14:
+            starts.append(start)
         return chunks(self, start, end)
 
     monkeypatch.setattr(FileSnapshot, "chunks", watched)
@@ -87,18 +91,25 @@ def test_several_processes_sign_one_history(store):
         recorder = Recorder("billing")
         tool = record_tool(id, recorder=recorder)
         for n in range(40):
-            tool(n), recorder.flush()
+            tool(n)
+            recorder.flush()
     """
-    assert [writer.communicate()[1] for writer in [start_python(code) for _ in range(4)]] == [""] * 4
+    writers = [start_python(code) for _ in range(4)]
+    assert [writer.communicate()[1] for writer in writers] == [""] * 4
     sizes = [checkpoint.size for checkpoint in signed(store)]
     assert sizes == sorted(set(sizes)) and sizes[-1] == len(rows(store)) and verdict(store, strict=True)
+
+
+def delete_ledger_and_keys(store):
+    ledger_of(store).unlink()
+    shutil.rmtree(store / "private")
 
 
 DAMAGE = {
     "cut": lambda store: tampering.rewrite(ledger_of(store), lambda lines: lines[:3]),
     "cut in mid-row": lambda store: os.truncate(ledger_of(store), ledger_of(store).stat().st_size - 30),
     "re-minted": lambda store: tampering.remint(store, "billing"),
-    "deleted": lambda store: (ledger_of(store).unlink(), shutil.rmtree(store / "private")),
+    "deleted": delete_ledger_and_keys,
 }
 
 
@@ -112,12 +123,8 @@ def test_a_plain_verify_catches_it_also_after_the_agent_has_started_again(store,
     }
     record(store, 9)
     old, new = reports(store)
-    assert (old.verdict.ok, new.verdict.ok, new.findings.calls, new.custody.signed_through) == (
-        False,
-        True,
-        9,
-        20,
-    )
+    assert (old.verdict.ok, new.verdict.ok) == (False, True)
+    assert (new.findings.calls, new.custody.signed_through) == (9, 20)
     assert evidence == {path: path.exists() and path.read_bytes() for path in evidence}
 
 
@@ -174,14 +181,14 @@ def test_respelling_a_row_keeps_its_chain_but_not_its_checkpoint(store):
 
 
 @pytest.mark.parametrize("in_a_file", [False, True])
-def test_a_supplied_seed_is_not_stored_and_gives_the_policy(store, tmp_path, monkeypatch, in_a_file):
+def test_a_supplied_seed_is_not_stored_and_gives_the_trust_file(store, tmp_path, monkeypatch, in_a_file):
     (tmp_path / "seed").write_text(f"\ufeff{SEED}\r\n")
     monkeypatch.setenv("ARCAEON_SIGNING_KEY", str(tmp_path / "seed") if in_a_file else SEED)
     record(store)
     monkeypatch.setenv("ARCAEON_SIGNING_KEY", SEED)
-    (tmp_path / "policy").write_text(cli("key").stdout)
+    (tmp_path / "trust.txt").write_text(cli("key").stdout)
     monkeypatch.delenv("ARCAEON_SIGNING_KEY")
-    assert "is in the trust policy" in cli("verify", "--trust", "policy").stdout
+    assert "is in the trust policy" in cli("verify", "--trust", "trust.txt").stdout
     assert "found beside the ledger" in cli("verify").stdout and SEED.encode() not in stored_bytes(store)
     before = ledger_of(store).read_bytes()
     assert all("ARCAEON_SIGNING_KEY" in cli(command).stderr for command in ("key", "rotate"))
@@ -204,14 +211,13 @@ def test_a_changed_key_needs_someone_to_vouch_for_it(store):
     assert verdict(store, trust=TrustFile.parse(cli("key").stdout))
 
 
-def test_a_trust_policy_catches_a_store_that_was_signed_again_or_made_again(store):
+def test_a_trust_file_catches_a_store_that_was_signed_again_or_made_again(store):
     record(store)
     record(store, namespace="support")
     trust = TrustFile.parse(cli("key").stdout)
     tampering.drop(store, "support")
-    assert (
-        verdict(store) and verdict(store, trust=trust).first_break == "support: the ledger's file is missing"
-    )
+    assert verdict(store)
+    assert verdict(store, trust=trust).first_break == "support: the ledger's file is missing"
     (store / "private" / "signing.key").unlink()
     tampering.remint_and_resign(store, "billing")
     assert verdict(store) and "another key" in verdict(store, trust=trust).first_break

@@ -1,3 +1,5 @@
+"""The Merkle tree, compared with a direct transcription of RFC 6962's definition."""
+
 from hashlib import sha256
 
 from hypothesis import given
@@ -20,6 +22,7 @@ def subtree(level, index):
 
 
 def spoiled(proof):
+    """Yield the proof with one hash added, removed or replaced."""
     yield [*proof, LEAVES[0]]
     for at in range(len(proof)):
         yield proof[:at] + proof[at + 1 :]
@@ -44,7 +47,8 @@ def test_every_proof_holds_and_no_spoiled_one_does():
             assert not any(
                 merkle.check_inclusion(index, size, LEAVES[index], bad, root) for bad in spoiled(proof)
             )
-            old, old_root = index + 1, by_definition(LEAVES[: index + 1])
+            old = index + 1
+            old_root = by_definition(LEAVES[:old])
             proof = merkle.prove_consistency(old, size, subtree)
             assert merkle.check_consistency(old, size, proof, old_root, root)
             assert not merkle.check_consistency(old, size, proof, bytes(32), root)

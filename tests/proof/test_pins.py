@@ -1,4 +1,4 @@
-"""The Arcaeon witness API."""
+"""The Arcaeon-compatible witness API, compared with Arcaeon itself."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -56,10 +56,8 @@ def test_all_six_verdicts_agree_with_arcaeon_on_either_ones_pins(ledger, pins, p
 
 @pytest.mark.parametrize("name", ["edit_declare", "remint_repin"])
 def test_arcaeons_false_greens_are_gone(name):
-    pins, ledger = (
-        WitnessStore(shutil.copy(FAULTS / f"{name}.pins.jsonl", ".")),
-        Ledger(FAULTS / f"{name}.jsonl"),
-    )
+    pins = WitnessStore(shutil.copy(FAULTS / f"{name}.pins.jsonl", "."))
+    ledger = Ledger(FAULTS / f"{name}.jsonl")
     assert verify_against_witness(pins, "n", ledger).verdict == "rewritten"
     with pytest.raises(ValueError, match="rewritten"):
         publish_head(pins, "n", ledger)

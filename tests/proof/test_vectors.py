@@ -1,4 +1,4 @@
-"""Public test vectors, read where they lie: RFC 6962's from transparency-dev/merkle, and C2SP's notes."""
+"""These tests read public vectors: those for RFC 6962 from transparency-dev/merkle, and C2SP's notes."""
 
 import json
 from base64 import b64decode
@@ -24,9 +24,8 @@ def test_roots():
 
 
 def test_inclusion_and_consistency():
-    inclusion, consistency = (
-        json.loads(vector(f"rfc6962/{name}.json")) for name in ("inclusion", "consistency")
-    )
+    inclusion = json.loads(vector("rfc6962/inclusion.json"))
+    consistency = json.loads(vector("rfc6962/consistency.json"))
     assert len(inclusion) == len(consistency) == 98
     for name, case in [*inclusion.items(), *consistency.items()]:
         proof = [b64decode(each) for each in case["proof"] or ()]
@@ -55,17 +54,12 @@ def test_what_litewitness_and_torchwood_accepted():
     def subtree(level, index):
         return merkle.root_of(leaves[index << level : index + 1 << level])
 
-    note, policy = (
-        Note.parse(vector("litewitness/checkpoint-13.txt")),
-        TrustFile.parse(vector("litewitness/policy.txt")),
-    )
-    assert Checkpoint.in_note(note)[1:] == (13, merkle.root_of(leaves)) and policy.is_met_by(
-        policy.cosigners_of(note)
-    )
-    assert str(Inclusion(6, merkle.prove_inclusion(6, 13, subtree), note)) == vector(
-        "litewitness/entry-6.tlog-proof"
-    )
-    request = Consistency(
-        5, merkle.prove_consistency(5, 13, subtree), note._replace(signatures=note.signatures[:1])
-    )
+    note = Note.parse(vector("litewitness/checkpoint-13.txt"))
+    trust = TrustFile.parse(vector("litewitness/policy.txt"))
+    assert Checkpoint.in_note(note)[1:] == (13, merkle.root_of(leaves))
+    assert trust.is_met_by(trust.cosigners_of(note))
+    inclusion = Inclusion(6, merkle.prove_inclusion(6, 13, subtree), note)
+    assert str(inclusion) == vector("litewitness/entry-6.tlog-proof")
+    signed_by_log = note._replace(signatures=note.signatures[:1])
+    request = Consistency(5, merkle.prove_consistency(5, 13, subtree), signed_by_log)
     assert str(request) == vector("litewitness/request-5-to-13.txt")

@@ -1,3 +1,5 @@
+"""Our witness server, as a real process."""
+
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 
@@ -21,8 +23,11 @@ def request(witness, path, key=None, **options):
 
 
 class Log:
+    """A log of one-byte entries, which talks to the witness in raw requests."""
+
     def __init__(self, witness, origin, seed=0, entries=b"abcdefgh"):
-        self.witness, self.signer = witness, Signer(origin, LOG, bytes([seed]) * 32)
+        self.witness = witness
+        self.signer = Signer(origin, LOG, bytes([seed]) * 32)
         self.leaves = [merkle.leaf_hash(bytes([entry])) for entry in entries]
 
     def enrol(self, key=None):
@@ -43,11 +48,9 @@ class Log:
 
 
 def test_add_checkpoint_answers_as_c2sp_says(witness, namespace):
-    log, fork, stranger = (
-        Log(witness, namespace),
-        Log(witness, namespace, entries=b"aXcdefgh"),
-        Log(witness, namespace, 1),
-    )
+    log = Log(witness, namespace)
+    fork = Log(witness, namespace, entries=b"aXcdefgh")
+    stranger = Log(witness, namespace, seed=1)
     assert log.add(0, 3).status_code == 404
     assert [each.enrol().status_code for each in (log, log, stranger)] == [200, 200, 409]
     assert (stranger.add(0, 3).status_code, log.add(4, 3).status_code) == (403, 400)
@@ -62,7 +65,8 @@ def test_add_checkpoint_answers_as_c2sp_says(witness, namespace):
 
 def test_of_racing_forks_one_is_cosigned(witness, namespace):
     forks = [Log(witness, namespace, entries=[0, number]) for number in range(8)]
-    forks[0].enrol(), forks[0].add(0, 1)
+    forks[0].enrol()
+    forks[0].add(0, 1)
     with ThreadPoolExecutor(8) as pool:
         assert sorted(pool.map(lambda fork: fork.add(1, 2).status_code, forks)) == [200] + [409] * 7
 
@@ -70,8 +74,10 @@ def test_of_racing_forks_one_is_cosigned(witness, namespace):
 def test_what_it_answered_survives_a_kill(tmp_path):
     with WitnessProcess(tmp_path / "w") as witness:
         assert witness.url.startswith("http://127.0.0.1:")
-        log, vkey = Log(witness, "log"), witness.vkey
-        log.enrol(), log.add(0, 5)
+        log = Log(witness, "log")
+        vkey = witness.vkey
+        log.enrol()
+        log.add(0, 5)
         witness.kill()
         witness.start()
         assert (log.add(0, 2).text, witness.vkey) == ("5\n", vkey)
@@ -80,16 +86,16 @@ def test_what_it_answered_survives_a_kill(tmp_path):
 
 
 def test_arcaeons_client_pins_and_ours_reads_the_history(witness, namespace):
-    ledger, client = Ledger("log.jsonl"), HostedWitness(witness.url)
+    ledger = Ledger("log.jsonl")
+    client = HostedWitness(witness.url)
     for rows in (1, 2):
         chain = ledger.append({})
         pin = theirs.publish_head(
             TheirClient(witness.url, witness.key), namespace, theirs.Ledger(ledger.path)
         )
         assert (pin["rows"], pin["chain"]) == (rows, chain) and pin["pinned_at"] and pin["seq"]
-    assert client.latest(namespace)["chain"] == chain and [
-        pin["rows"] for pin in client.history(namespace)
-    ] == [1, 2]
+    assert client.latest(namespace)["chain"] == chain
+    assert [pin["rows"] for pin in client.history(namespace)] == [1, 2]
     result = verify_against_witness(client, namespace, ledger)
     assert (result.verdict, result.witness_self_integrity) == ("consistent", "verified")
 
@@ -118,12 +124,12 @@ def test_of_racing_stores_one_gets_the_namespace(witness, namespace):
 
 
 def test_keys_are_scoped_and_can_be_revoked(witness, namespace):
-    writer, reader = witness.add_key(f"{namespace}-*"), witness.add_key(f"{namespace}-a", "--read-only")
+    writer = witness.add_key(f"{namespace}-*")
+    reader = witness.add_key(f"{namespace}-a", "--read-only")
 
     def pin(key, name):
-        return request(
-            witness, "/api/pin", key, json={"namespace": name, "rows": 1, "chain": "a" * 32}
-        ).status_code
+        body = {"namespace": name, "rows": 1, "chain": "a" * 32}
+        return request(witness, "/api/pin", key, json=body).status_code
 
     def read(key, name):
         return {
@@ -132,13 +138,9 @@ def test_keys_are_scoped_and_can_be_revoked(witness, namespace):
         }
 
     own, other = f"{namespace}-a", f"{namespace}-b"
-    assert [
-        pin(None, own),
-        pin("wrong", own),
-        pin(reader, own),
-        pin(writer, namespace),
-        pin(writer, own),
-    ] == [401, 401, 403, 403, 201]
+    assert pin(None, own) == pin("wrong", own) == 401
+    assert pin(reader, own) == pin(writer, namespace) == 403
+    assert pin(writer, own) == 201
     assert [read(None, own), read(reader, other), read(reader, own)] == [{401}, {403}, {200}]
     assert Log(witness, f"arcaeon/{'0' * 32}/{namespace}/1").enrol(writer).status_code == 403
     key_id = writer.split("_")[1]
