@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from databases import Server
 from helpers import eventually, record, reports, respond, rows, run_python, stored_bytes, verdict, web_server
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -23,8 +24,10 @@ from arcaeon_instrument import (
     record_tool,
 )
 from arcaeon_instrument.cli.main import commands
+from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.proof.notes import COSIGNER, Signer
 from arcaeon_instrument.proof.trust import TrustFile
+from arcaeon_instrument.store.opening import open_store
 
 NEVER = 10**6
 
@@ -83,6 +86,30 @@ def test_an_idle_ledger_causes_no_request_and_no_write(store, recorder, pins, le
     assert all(exporter.force_flush() for exporter in (first, second) * 5)
     assert (stored_bytes(store / "ledgers"), pins.path.read_bytes()) == stored
     assert not lenient.requests
+
+
+@pytest.mark.extended
+def test_on_postgres_too_an_idle_ledger_stays_as_it_is_and_new_rows_are_found(lenient, monkeypatch):
+    monkeypatch.setenv("ARCAEON_SIGNING_KEY", "a" * 64)
+    monkeypatch.setenv("ARCAEON_SUBJECT_KEY", "b" * 64)
+    with Server() as server:
+        url = server.new_database()
+        record(url)
+
+        def cosigned_records():
+            with open_store(url).checkpoints(LedgerName("billing")) as snapshot:
+                return b"".join(snapshot.chunks()).count(b'"cosigned"')
+
+        recorders = [Recorder("billing", store=url) for _ in range(3)]
+        exporters = [WitnessExporter(each, "trust.txt", every_seconds=0.05) for each in recorders]
+        assert all(exporter.force_flush() for exporter in exporters) and cosigned_records() == 1
+        lenient.requests.clear()
+        assert all(exporter.force_flush() for exporter in exporters) and not lenient.requests
+        record(url)
+        eventually(lambda: [size for size, _ in lenient.held.values()] == [6])
+        for exporter in exporters:
+            exporter.shutdown()
+        assert verdict(url, trust=TrustFile.read("trust.txt"), require={"witnessed"})
 
 
 def test_idle_time_does_not_age_the_cosignature(recorder, pins, exporting, monkeypatch):
