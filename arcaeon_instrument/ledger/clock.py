@@ -1,4 +1,4 @@
-"""Times as rows spell them: UTC, with microseconds."""
+"""Times as rows spell them: in UTC, with microseconds, as in `2026-08-25T14:02:11.000000Z`."""
 
 import time
 from functools import lru_cache
@@ -10,6 +10,8 @@ def _second(seconds: int) -> str:
 
 
 def timestamp(unix_ns: int) -> str:
+    """Return the spelling of a time that is given in nanoseconds since 1970."""
+    # The last nine digits are the fraction. Adding a second makes sure that there are nine.
     return f"{_second(unix_ns // 1_000_000_000)}.{str(unix_ns + 10**9)[-9:-3]}Z"
 
 
@@ -18,5 +20,5 @@ def now() -> str:
 
 
 def now_to_the_second() -> str:
-    """The spelling of Arcaeon's pins and artefacts."""
+    """Return the time without microseconds, as Arcaeon's pins and artefacts spell it."""
     return _second(time.time_ns() // 1_000_000_000) + "Z"

@@ -1,4 +1,8 @@
-"""Namespaces, and the names of their ledgers."""
+"""Namespaces, and the names of their ledgers.
+
+A namespace writes to one ledger at a time. When that ledger is closed or damaged, the next generation follows
+it.
+"""
 
 import re
 from collections.abc import Iterable
@@ -11,6 +15,7 @@ _LEDGER = re.compile(rf"({_NAMESPACE.pattern})(?:@([2-9]|[1-9][0-9]{{1,8}}))?")
 
 
 def checked_namespace(namespace: object) -> str:
+    """Return the namespace, or raise `InvalidInputError` if it is not a valid one."""
     if not isinstance(namespace, str) or not _NAMESPACE.fullmatch(namespace):
         raise InvalidInputError(
             f"{namespace!r:.80} is not a namespace: use 1 to 64 letters, digits, '.', '_' or '-', "
@@ -20,7 +25,7 @@ def checked_namespace(namespace: object) -> str:
 
 
 class LedgerName(NamedTuple):
-    """One generation of a namespace, written `billing`, then `billing@2`."""
+    """One generation of a namespace. The first is written `billing`, and the second `billing@2`."""
 
     namespace: str
     generation: int = 1
@@ -37,15 +42,19 @@ class LedgerName(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "LedgerName | None":
+        """Return the name that `text` spells, or None. Each name has exactly one spelling."""
         found = _LEDGER.fullmatch(text)
         return LedgerName(found[1], int(found[2] or 1)) if found else None
 
 
 def with_predecessors(names: list[LedgerName]) -> list[LedgerName]:
-    """One absent predecessor stands for any number, so that a huge generation in a name costs nothing."""
+    """Return these names in order, each with the generation just before it.
+
+    One absent predecessor stands for any number of them, so that a huge generation in a name costs nothing.
+    """
     return sorted({*names, *(LedgerName(namespace, number - 1) for namespace, number in names if number > 1)})
 
 
 def newest_of_each(names: Iterable[LedgerName]) -> list[LedgerName]:
-    """One for each namespace."""
+    """Return the newest generation of each namespace."""
     return list({name.namespace: name for name in sorted(names)}.values())

@@ -1,4 +1,8 @@
-"""A run's record, as RunVouch defines it, worked out from the run's rows."""
+"""A run's record, as RunVouch defines it.
+
+`RunSoFar` gathers what a run's rows say, and `Ending` adds how the run ended. Together they give the record
+that a `run.end` row holds. The record's hash, called its leaf, is what a day seal covers.
+"""
 
 from datetime import datetime
 from hashlib import sha256
@@ -15,7 +19,7 @@ def leaf_of(record: Row) -> str:
 
 
 def holds_its_leaf(row: Row) -> bool:
-    """Whether a `run.end` row's record, id and leaf agree."""
+    """Return whether a `run.end` row's record, id and leaf agree."""
     try:
         record = row["record"]
         return bool(record["run_id"] == row["run"] and row["leaf"] == leaf_of(record))
@@ -24,10 +28,13 @@ def holds_its_leaf(row: Row) -> bool:
 
 
 def seconds(timestamp: Any) -> float:
+    """Return a row's timestamp as seconds since 1970."""
     return datetime.fromisoformat(timestamp).timestamp()
 
 
 class Event(msgspec.Struct, array_like=True):
+    """One tool call, as a run's record hashes it."""
+
     tool: str
     input_hash: str | None
     ok: bool
@@ -35,7 +42,9 @@ class Event(msgspec.Struct, array_like=True):
 
 
 class Usage(msgspec.Struct):
-    """Unknown is not zero: one part that is unknown makes the sum unknown, and so does having no part."""
+    """The tokens and cost of a run's model calls. A total is unknown (None) if any part is, or if there is no
+    part.
+    """
 
     tokens: int | None = 0
     cost: float | None = 0.0
@@ -51,15 +60,20 @@ class Usage(msgspec.Struct):
 
 
 class Ending(msgspec.Struct):
+    """What is known about a run only when it ends."""
+
     status: str
     ended: float
     output_bytes: int | None = None
     evidence: dict[str, Row] = {}
     exit: int | None = None
-    cost: float | None = None  # the caller's word on the whole run
+    # If the caller gave a cost for the whole run, it replaces the sum of the parts.
+    cost: float | None = None
 
 
 class RunSoFar(msgspec.Struct):
+    """What the rows of a run have said so far."""
+
     run: str
     agent: str
     source: str
@@ -72,6 +86,7 @@ class RunSoFar(msgspec.Struct):
 
     @staticmethod
     def opened_by(row: Row, namespace: str) -> "RunSoFar":
+        """Return the run that a `run.start` row begins."""
         started = seconds(row["at"])
         return RunSoFar(
             str(row["run"]),
@@ -84,7 +99,7 @@ class RunSoFar(msgspec.Struct):
         )
 
     def take(self, row: Row) -> None:
-        """Rows of several ledgers may come in any order."""
+        """Take in one of the run's rows. Rows from different ledgers may come in any order."""
         op = row["op"]
         if op == "tool.start":
             place = place_of_envelope(row)
@@ -97,6 +112,7 @@ class RunSoFar(msgspec.Struct):
         self.last_seen = max(self.last_seen, seconds(row["ts"]))
 
     def end_fields(self, store: str, ending: Ending) -> Row:
+        """Return the fields `record` and `leaf` of the run's `run.end` row."""
         tokens, known_cost = self.usage.totals()
         events = [event for _, event in sorted(self.events.items(), key=lambda item: (item[1].ts, item[0]))]
         record = {

@@ -1,23 +1,7 @@
-"""Text that can be stored, from text and errors that may not be."""
+"""FORWARDING."""
 
+from arcaeon_instrument.ledger.canonical import error_text as error_text  # noqa: F401
+from arcaeon_instrument.ledger.canonical import storable as storable  # noqa: F401
+from arcaeon_instrument.ledger.canonical import type_name as type_name  # noqa: F401
 
-def storable(text: str) -> str:
-    """With any lone surrogate spelled out, since UTF-8 has no bytes for one."""
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-8", "backslashreplace").decode()
-    return text
-
-
-def type_name(value: object) -> str:
-    return storable(type(value).__name__)
-
-
-def error_text(error: BaseException) -> str:
-    try:
-        message = str(error)
-    except Exception:
-        message = "<its message cannot be printed>"
-    return f"{type_name(error)}: {message}" if message else type_name(error)
+__all__ = ["error_text", "storable", "type_name"]

@@ -10,7 +10,7 @@ from arcaeon_instrument.errors import InvalidTypeError, LedgerWriteError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row
 from arcaeon_instrument.ledger.chain import GENESIS, body_of_record, seal
-from arcaeon_instrument.ledger.declaring import declaration_for
+from arcaeon_instrument.ledger.chain import declaration_for
 from arcaeon_instrument.ledger.verdict import Head, VerifyResult, unreadable
 from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.store.chainfile import ChainFile, Closed

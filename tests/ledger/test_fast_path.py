@@ -1,18 +1,17 @@
-"""The walk by shapes gives exactly the verdict of the walk that parses every row."""
+"""The walk's fast path gives exactly the verdict of the careful one, which uses Python's own parser."""
 
 import json
 import random
 import re
+from unittest import mock
 
 import pytest
 from helpers import ledger_of, record
 
-from arcaeon_instrument.ledger.chain import GENESIS, link, unsealed
+from arcaeon_instrument.ledger.chain import GENESIS, ChainWalk, link, unsealed
 from arcaeon_instrument.ledger.lines import row_in
-from arcaeon_instrument.ledger.shapes import SEAL_BYTES, Shapes
-from arcaeon_instrument.ledger.walk import ChainWalk
 
-LEARNT_BY = 310  # the line by which both of a call's rows have a shape
+SEAL_BYTES = len(', "chain": ""}') + 32
 NUMBERS = b"-0 00 01 +1 1.0 1. 1e2 1E2 1_0 0x1 -1 NaN true null".split() + [b"9" * n for n in (18, 19, 5000)]
 ESCAPES = [*rb"\u0061 \u003a \/ \" \\ \n \ud800 \x \u00e9".split(), b"\\"]
 RAW = [
@@ -77,15 +76,18 @@ CHANGES = {
 
 @pytest.fixture(scope="module")
 def lines(tmp_path_factory):
-    record(store := tmp_path_factory.mktemp("shapes") / "store", 170)
-    return ledger_of(store).read_bytes().splitlines()[:-1]  # so that the last row is a call's
+    store = tmp_path_factory.mktemp("rows") / "store"
+    record(store, 10)
+    return ledger_of(store).read_bytes().splitlines()[:-1]  # Without the `key` row, the last row is a call's.
 
 
 def agreed(lines, *, end=b"\n", chunk=1 << 20, strict=False):
+    """Return the verdict on these lines, after checking that both paths give it."""
     data = b"\n".join(lines) + end
     chunks = [data[at : at + chunk] for at in range(0, len(data), chunk)]
     fast, slow = (ChainWalk(lambda: chunks, strict=strict) for _ in range(2))
-    list(slow)
+    with mock.patch("arcaeon_instrument.ledger.chain._decode", side_effect=ValueError):
+        list(slow)
     assert fast.finish() == slow.result()
     assert (fast.chain, fast.line, fast.last_break) == (slow.chain, slow.line, slow.last_break)
     return slow.result()
@@ -100,7 +102,7 @@ def as_read(line):
 
 
 def rechained(lines, body_of, start=0):
-    """As a forger would. Over the bytes as written, only the shape stands between a line and a pass."""
+    """Compute the chain values again from line `start`, as a forger would."""
     done, chain = lines[:start], json.loads(lines[start - 1])["chain"] if start else GENESIS
     for line in lines[start:]:
         chain = link(chain, body_of(line))
@@ -108,31 +110,19 @@ def rechained(lines, body_of, start=0):
     return done
 
 
-def test_the_rows_that_these_tests_change_are_passed_by_shape(lines, monkeypatch):
-    parsed, over = [], ChainWalk.over
-    monkeypatch.setattr(ChainWalk, "over", lambda walk, some: parsed.extend(some) or over(walk, some))
-    assert ChainWalk(lambda: [b"\n".join(lines) + b"\n"]).finish().ok
-    assert len(lines) > LEARNT_BY + 20 and not set(parsed) & set(lines[LEARNT_BY:])
+def test_sound_rows_take_the_fast_path(lines):
+    with mock.patch.object(ChainWalk, "_judge", side_effect=AssertionError):
+        assert ChainWalk(lambda: [b"\n".join(lines) + b"\n"]).finish().ok
 
 
 @pytest.mark.parametrize("kind", CHANGES)
 def test_a_changed_row_has_one_verdict(lines, kind):
     rng = random.Random(kind)
     for _ in range(15):
-        at, changed = rng.randrange(LEARNT_BY, len(lines)), lines[:]
+        at, changed = rng.randrange(1, len(lines)), lines[:]
         changed[at] = CHANGES[kind](lines[at], rng)
         for each in (changed, rechained(changed, as_written, at), rechained(changed, as_read, at)):
             agreed(each, chunk=rng.choice([300, 1 << 20]), strict=rng.random() < 0.3)
-
-
-@pytest.mark.parametrize("kind", CHANGES)
-def test_a_row_that_is_not_canonical_teaches_no_shape(lines, kind):
-    for seed in range(4):
-        changed = [CHANGES[kind](line, random.Random(seed)) for line in lines[2:3] * 110]
-        sound = rechained(changed, as_read)
-        chain = (row_in(sound[-1]) or {}).get("chain")
-        forged = changed[0][:-34] + link(str(chain), as_written(changed[0])).encode() + b'"}'
-        agreed([*sound, forged])
 
 
 @pytest.mark.parametrize(
@@ -146,7 +136,7 @@ def test_a_value_hashed_as_written_passes_only_in_its_canonical_spelling(lines, 
 
 
 def test_rows_swapped_removed_or_repeated_are_a_break(lines):
-    for at in range(LEARNT_BY, len(lines) - 2, 3):
+    for at in range(1, len(lines) - 2, 3):
         before, (one, two), after = lines[:at], lines[at : at + 2], lines[at + 2 :]
         for middle in ([two, one], [two], [one, one, two]):
             assert agreed(before + middle + after).first_break.endswith("chain mismatch")
@@ -156,13 +146,3 @@ def test_an_end_that_is_cut_anywhere_has_one_verdict(lines):
     assert agreed(lines, end=b"").ok
     for length in range(1, len(lines[-1]), 17):
         assert agreed([*lines[:-1], lines[-1][:length]], end=b"").ok is None
-
-
-def test_a_shape_holds_its_keys_and_frees_its_values():
-    line = b'{"a": "x", "b": [1, -2, 0.5], "chain": "%s"}' % (b"0" * 32)
-    shapes = Shapes()
-    for _ in range(101):
-        shapes.learn(line, json.loads(line))
-    assert shapes.other_after(shapes.last, line.replace(b'"x"', b'"y: {"').replace(b"[1", b"[70"))
-    for old, new in ((b'"a"', b'"c"'), (b"-2", b"-0"), (b"0.5", b"0e5"), (b"[1", b"[1, 1")):
-        assert not shapes.other_after(shapes.last, line.replace(old, new))
