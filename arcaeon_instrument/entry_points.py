@@ -9,8 +9,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from arcaeon_instrument.adapters.otel.exporter import LedgerSpanExporter
 from arcaeon_instrument.errors import ArcaeonError
 from arcaeon_instrument.install import instrument, uninstrument
-from arcaeon_instrument.recording.default import installed_recorder
-from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.recording.recorder import Recorder, installed_recorder
 
 
 def _instrumented() -> Recorder:

@@ -16,7 +16,7 @@ from arcaeon_instrument.cli.output import (
     say,
     store_option,
 )
-from arcaeon_instrument.recording.default import default_namespace
+from arcaeon_instrument.recording.options import default_namespace
 from arcaeon_instrument.recording.recorder import Recorder
 
 

@@ -33,7 +33,7 @@ def serve(ctx: click.Context, store: str | None, host: str, port: int, witnesses
         raise InvalidInputError("this store has no bearer key yet; run `serve add-key NAMESPACE` first")
     recorder = Recorder(grants[0].namespace, store=store, durability="disk")
     for grant in grants:  # Opening each namespace now lets the exporters see it before its first span.
-        recorder.channel_for(grant.namespace)
+        recorder.internal.writer_for(grant.namespace)
     intake = Intake(recorder)
     exporters = start_exporters(recorder, witnesses or None)
 

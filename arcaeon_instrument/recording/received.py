@@ -17,7 +17,7 @@ import msgspec
 from arcaeon_instrument.ledger.entries import Entry, Status
 from arcaeon_instrument.ledger.runs import Ending, Event, RunSoFar, Usage, seconds
 from arcaeon_instrument.ledger.subjects import pseudonym
-from arcaeon_instrument.recording.events import Outcome, Request
+from arcaeon_instrument.recording.events import VIA_SPANS, Outcome, Request
 from arcaeon_instrument.recording.recorder import Recorder
 from arcaeon_instrument.recording.runs import Run, start_row
 from arcaeon_instrument.store.protocol import Receipt
@@ -35,12 +35,12 @@ def prepare_store(recorder: Recorder) -> None:
 
 def mask_values(recorder: Recorder, values: dict[str, Any]) -> dict[str, Any]:
     """Return the values as an envelope would hold them: masked, and within the size limit."""
-    return _decode_values(recorder.encode(values))
+    return _decode_values(recorder.internal.encode(values))
 
 
 def storable_subject(recorder: Recorder, subject: str) -> tuple[str | None, str | None]:
     """Return `(subject, None)` if the subject's id may be stored, and otherwise `(None, pseudonym)`."""
-    if recorder.may_keep(subject):
+    if recorder.internal.may_keep(subject):
         return subject, None
     key = recorder.store.subject_key()
     return None, pseudonym(key, subject) if key else None
@@ -90,7 +90,7 @@ class ReceivedRows:
         self._ended: Counter[str] = Counter()
 
     def start_run(self, run: ReceivedRun) -> None:
-        self._entries[run.namespace].append(Entry(start_row(run.id, run.began_ns, run.agent, "otel")))
+        self._entries[run.namespace].append(Entry(start_row(run.id, run.began_ns, run.agent, VIA_SPANS)))
 
     def add_call(
         self,
@@ -109,8 +109,8 @@ class ReceivedRows:
         scope = request.scope
         assert scope.namespace and request.at_ns
         request.observed_after = True
-        self._recorder.judge(request, scope, is_masked=True)
-        rows = self._recorder.rows_of_masked(call_id, run)
+        self._recorder.internal.judge(request, scope, is_masked=True)
+        rows = self._recorder.internal.rows_of_masked(call_id, run)
         start = rows.start(request, scope, scope.namespace, parent, request.at_ns)
         end = rows.end(outcome, outcome.duration_ns or 0, {})
         self._entries[scope.namespace] += [end] if has_start else [start, end]
@@ -121,7 +121,7 @@ class ReceivedRows:
         if run.models_at_work or run.status is None:
             run.usage.add(None, None)  # Some tokens were not counted, so the total is unknown.
         start = recorded[run.id]
-        so_far = RunSoFar(run.id, str(start.name), "otel", seconds(start.at), 0, usage=run.usage)
+        so_far = RunSoFar(run.id, str(start.name), VIA_SPANS, seconds(start.at), 0, usage=run.usage)
         for call_id in run.call_ids:
             call = recorded[call_id]
             if call.run == run.id:
@@ -137,8 +137,8 @@ class ReceivedRows:
     def write(self) -> Counter[str]:
         """Return once the rows are on disk, with the numbers of "calls" and "runs" that they end."""
         for namespace, entries in self._entries.items():
-            channel = self._recorder.channel_for(namespace)
-            channel.sync(channel.write(entries))
+            writer = self._recorder.internal.writer_for(namespace)
+            writer.sync(writer.write(entries))
         return self._ended
 
     def __bool__(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
@@ -164,6 +165,28 @@ def test_a_span_beside_a_decorated_call_of_the_same_name_is_its_own_call(store, 
         pass
     provider.force_flush()
     assert [call["via"] for call in calls(store)] == ["decorator", "otel"]
+
+
+@every_pipeline
+def test_a_span_does_not_end_the_call_that_a_hook_started_in_another_thread(store, recorder, provider):
+    call = recorder.call("search", {"q": "a"}, via="toolkit")
+    with ThreadPoolExecutor(1) as hooks:
+        hooks.submit(call.start).result()
+    with tool_span(provider, "search", **{"gen_ai.tool.call.arguments": '{"q": "a"}'}):
+        pass
+    provider.force_flush()
+    call.succeed("found")
+    assert (only_call(store)["via"], only_call(store)["result"]) == ("toolkit", "found")
+
+
+@every_pipeline
+def test_a_span_is_not_taken_for_an_equal_call_that_a_hook_starts_later(store, recorder, provider):
+    with tool_span(provider, "search", **{"gen_ai.tool.call.arguments": '{"q": "a"}'}):
+        pass
+    call = recorder.call("search", {"q": "a"}, via="toolkit").start()
+    provider.force_flush()
+    call.succeed("found")
+    assert sorted(each["via"] for each in calls(store)) == ["otel", "toolkit"]
 
 
 def test_a_span_that_was_seen_not_to_call_its_decorated_namesake_gets_its_start(store, recorder, provider):

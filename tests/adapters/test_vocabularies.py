@@ -15,11 +15,11 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from traces import EXPECTED, SPANS, assert_as_expected, joined, made, replay, run_records, single_spans
 
 from arcaeon_instrument import LedgerSpanExporter, LedgerSpanProcessor, Recorder
-from arcaeon_instrument.adapters.claims import claims
 from arcaeon_instrument.adapters.otel import processor as processor_module
 from arcaeon_instrument.adapters.receiver.intake import Intake, Sender
 from arcaeon_instrument.adapters.receiver.otlp import decode_json
 from arcaeon_instrument.recording.background import stragglers
+from arcaeon_instrument.recording.dedup import span_matcher
 
 every_trace = pytest.mark.parametrize("name", EXPECTED)
 
@@ -27,7 +27,7 @@ every_trace = pytest.mark.parametrize("name", EXPECTED)
 @pytest.fixture(autouse=True)
 def saved_span_ids_are_new():
     """Many tests use the same saved ids, so the process must forget the spans of earlier tests."""
-    for recent in (claims._described, claims.traces, processor_module._ended_agents):
+    for recent in (span_matcher._described, span_matcher.traces, processor_module._ended_agents):
         recent.clear()
 
 

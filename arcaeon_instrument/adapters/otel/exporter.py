@@ -15,15 +15,14 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import SpanKind, StatusCode
 
-from arcaeon_instrument.adapters.claims import claims
 from arcaeon_instrument.adapters.otel.spans import Span, parse_span
 from arcaeon_instrument.adapters.otel.tree import Node, SpanCall, build_tree, find_calls
 from arcaeon_instrument.adapters.otel.vocabularies import MCP, MCP_ROLES
-from arcaeon_instrument.adapters.starts import start_execution
 from arcaeon_instrument.errors import LedgerWriteError
 from arcaeon_instrument.forks import reset_after_fork
 from arcaeon_instrument.recording.background import stragglers
-from arcaeon_instrument.recording.events import Request
+from arcaeon_instrument.recording.dedup import new_execution, span_matcher, start_execution
+from arcaeon_instrument.recording.events import VIA_SPANS, Request
 from arcaeon_instrument.recording.execution import Execution
 from arcaeon_instrument.recording.recorder import Recorder, checked_recorder
 from arcaeon_instrument.recording.scope import EMPTY, Scope, current_scope
@@ -40,7 +39,7 @@ class LedgerSpanExporter(SpanExporter):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = checked_recorder(recorder)
         self._finished = FinishedSpans(recorder)
-        claims.wanted = True
+        span_matcher.wanted = True
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         # Only a simple processor calls this from the span's own context. A batch may be flushed from
@@ -51,7 +50,7 @@ class LedgerSpanExporter(SpanExporter):
         except Exception:
             logger.exception("A span could not be read")
             return SpanExportResult.FAILURE
-        return SpanExportResult.FAILURE if self.recorder.is_behind else SpanExportResult.SUCCESS
+        return SpanExportResult.FAILURE if self.recorder.internal.is_behind else SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self._finished.flush()
@@ -115,10 +114,10 @@ class FinishedSpans:
         span = call.first.span
         request = call.request()
         seen = next(filter(None, map(described_execution, call.nodes)), None)
-        seen = seen or claims.around(
+        seen = seen or span_matcher.around(
             request.span_id, request.tool, span.parent_id, span.start_ns, span.end_ns
         )
-        if seen and not seen.ended_ns and seen.span_id != span.span_id and seen.via == "otel":
+        if seen and not seen.ended_ns and seen.span_id != span.span_id and seen.via == VIA_SPANS:
             return  # A processor has this span as part of a call that is still running.
         outer = call.first.enclosing_call()
         record_finished(self._recorder, call, request, seen, outer.execution if outer else None)
@@ -129,26 +128,30 @@ def record_finished(
 ) -> Execution:
     """Record a call whose spans have ended. `seen` is its execution, if some observer saw that start."""
     outcome = call.outcome()
-    execution = call.execution = seen or new_execution(request, parent)
-    if seen and not seen.ended_ns:
-        recorder.observe(seen, request)
-        if seen.owner is None:  # Otherwise the observer that owns the call will report how it ended.
-            seen.end(outcome)
+    execution = call.execution = seen or execution_for(call, request, parent)
+    if execution.owner is not None:  # The observer that owns the call will report how it ended.
+        recorder.internal.observe(execution, request)
+    elif seen and not seen.ended_ns:
+        recorder.internal.observe(execution, request)
+        execution.end(outcome)
     else:
         request.observed_after = True
-        recorder.observe(execution, request, outcome)
+        recorder.internal.observe(execution, request, outcome)
         execution.end(outcome)
     return execution
 
 
-def new_execution(request: Request, parent: Execution | None) -> Execution:
-    """Start an execution for a call that no other observer has seen."""
-    return claims.describes(request.span_id, request.tool, request.at_ns, start_execution(request, parent))
+def execution_for(call: SpanCall, request: Request, parent: Execution | None) -> Execution:
+    """Return a new execution, or else the equal one that an adapter's hook started in another thread."""
+    execution = start_execution(request, parent)
+    if execution.owner is not None and 0 < call.first.span.end_ns < execution.began_ns:
+        execution = new_execution(request, parent)  # The span had ended before that call began.
+    return span_matcher.describes(request.span_id, request.tool, request.at_ns, execution)
 
 
 def described_execution(node: Node) -> Execution | None:
     """Return the execution that a span describes, if some observer has started one."""
-    return claims.described_by(node.span.span_id, node.span.name, node.span.start_ns)
+    return span_matcher.described_by(node.span.span_id, node.span.name, node.span.start_ns)
 
 
 def from_sdk(span: ReadableSpan, value_limit: int | None = None) -> Span:

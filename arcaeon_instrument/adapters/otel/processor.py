@@ -21,20 +21,27 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import get_current_span
 
 from arcaeon_instrument import forks
-from arcaeon_instrument.adapters.claims import MOST_CLAIMS, claims
-from arcaeon_instrument.adapters.live_spans import MOST_LIVE_SPANS, inherited, live_spans, note_start
 from arcaeon_instrument.adapters.otel.exporter import (
     FinishedSpans,
     attributes_of,
     described_execution,
+    execution_for,
     from_sdk,
-    new_execution,
     record_finished,
 )
 from arcaeon_instrument.adapters.otel.spans import parse_span
 from arcaeon_instrument.adapters.otel.tree import Node, SpanCall, assign_call, token_usage
 from arcaeon_instrument.adapters.otel.vocabularies import CALL_ROLES, MCP_ROLES
-from arcaeon_instrument.recording.events import Request, outcome_of
+from arcaeon_instrument.bounded import BoundedDict
+from arcaeon_instrument.recording.dedup import (
+    MOST_LIVE_SPANS,
+    MOST_MATCHES,
+    inherited,
+    live_spans,
+    note_start,
+    span_matcher,
+)
+from arcaeon_instrument.recording.events import VIA_SPANS, Request, outcome_of
 from arcaeon_instrument.recording.execution import (
     Execution,
     by_span,
@@ -55,7 +62,7 @@ logger = logging.getLogger("arcaeon_instrument")
 
 open_nodes: OrderedDict[int, "LiveNode"] = OrderedDict()  # The key is the span's id.
 # An agent's span that is run again with the same id and start time must not open a second run.
-_ended_agents: OrderedDict[tuple[int, int], None] = OrderedDict()
+_ended_agents: BoundedDict[tuple[int, int], None] = BoundedDict(MOST_MATCHES)
 
 
 class LedgerSpanProcessor(SpanProcessor):
@@ -69,8 +76,8 @@ class LedgerSpanProcessor(SpanProcessor):
         self._finished = FinishedSpans(recorder)
         self._replayed: ReplayedSpans | None = None
         # These spans have a decorated function's name, but last time they did not call that function.
-        self._namesakes: OrderedDict[tuple[str, int], None] = OrderedDict()
-        claims.wanted = True
+        self._namesakes: BoundedDict[tuple[str, int], None] = BoundedDict(MOST_MATCHES)
+        span_matcher.wanted = True
         _span_locks.register(self)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
@@ -97,7 +104,7 @@ class LedgerSpanProcessor(SpanProcessor):
         node = open_nodes.get(sdk_span.context.span_id)
         if node and node.live.span is sdk_span:  # Another processor has seen this span first.
             if node.call and node.call.execution:
-                self.recorder.observe(node.call.execution, node.call.request())
+                self.recorder.internal.observe(node.call.execution, node.call.request())
             return
         node = LiveNode(sdk_span, self.recorder)
         if node.parent and node.parent.inner_call:
@@ -127,18 +134,18 @@ class LedgerSpanProcessor(SpanProcessor):
         seen = described_execution(node) or _adopt(request, parent)
         if (
             not seen
-            and span.name in claims.decorated
+            and span.name in span_matcher.decorated
             and (span.name, span.emitter_hash) not in self._namesakes
         ):
             return  # The decorator is about to write a better start: it has the arguments and can refuse.
-        by_span[span.span_id] = call.execution = seen or new_execution(request, parent)
-        self.recorder.observe(call.execution, request)
+        by_span[span.span_id] = call.execution = seen or execution_for(call, request, parent)
+        self.recorder.internal.observe(call.execution, request)
 
     def _end_span(self, sdk_span: ReadableSpan) -> None:
         span_id = sdk_span.context.span_id
         if span_id in open_nodes:
             # This comes first, because another processor may look for the trace once the node is gone.
-            claims.ran_here(sdk_span.context.trace_id)
+            span_matcher.ran_here(sdk_span.context.trace_id)
         node = open_nodes.pop(span_id, None)
         if node is None:
             self._end_unseen_span(sdk_span)
@@ -181,15 +188,15 @@ class LedgerSpanProcessor(SpanProcessor):
         execution = record_finished(self.recorder, call, request, seen, parent)
         for each in call.nodes:
             _link(each, execution)
-        if span.name in claims.decorated:
-            if execution.via != "otel" or execution.observers:
+        if span.name in span_matcher.decorated:
+            if execution.via != VIA_SPANS or execution.observers:
                 self._namesakes.pop((span.name, span.emitter_hash), None)
             elif span.status == "ok":  # A call that failed or paused may just not have reached the function.
                 self._namesakes[span.name, span.emitter_hash] = None
 
     def _end_unseen_span(self, sdk_span: ReadableSpan) -> None:
         """Record a span whose start this processor did not see, whether it ran here or is being replayed."""
-        if sdk_span.context.trace_id in claims.traces or _is_called_by_the_sdk():
+        if sdk_span.context.trace_id in span_matcher.traces or _is_called_by_the_sdk():
             self._finished.add([sdk_span], EMPTY)
             return
         if self._replayed is None:
@@ -226,7 +233,7 @@ class LiveNode(Node):
         self._attribute_count = len(span.attributes)
         self._exception_at_start = sys.exception()
         self.share_schemas()
-        claims.ran_here(span.trace_id)
+        span_matcher.ran_here(span.trace_id)
         open_nodes[span.span_id] = self
         if len(open_nodes) > MOST_LIVE_SPANS:  # Some spans never end.
             oldest_id, _ = open_nodes.popitem(last=False)
@@ -301,8 +308,8 @@ class LiveNode(Node):
             if self.run is None and is_open and (span.span_id, span.start_ns) not in _ended_agents:
                 ambient = agent.live.ambient
                 namespace = inherited(agent.live, ambient).over(ambient).namespace
-                agent._own_run = self._recorder.open_run(
-                    span.name or "agent", "otel", namespace, span.start_ns
+                agent._own_run = self._recorder.internal.open_run(
+                    span.name or "agent", VIA_SPANS, namespace, span.start_ns
                 )
                 self.run = agent._own_run
             agent.run = agent.run or self.run
@@ -320,14 +327,12 @@ class LiveNode(Node):
             for node in self.ancestors():
                 node.has_tokens_inside = True
         elif usage := token_usage(self, run.models_at_work):
-            run.count_usage(self._recorder.channels[0], *usage)
+            run.count_usage(self._recorder.internal.writer_for(None), *usage)
 
     def end_own_run(self) -> None:
         if self._own_run:
             self._own_run.end(self.span.status, error_type=self.span.values.get("error_type"))
             _ended_agents[self.span.span_id, self.span.start_ns] = None
-            if len(_ended_agents) > MOST_CLAIMS:
-                _ended_agents.popitem(last=False)
 
 
 class _SpanLocks:
@@ -358,13 +363,13 @@ class _SpanLocks:
 
 def _link(node: Node, execution: Execution) -> Execution:
     """Note that a span describes an execution, so that an exporter does not record it again."""
-    return claims.describes(node.span.span_id, node.span.name, node.span.start_ns, execution)
+    return span_matcher.describes(node.span.span_id, node.span.name, node.span.start_ns, execution)
 
 
 def _adopt(request: Request, nearby: Execution | None) -> Execution | None:
     """Return `nearby` as the span's own execution, if it has the same tool and no span describes it yet."""
     if nearby and nearby.tool == request.tool and not nearby.span_id:
-        return claims.describes(request.span_id, request.tool, request.at_ns, nearby)
+        return span_matcher.describes(request.span_id, request.tool, request.at_ns, nearby)
     return None
 
 

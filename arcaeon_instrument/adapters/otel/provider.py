@@ -136,7 +136,7 @@ class GlobalProcessor(SpanProcessor):
         """Write a `gap` row and warn, once for each reason."""
         if self._current and reason not in self._reported_gaps:
             self._reported_gaps.add(reason)
-            self._current.recorder.note_blind_spot(reason)
+            self._current.recorder.internal.note_blind_spot(reason)
             message = f"{_GAP_REASONS[reason]}, so tool calls that only spans would show are not recorded"
             warnings.warn(message, stacklevel=2)
 

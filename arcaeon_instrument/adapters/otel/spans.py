@@ -5,7 +5,6 @@ which holds only what a record needs and no longer depends on a vocabulary. The 
 the steps of `parse_span`: the span's role, its failure, a tool's values, and a model's usage.
 """
 
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -35,9 +34,10 @@ from arcaeon_instrument.adapters.otel.vocabularies import (
     VOCABULARIES,
     Role,
 )
+from arcaeon_instrument.bounded import BoundedDict
 from arcaeon_instrument.ledger.authority import schema_hash
 from arcaeon_instrument.ledger.entries import Status
-from arcaeon_instrument.recording.prices import Price
+from arcaeon_instrument.recording.options import Price
 from arcaeon_instrument.recording.runs import amount
 from arcaeon_instrument.recording.scope import ATTRIBUTE_KEYS, EMPTY, METADATA_KEYS, Scope, scope_in
 
@@ -45,7 +45,6 @@ Fields = dict[str, Any]  # These are a span's attributes, under the field names 
 TokensAndCost = tuple[int | None, float | None]
 
 _MAX_TOKENS = 10**12
-_MAX_ARGUMENT_NAMES = 10_000
 _ROLE_PRECEDENCE: tuple[Role, ...] = ("mcp_client", "tool", "model", "agent", "step", "other")
 _OPERATIONS_IN_NAMES = ("execute_tool", "invoke_agent", "invoke_workflow")
 _SUMMARY_TOOLS = ("(merged tools)", "(merged)")  # Google ADK adds such a span after parallel calls.
@@ -62,7 +61,7 @@ _FIELD_BY_ATTRIBUTE = {
 _ATTRIBUTE_RANK = {attribute: rank for rank, attribute in enumerate(_FIELD_BY_ATTRIBUTE)}
 
 # These are the names of single arguments that models asked for, by a hash of the trace id and the value.
-_argument_names: OrderedDict[int, str] = OrderedDict()
+_argument_names: BoundedDict[int, str] = BoundedDict(10_000)
 
 
 class Span(msgspec.Struct, gc=False):
@@ -332,8 +331,6 @@ def _remember_argument_names(model: Span) -> None:
             if type(arguments) is dict and len(arguments) == 1:
                 name, value = arguments.popitem()
                 _argument_names[hash((model.trace_id, str(value)))] = name
-                if len(_argument_names) > _MAX_ARGUMENT_NAMES:
-                    _argument_names.popitem(last=False)
 
 
 def _usage(fields: Fields, prices: Mapping[str, Price]) -> TokensAndCost | None:

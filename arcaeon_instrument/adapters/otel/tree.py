@@ -20,7 +20,7 @@ from typing import Any
 
 from arcaeon_instrument.adapters.otel.spans import ParsedSpan, TokensAndCost
 from arcaeon_instrument.adapters.otel.vocabularies import AGENT_ROLES, CALL_ROLES, MCP_ROLES
-from arcaeon_instrument.recording.events import ABSENT, Outcome, Request
+from arcaeon_instrument.recording.events import ABSENT, VIA_SPANS, Outcome, Request
 from arcaeon_instrument.recording.execution import Execution
 from arcaeon_instrument.recording.runs import Run
 from arcaeon_instrument.recording.scope import EMPTY, Scope
@@ -116,7 +116,9 @@ class SpanCall:
         first = self.first
         spans = [node.span for node in self.nodes]
         main = next((span for span in spans if span.role != "mcp_client"), first.span)
-        request = Request(main.name, "otel", ambient=first.ambient, run=first.run, at_ns=first.span.start_ns)
+        request = Request(
+            main.name, VIA_SPANS, ambient=first.ambient, run=first.run, at_ns=first.span.start_ns
+        )
         request.trace_id = first.trace_id
         request.span_id = main.span_id
         request.scope = first.inherited_scope()

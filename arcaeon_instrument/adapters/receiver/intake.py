@@ -147,7 +147,7 @@ class Intake:
                 subject, parsed.pseudonym = storable_subject(self.recorder, subject)
             if scope.approver:
                 parsed.values["approver"] = scope.approver
-            namespace = scope.namespace and self.recorder.channel_for(scope.namespace).namespace
+            namespace = scope.namespace and self.recorder.internal.writer_for(scope.namespace).namespace
             parsed.scope = Scope(subject, namespace, scope.principal and row_label(scope.principal))
 
         if parsed.values:
@@ -227,7 +227,7 @@ class ReplayedSpans:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        recorder.before_flush.append(self._record_all)
+        recorder.internal.before_flush.append(self._record_all)
         self.after_fork()
         reset_after_fork(self)
 

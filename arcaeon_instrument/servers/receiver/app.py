@@ -31,9 +31,9 @@ from arcaeon_instrument.adapters.receiver.intake import InboxFull, Intake, Sende
 from arcaeon_instrument.adapters.receiver.otlp import TooManySpans, decode_json, decode_protobuf
 from arcaeon_instrument.adapters.receiver.trace import QUIET_SECONDS
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
+from arcaeon_instrument.servers import Refusal
 from arcaeon_instrument.servers.http import body_of, refused
 from arcaeon_instrument.servers.receiver.keys import authenticate
-from arcaeon_instrument.servers.refusal import Refusal
 from arcaeon_instrument.store.batching import Batcher
 
 JSON = "application/json"

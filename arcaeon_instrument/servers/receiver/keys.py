@@ -15,7 +15,7 @@ from arcaeon_instrument.adapters.receiver.intake import Sender
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.ledger.names import checked_namespace
 from arcaeon_instrument.recording.options import checked_label
-from arcaeon_instrument.servers.refusal import Refusal
+from arcaeon_instrument.servers import Refusal
 from arcaeon_instrument.store.protocol import Store
 
 _ID = re.compile("[0-9a-f]{8}")
