@@ -14,9 +14,8 @@ from typing import Any
 
 import msgspec
 
-from arcaeon_instrument.ledger.entries import Entry, Status
+from arcaeon_instrument.ledger.entries import Entry, Status, pseudonym
 from arcaeon_instrument.ledger.runs import Ending, Event, RunSoFar, Usage, seconds
-from arcaeon_instrument.ledger.subjects import pseudonym
 from arcaeon_instrument.recording.events import VIA_SPANS, Outcome, Request
 from arcaeon_instrument.recording.recorder import Recorder
 from arcaeon_instrument.recording.runs import Run, start_row

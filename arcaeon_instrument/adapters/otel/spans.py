@@ -35,8 +35,7 @@ from arcaeon_instrument.adapters.otel.vocabularies import (
     Role,
 )
 from arcaeon_instrument.bounded import BoundedDict
-from arcaeon_instrument.ledger.authority import schema_hash
-from arcaeon_instrument.ledger.entries import Status
+from arcaeon_instrument.ledger.entries import Status, schema_hash
 from arcaeon_instrument.recording.options import Price
 from arcaeon_instrument.recording.runs import amount
 from arcaeon_instrument.recording.scope import ATTRIBUTE_KEYS, EMPTY, METADATA_KEYS, Scope, scope_in
