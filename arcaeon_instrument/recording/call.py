@@ -224,12 +224,13 @@ class Call:
         if state is _OVER:
             return
         execution = self._record_whole_call(outcome) if state is _NEW else self.execution
-        if self._is_detached:
-            dedup.remove_detached(self.request.via, execution)
+        leader = self._leader or self
+        if leader._is_detached:
+            dedup.remove_detached(leader.request.via, execution)
         if outcome.status == "paused":
             self._note_pause(execution)
         # If an outer observer saw the execution first, then its outcome is the one that counts.
-        if execution.owner is (self._leader or self):
+        if execution.owner is leader:
             execution.end(outcome)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

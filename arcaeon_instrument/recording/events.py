@@ -82,7 +82,6 @@ class Outcome(msgspec.Struct):
             checked_code("reason", self.reason)
 
 
-@lru_cache(maxsize=256)
 def checked_code(option: str, value: str) -> str:
     """Return `value` if it is a short, fixed label that is safe to put in a row."""
     if not (isinstance(value, str) and _CODE.fullmatch(value)):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from arcaeon_instrument.bounded import BoundedDict
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
 from arcaeon_instrument.ledger.entries import Entry, Subject
 from arcaeon_instrument.ledger.names import checked_namespace
@@ -37,6 +38,7 @@ from arcaeon_instrument.recording.scope import METADATA_KEYS, current_scope, sco
 from arcaeon_instrument.store.opening import open_store
 
 _VERDICTS = ("approved", "rejected", "edited", "answered")
+_known_labels: BoundedDict[str, None] = BoundedDict(256)  # These values of `via` have passed the check.
 
 
 class Recorder:
@@ -124,7 +126,8 @@ class Recorder:
                 after a pause. If the call pauses, `find_pause` finds it by this name in any process.
             resumes: The paused call that this one continues.
         """
-        _checked_via(via)
+        if type(via) is not str or via not in _known_labels:
+            _check_via(via)
         hidden = injected
         if type(arguments) is dict:
             arguments, hidden = without_injected(arguments, injected)
@@ -210,7 +213,7 @@ class Recorder:
         The invocation gets a run of its own, unless it happens inside a run, as a sub-agent's does. It then
         joins that run. `via` and `metadata` are as for `call`.
         """
-        _checked_via(via)
+        _check_via(via)
         execution = enclosing()
         if outer := innermost_run(execution.run if execution else None):
             return RunHandle(self.internal, self.prices, outer, None)
@@ -243,9 +246,10 @@ class Recorder:
         return getattr(object.__getattribute__(self, "internal"), new)  # FORWARDING
 
 
-def _checked_via(via: str) -> None:
+def _check_via(via: str) -> None:
     if checked_code("via", via) == VIA_SPANS:
         raise InvalidInputError(f"via={VIA_SPANS!r} is reserved for calls that are read from spans")
+    _known_labels[via] = None
 
 
 def checked_recorder(recorder: object) -> Recorder:
