@@ -11,10 +11,6 @@ if TYPE_CHECKING:
     from arcaeon_instrument.adapters.langchain.handler import LedgerCallbackHandler as LedgerCallbackHandler
     from arcaeon_instrument.adapters.otel.exporter import LedgerSpanExporter as LedgerSpanExporter
     from arcaeon_instrument.adapters.otel.processor import LedgerSpanProcessor as LedgerSpanProcessor
-    from arcaeon_instrument.audit.lookup import find_calls as find_calls
-    from arcaeon_instrument.audit.lookup import find_runs as find_runs
-    from arcaeon_instrument.audit.records import RecordedCall as RecordedCall
-    from arcaeon_instrument.audit.records import RecordedRun as RecordedRun
     from arcaeon_instrument.errors import ArcaeonError as ArcaeonError
     from arcaeon_instrument.errors import DamagedLedgerError as DamagedLedgerError
     from arcaeon_instrument.errors import DeniedError as DeniedError
@@ -32,20 +28,20 @@ if TYPE_CHECKING:
     from arcaeon_instrument.exporters.witnessing import WitnessExporter as WitnessExporter
     from arcaeon_instrument.install import instrument as instrument
     from arcaeon_instrument.install import uninstrument as uninstrument
-    from arcaeon_instrument.ledger.authority import authority as authority
-    from arcaeon_instrument.ledger.digests import SUPPORTED_RECIPE_VERSIONS as SUPPORTED_RECIPE_VERSIONS
-    from arcaeon_instrument.ledger.digests import digest_bytes as digest_bytes
-    from arcaeon_instrument.ledger.digests import digest_json as digest_json
-    from arcaeon_instrument.ledger.verdict import Head as Head
-    from arcaeon_instrument.ledger.verdict import VerifyResult as VerifyResult
-    from arcaeon_instrument.proof.witnesses.arcaeon_api import WitnessVerdict as WitnessVerdict
-    from arcaeon_instrument.proof.witnesses.arcaeon_api import publish_head as publish_head
-    from arcaeon_instrument.proof.witnesses.arcaeon_api import (
+    from arcaeon_instrument.ledger.canonical import SUPPORTED_RECIPE_VERSIONS as SUPPORTED_RECIPE_VERSIONS
+    from arcaeon_instrument.ledger.canonical import digest_bytes as digest_bytes
+    from arcaeon_instrument.ledger.canonical import digest_json as digest_json
+    from arcaeon_instrument.ledger.chain import Head as Head
+    from arcaeon_instrument.ledger.chain import VerifyResult as VerifyResult
+    from arcaeon_instrument.ledger.entries import authority as authority
+    from arcaeon_instrument.proof.witnesses.c2sp import WitnessQuorum as WitnessQuorum
+    from arcaeon_instrument.proof.witnesses.hosted import HostedWitness as HostedWitness
+    from arcaeon_instrument.proof.witnesses.pins import WitnessStore as WitnessStore
+    from arcaeon_instrument.proof.witnesses.pins import WitnessVerdict as WitnessVerdict
+    from arcaeon_instrument.proof.witnesses.pins import publish_head as publish_head
+    from arcaeon_instrument.proof.witnesses.pins import (
         verify_against_witness as verify_against_witness,
     )
-    from arcaeon_instrument.proof.witnesses.hosted import HostedWitness as HostedWitness
-    from arcaeon_instrument.proof.witnesses.pin_file import WitnessStore as WitnessStore
-    from arcaeon_instrument.proof.witnesses.quorum import WitnessQuorum as WitnessQuorum
     from arcaeon_instrument.recording.artefacts import bind_artefact as bind_artefact
     from arcaeon_instrument.recording.artefacts import verify_artefact as verify_artefact
     from arcaeon_instrument.recording.call import Call as Call
@@ -56,13 +52,17 @@ if TYPE_CHECKING:
     from arcaeon_instrument.recording.notes import PausedCall as PausedCall
     from arcaeon_instrument.recording.recorder import Recorder as Recorder
     from arcaeon_instrument.recording.scope import context as context
+    from arcaeon_instrument.search.finder import find_calls as find_calls
+    from arcaeon_instrument.search.finder import find_runs as find_runs
+    from arcaeon_instrument.search.records import RecordedCall as RecordedCall
+    from arcaeon_instrument.search.records import RecordedRun as RecordedRun
     from arcaeon_instrument.store.ledger_file import Ledger as Ledger
     from arcaeon_instrument.store.ledger_file import declare_break as declare_break
     from arcaeon_instrument.store.ledger_file import verify_file as verify_file
 
 _EXPORTS = {
-    "audit.lookup": ("find_calls", "find_runs"),
-    "audit.records": ("RecordedCall", "RecordedRun"),
+    "search.finder": ("find_calls", "find_runs"),
+    "search.records": ("RecordedCall", "RecordedRun"),
     "adapters.decorator": ("record_tool",),
     "adapters.langchain.handler": ("LedgerCallbackHandler",),
     "adapters.otel.exporter": ("LedgerSpanExporter",),
@@ -83,14 +83,13 @@ _EXPORTS = {
     "exporters.sealing": ("SealExporter",),
     "exporters.verification": ("Break", "VerificationExporter"),
     "exporters.witnessing": ("WitnessExporter",),
-    "proof.witnesses.arcaeon_api": ("WitnessVerdict", "publish_head", "verify_against_witness"),
+    "proof.witnesses.pins": ("WitnessVerdict", "publish_head", "verify_against_witness", "WitnessStore"),
     "proof.witnesses.hosted": ("HostedWitness",),
-    "proof.witnesses.pin_file": ("WitnessStore",),
-    "proof.witnesses.quorum": ("WitnessQuorum",),
+    "proof.witnesses.c2sp": ("WitnessQuorum",),
     "install": ("instrument", "uninstrument"),
-    "ledger.authority": ("authority",),
-    "ledger.digests": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),
-    "ledger.verdict": ("Head", "VerifyResult"),
+    "ledger.entries": ("authority",),
+    "ledger.canonical": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),
+    "ledger.chain": ("Head", "VerifyResult"),
     "recording.artefacts": ("bind_artefact", "verify_artefact"),
     "recording.call": ("Call", "RunHandle", "attach"),
     "recording.events": ("Outcome", "declare_framework"),

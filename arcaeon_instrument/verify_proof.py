@@ -4,9 +4,10 @@
     python3 verify_proof.py PACK.zip
     python3 verify_proof.py LEDGER.jsonl          # and LEDGER.checkpoints, if that is beside it
 
-It reads those files, writes nothing, and uses no network. It checks hashes only: not signatures, anchors,
-other days or a pack's report. For those, use `arcaeon-instrument verify` and `verify-proof`.
-Exit codes: 0 every hash holds, 1 one does not, 3 some could not be checked.
+It reads those files, writes nothing, and uses no network. It checks everything that hashes can show. It does
+not check signatures, anchors, the days before a run's, or a pack's report, README and copy of this script.
+For those, use `arcaeon-instrument verify` and `verify-proof`.
+Exit codes: 0 if every check holds, 1 if one fails, and 3 if some could not be made.
 """
 
 from __future__ import annotations
@@ -18,12 +19,22 @@ import re
 import sys
 import zipfile
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timezone
+from datetime import date, datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any, Optional
 
-Checks = Iterator[tuple[Optional[bool], str]]  # None: it could not be checked
+# Each check is a statement and whether it holds. None means that it could not be checked.
+Checks = Iterator[tuple[Optional[bool], str]]
+
+NOT_CHECKED = "signatures, anchors, earlier days, a pack's report and other fixed files, a store's content"
+CALL_OPS = ("tool.start", "tool.end", "decision")
+PACK_FILES = {"evidence.json", "report.html", "README.md", "verify_proof.py", "days/", "ledgers/"}
+PACK_FIELDS = {"format", "made", "filters", "ledgers", "breaks", "unrecognised", "opening"}
+PAGE_FIELDS = {"witnesses", "trust", "page"}  # Only the report uses these.
+ORIGIN = re.compile(r"arcaeon/([0-9a-f]{32})/([A-Za-z0-9][A-Za-z0-9._-]{0,63})/([1-9][0-9]{0,8})")
+TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", re.ASCII)
 
 
 def sha256(data: bytes) -> bytes:
@@ -35,7 +46,7 @@ def hex_hash(text: str) -> str:
 
 
 def parse(data: bytes) -> Any:
-    """A repeated key could show one value to this script and another to you, so it is refused."""
+    """Parses JSON. A repeated key is refused, since it could show you another value than this script."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(dict(pairs)) < len(pairs):
@@ -46,8 +57,34 @@ def parse(data: bytes) -> Any:
 
 
 def tree_head(note: str) -> tuple[int, bytes]:
+    """Returns the size and the root hash that a checkpoint gives."""
     _, size, root = note.split("\n")[:3]
-    return int(size), base64.b64decode(root)
+    return int(size), base64.b64decode(root, validate=True)
+
+
+def leaf_of(record: Any) -> str:
+    return hex_hash(json.dumps(record, sort_keys=True, separators=(",", ":"), ensure_ascii=False))
+
+
+def root_of(leaves: dict[int, bytes], size: int, proof: list[str]) -> bytes | None:
+    """Returns the root of an RFC 6962 tree of which some leaves are known, by position.
+
+    `proof` has the roots of the subtrees that hold none of those leaves, from left to right.
+    """
+    positions, hashes = sorted(leaves), [base64.b64decode(each, validate=True) for each in reversed(proof)]
+
+    def subtree(start: int, end: int) -> bytes:
+        if bisect_left(positions, start) == bisect_left(positions, end):
+            return hashes.pop()
+        if end - start == 1:
+            return sha256(b"\0" + leaves[start])
+        middle = start + (1 << ((end - start - 1).bit_length() - 1))
+        return sha256(b"\1" + subtree(start, middle) + subtree(middle, end))
+
+    if not all(0 <= position < size for position in positions) or any(len(each) != 32 for each in hashes):
+        return None
+    root = subtree(0, size)
+    return None if hashes else root
 
 
 def check_run(proof: Any, day: Any) -> Checks:
@@ -55,7 +92,7 @@ def check_run(proof: Any, day: Any) -> Checks:
     if record is None:
         yield None, "the record, which has been purged"
     else:
-        leaf = hex_hash(json.dumps(record, sort_keys=True, separators=(",", ":"), ensure_ascii=False))
+        leaf = leaf_of(record)
         ended = datetime.fromtimestamp(record["ended"], timezone.utc).date().isoformat()
         yield leaf == proof["leaf_hash"], f"leaf hash matches the record (computed {leaf})"
         yield record["run_id"] == proof["run_id"], "the record is of this run"
@@ -75,7 +112,7 @@ def check_run(proof: Any, day: Any) -> Checks:
             "chain hash of the proof",
         )
     if proof.get("inclusion"):
-        yield from check_inclusion(proof["inclusion"], record, leaf)
+        yield from check_inclusion(proof["inclusion"], proof["run_id"], leaf)
     if day is None:
         yield None, "the day file, which was not given"
     else:
@@ -83,7 +120,6 @@ def check_run(proof: Any, day: Any) -> Checks:
 
 
 def check_day(day: Any, proof: Any, leaf: str, ended: str | None) -> Checks:
-    ids, level = [each["run_id"] for each in day["leaves"]], [each["leaf"] for each in day["leaves"]]
     listed = [each for each in day["leaves"] if (each["run_id"], each["leaf"]) == (proof["run_id"], leaf)]
     yield bool(listed), "day file lists this run with this leaf"
     if listed and ended:
@@ -96,24 +132,30 @@ def check_day(day: Any, proof: Any, leaf: str, ended: str | None) -> Checks:
             all(day[key] == proof[key] for key in ("date", "root", "prev", "chain_hash")),
             "day file is the proof's",
         )
+    yield from check_day_file(day)
+
+
+def check_day_file(day: Any) -> Checks:
+    ids, level = [each["run_id"] for each in day["leaves"]], [each["leaf"] for each in day["leaves"]]
     yield (
         day["n_runs"] == len(level) == len(set(level)) and ids == sorted(set(ids)),
         "day file has each run once",
     )
     while len(level) > 1:
-        level += level[-1:] * (len(level) % 2)
+        if len(level) % 2:
+            level.append(level[-1])
         level = [hex_hash(level[at] + level[at + 1]) for at in range(0, len(level), 2)]
     yield (level or [hex_hash("")]) == [day["root"]], "day file root recomputed from its leaves"
     yield hex_hash("{prev}:{date}:{root}".format(**day)) == day["chain_hash"], "chain hash of the day"
 
 
-def check_inclusion(inclusion: Any, record: Any, leaf: str) -> Checks:
-    """RFC 9162, 2.1.3.2."""
+def check_inclusion(inclusion: Any, run_id: str, leaf: str) -> Checks:
+    """Checks that the run's end row is in a checkpoint, by the steps of RFC 9162, section 2.1.3.2."""
     row = parse(inclusion["row"].encode())
-    yield (
-        row["op"] == "run.end" and row["leaf"] == leaf and record in (None, row["record"]),
-        "the row holds this record",
-    )
+    is_this_run = row["op"] == "run.end" and row["run"] == row["record"]["run_id"] == run_id
+    yield is_this_run and row["leaf"] == leaf_of(row["record"]) == leaf, "the row holds this record"
+    if inclusion.get("envelope") is not None:
+        yield binds(row, inclusion["envelope"]), "the content is what the row binds"
     path, _, note = inclusion["proof"].partition("\n\n")
     _, position, *siblings = path.split("\n")
     size, root = tree_head(note)
@@ -131,124 +173,230 @@ def check_inclusion(inclusion: Any, record: Any, leaf: str) -> Checks:
     yield fits and last == 0 and node == root, f"the row is in a checkpoint of {size} rows"
 
 
+def binds(row: Any, envelope: str) -> bool:
+    return bool(row["artefact"]["digest"] == "sha256:raw-bytes:v1:" + hex_hash(envelope))
+
+
 def check_ledger(path: Path) -> Checks:
-    """Strict: a torn line, a declared break or a row from before the chain fails."""
-    heads: dict[int, set[bytes]] = {}
+    """Checks a ledger file. A torn line, a declared break and a row from before the chain all fail."""
+    notes = []
     if path.with_suffix(".checkpoints").exists():
-        for line in path.with_suffix(".checkpoints").read_bytes().split(b"\n")[:-1]:
-            if line.strip():
-                size, root = tree_head(parse(line)["checkpoint"])
-                heads.setdefault(size, set()).add(root)
+        lines = path.with_suffix(".checkpoints").read_bytes().split(b"\n")[:-1]
+        notes = [parse(line)["checkpoint"] for line in lines if line.strip()]
     with path.open("rb") as file:
-        yield from check_rows(file, heads)
+        yield from check_rows(file, notes)
 
 
-def check_rows(lines: Iterable[bytes], heads: dict[int, set[bytes]]) -> Checks:
-    chain, rows, signed = "genesis", 0, len(heads)
-    peaks: list[bytes] = []  # the roots of the RFC 6962 tree's complete subtrees
+def check_rows(lines: Iterable[bytes], notes: list[str]) -> Checks:
+    """Checks the hash chain of a whole ledger, and compares its rows with each of these checkpoints."""
+    roots: dict[int, set[bytes]] = {}
+    for size, root in map(tree_head, notes):
+        roots.setdefault(size, set()).add(root)
+    chain, rows, signed = "genesis", 0, len(roots)
+    origin, has_ended = None, False
+    peaks: list[bytes] = []  # These are the roots of the RFC 6962 tree's complete subtrees.
     for number, line in enumerate(lines, 1):
-        line = (
-            line.removeprefix(b"\xef\xbb\xbf" if number == 1 else b"").removesuffix(b"\n").removesuffix(b"\r")
-        )
+        line = line.removesuffix(b"\n").removesuffix(b"\r")
+        if number == 1:
+            line = line.removeprefix(b"\xef\xbb\xbf")
         if not line.strip():
             continue
         try:
-            claimed = (row := parse(line)).pop("chain")
+            row = parse(line)
+            claimed = row.pop("chain")
             chain = hex_hash(chain + json.dumps(row, sort_keys=True, ensure_ascii=False))[:32]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             claimed = None
-        if claimed != chain:
-            yield False, f"the chain holds at line {number}"
+        if claimed != chain or has_ended:
+            yield False, f"the chain holds at line {number}, and the ledger has not ended before it"
             return
+        if number == 1 and row.get("op") == "ledger.open":
+            origin = "arcaeon/{store}/{namespace}/{generation}".format(**row)
+        if origin and row.get("op") == "run.end" and row["leaf"] != leaf_of(row["record"]):
+            yield False, f"the run's record at line {number} matches its leaf"
+        has_ended = bool(origin) and row.get("op") == "ledger.close"
         rows += 1
         peaks.append(sha256(b"\0" + line))
+        # Each zero at the end of the count, written in binary, stands for two subtrees that now join.
         for _ in range((rows & -rows).bit_length() - 1):
             peaks[-2:] = [sha256(b"\1" + peaks[-2] + peaks[-1])]
-        if rows in heads:
+        if rows in roots:
             root = peaks[-1]
             for peak in reversed(peaks[:-1]):
                 root = sha256(b"\1" + peak + root)
-            if heads[rows] == {root}:
-                del heads[rows]
+            if roots[rows] == {root}:
+                del roots[rows]
     yield (True if rows else None), f"the chain holds over {rows} rows"
     if signed:
-        yield not heads, f"the rows match {signed - len(heads)} of {signed} checkpoints"
+        yield not roots, f"the rows match {signed - len(roots)} of {signed} checkpoints"
+        yield all(note.startswith(f"{origin}\n") for note in notes), "the checkpoints are this ledger's"
 
 
-def root_of(leaves: dict[int, bytes], size: int, proof: list[str]) -> bytes | None:
-    """`proof` has the roots of the subtrees that hold none of the leaves, from left to right."""
-    positions, hashes = sorted(leaves), [base64.b64decode(each) for each in reversed(proof)]
-
-    def walk(start: int, end: int) -> bytes:
-        if bisect_left(positions, start) == bisect_left(positions, end):
-            return hashes.pop()
-        if end - start == 1:
-            return sha256(b"\0" + leaves[start])
-        middle = start + (1 << (end - start - 1).bit_length() - 1)
-        return sha256(b"\1" + walk(start, middle) + walk(middle, end))
-
-    root = walk(0, size)
-    return None if hashes else root
+def ledger_named(name: str) -> tuple[str, int]:
+    """Returns the namespace and the generation in a name such as `billing` or `billing@2`."""
+    found = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})(?:@([2-9]|[1-9][0-9]{1,8}))?", name)
+    if found is None:
+        raise ValueError(f"{name} is not the name of a ledger")
+    return found[1], int(found[2] or 1)
 
 
 def check_pack(pack: zipfile.ZipFile) -> Checks:
     evidence = parse(pack.read("evidence.json"))
-    everything = [parse(row.encode()) for ledger in evidence["ledgers"] for _, row, _ in ledger["rows"]]
-    erasures = [row for row in everything if row["op"] == "erased"]
-    erased = {name for row in erasures for name in row.get("digests", []) + row.get("days", [])}
-    yield any("call" in row for row in everything) or None, "the pack has calls"
-    for ledger in evidence["ledgers"]:
-        name, rows = ledger["name"], {position: row.encode() for position, row, _ in ledger["rows"]}
-        proved: set[int] = set()
-        for proof in ledger["proofs"]:
-            size, root = tree_head(proof["checkpoint"])
-            leaves = {at: row for at, row in rows.items() if proof.get("first", 0) <= at < size}
-            proved |= leaves.keys()
-            yield (
-                root_of(leaves, size, proof["hashes"]) == root,
-                f"{name}: {len(leaves)} rows are among {size}",
-            )
-        yield len(proved) == len(ledger["rows"]) or None, f"{name}: every row is under a checkpoint"
-        for position, text, envelope in ledger["rows"]:
-            bound = (row := parse(text.encode())).get("artefact")
-            if envelope is not None and bound["digest"] != "sha256:raw-bytes:v1:" + hex_hash(envelope):
-                yield False, f"{name}: the content of row {position + 1} is the original"
-            elif (
-                envelope is None
-                and "call" in row
-                and not erased & {bound["digest"], bound["source_meta"]["day"]}
-            ):
-                yield None, f"{name}: the content of row {position + 1}, which is absent and not erased"
+    ledgers = dict(sorted({ledger_named(each["name"]): each for each in evidence["ledgers"]}.items()))
+    # 1. The pack holds nothing that this script would pass over, and its store was sound.
+    is_known = evidence["format"] == "arcaeon-pack/1" and not evidence.keys() - PACK_FIELDS - PAGE_FIELDS
+    yield is_known and len(ledgers) == len(evidence["ledgers"]), "the evidence has only what a pack's has"
+    yield from check_files(pack, evidence)
+    for broken in evidence["breaks"]:
+        yield False, f"the store was sound: {broken}"
+    if evidence.get("unrecognised"):
+        yield None, "the things in the store that belong to no ledger"
+    # 2. Each row is under a checkpoint of its own ledger.
+    stores: set[str] = set()
+    for name, ledger in ledgers.items():
+        yield from check_proofs(pack, name, ledger, stores)
+    if len(stores) > 1:
+        yield None, "whether the ledgers belong together, since they are of several stores"
+    # 3. Each envelope is the one that its row binds, and each absent one was erased.
+    rows = {
+        (*name, position): (parse(text.encode()), envelope)
+        for name, ledger in ledgers.items()
+        for position, text, envelope in ledger["rows"]
+    }
+    yield any(row["op"] in CALL_OPS for row, _ in rows.values()) or None, "the pack has calls"
+    yield from check_content(rows, evidence["filters"].get("subject"))
+    # 4. If the ledgers came whole, no call of the subject was left out.
     if evidence["opening"]:
-        yield from check_complete(pack, evidence)
+        yield from check_complete(pack, evidence, ledgers, rows)
 
 
-def check_complete(pack: zipfile.ZipFile, evidence: Any) -> Checks:
-    subject, filters = evidence["filters"]["subject"], evidence["filters"]
-    alias = sha256(bytes.fromhex(evidence["opening"]) + subject.encode()).hex()
-    for bound in (filters[end] for end in ("since", "until") if end in filters):
-        yield bool(re.fullmatch(r"\d{4}-\d\d-\d\dT[0-9:]{8}\.\d{6}Z", bound, re.ASCII)), f"{bound} is a time"
-    owed, withheld, times = set(), set(), {}
+def check_files(pack: zipfile.ZipFile, evidence: Any) -> Checks:
+    expected = set(PACK_FILES)
     for ledger in evidence["ledgers"]:
-        member, given = f"ledgers/{ledger['name']}.jsonl", {position for position, _, _ in ledger["rows"]}
-        size, root = tree_head(ledger["proofs"][0]["checkpoint"])
-        yield from check_rows(pack.open(member), {size: {root}})
-        for position, row in enumerate(map(parse, pack.open(member))):
-            if "call" in row:
-                if "at" in row:
-                    times[row["call"]] = row["at"]
-                when = times.get(row["call"], row["ts"])
-                if row.get("subject") == alias and filters.get("since", "") <= when < filters.get(
-                    "until", "~"
-                ):
-                    owed.add(row["call"])
-                if row["call"] in owed and position not in given:
-                    withheld.add(row["call"])
-    names = ", ".join(ledger["name"] for ledger in evidence["ledgers"])
+        if evidence["opening"]:
+            expected.add(f"ledgers/{ledger['name']}.jsonl")
+        for day in (proof["seal"]["date"] for proof in ledger["proofs"] if proof.get("seal")):
+            expected.update(f"days/{day}.{kind}" for kind in ("json", "ots", "tsr"))
+    names = pack.namelist()
     yield (
-        (not withheld if owed else None),
-        f"all {len(owed)} calls of {subject} in {names} are here ({filters})",
+        len(set(names)) == len(names) and expected.issuperset(names),
+        "the pack has only its own files, each once",
     )
+
+
+def check_proofs(pack: zipfile.ZipFile, name: tuple[str, int], ledger: Any, stores: set[str]) -> Checks:
+    label, positions = ledger["name"], [position for position, _, _ in ledger["rows"]]
+    is_in_order = bool(positions) and positions == sorted(set(positions)) and positions[0] >= 0
+    yield (
+        is_in_order and all(type(each) is int for each in positions),
+        f"{label}: its rows are in order, each once",
+    )
+    signed: set[int] = set()
+    for proof in ledger["proofs"]:
+        size, root = tree_head(proof["checkpoint"])
+        leaves = {at: row.encode() for at, row, _ in ledger["rows"] if proof.get("first", 0) <= at < size}
+        origin = ORIGIN.fullmatch(proof["checkpoint"].partition("\n")[0])
+        is_own = origin is not None and (origin[2], int(origin[3])) == name
+        yield (
+            is_own and root_of(leaves, size, proof["hashes"]) == root,
+            f"{label}: {len(leaves)} rows are among {size}",
+        )
+        if origin:
+            stores.add(origin[1])
+        if proof.get("seal"):
+            yield from check_seal(pack, proof["seal"], proof["checkpoint"])
+        else:
+            signed.update(leaves)
+    yield len(signed) == len(positions) or None, f"{label}: every row is under a checkpoint"
+
+
+def check_seal(pack: zipfile.ZipFile, seal: Any, checkpoint: str) -> Checks:
+    data = pack.read(f"days/{seal['date']}.json")
+    day = parse(data)
+    root = root_of({seal["position"]: f"{seal['salt']}\n{checkpoint}".encode()}, seal["size"], seal["path"])
+    is_in_day = root is not None and (day["date"], day["ledgers_root"]) == (seal["date"], root.hex())
+    yield is_in_day, f"the day file of {seal['date']} holds that seal"
+    yield from check_day_file(day)
+    following = f"days/{date.fromisoformat(seal['date']) + timedelta(days=1)}.json"
+    if following in pack.namelist():
+        after = parse(pack.read(following))
+        follows = (after["prev"], after["prev_file"]) == (day["chain_hash"], sha256(data).hex())
+        yield follows, f"the day after {seal['date']} follows it"
+
+
+def check_content(rows: dict[Any, Any], subject: str | None) -> Checks:
+    """`rows` maps a namespace, a generation and a position to a row and its envelope, in that order."""
+    erased_at = {}
+    for place, (row, _) in rows.items():
+        if row["op"] == "erased":
+            # A day can be erased only once it is over.
+            days = [day for day in row.get("days", []) if day < row["ts"][:10]]
+            erased_at.update({(place[0], key): place for key in row.get("digests", []) + days})
+    pseudonyms = {row.get("subject") for row, _ in rows.values()}
+    for place, (row, envelope) in rows.items():
+        where = "{}, generation {}: the content of row {}".format(*place[:2], place[2] + 1)
+        if envelope is not None and not binds(row, envelope):
+            yield False, f"{where} is the original"
+        elif envelope is not None and subject is not None:
+            if parse(envelope.encode())["subject"] not in (None, subject, *pseudonyms):
+                yield False, f"{where} concerns {subject}"
+        elif envelope is None and row["op"] in CALL_OPS and "artefact" in row:
+            # Only a later row of the same namespace can excuse absent content.
+            keys = (row["artefact"]["digest"], row["artefact"]["source_meta"]["day"])
+            if not any(erased_at.get((place[0], key), place) > place for key in keys):
+                yield None, f"{where}, which is absent and not erased"
+
+
+def check_complete(
+    pack: zipfile.ZipFile, evidence: Any, ledgers: dict[Any, Any], given: dict[Any, Any]
+) -> Checks:
+    filters, opening = evidence["filters"], bytes.fromhex(evidence["opening"])
+    subject, since, until = filters["subject"], filters.get("since", ""), filters.get("until", "~")
+    is_provable = len(opening) == 32 and not filters.keys() - {"subject", "namespace", "since", "until"}
+    # Times are compared as text, which gives the right order for this one spelling only.
+    has_times = all(TIME.fullmatch(filters[end]) for end in ("since", "until") if end in filters)
+    yield is_provable and has_times, "the pack's filters are those of a complete pack"
+    pseudonym = sha256(opening + subject.encode()).hex()
+
+    # For each call in the whole ledgers, this has when it began, its subject, and the places of its rows.
+    calls: dict[tuple[str, str], tuple[str, str | None, list[Any]]] = {}
+    for name, ledger in ledgers.items():
+        yield from check_whole_ledger(pack, name, ledgers)
+        for position, row in enumerate(map(parse, pack.open(f"ledgers/{ledger['name']}.jsonl"))):
+            place, key = (*name, position), (name[0], row.get("call"))
+            if row["op"] in CALL_OPS and (key in calls or row["op"] != "decision"):
+                began, whose, places = calls.pop(key, (row.get("at", row["ts"]), None, []))
+                whose = whose or (None if row["op"] == "decision" else row.get("subject"))
+                if whose == pseudonym or row["op"] == "tool.start":
+                    calls[key] = (began, whose, [*places, place])
+            elif row["op"] == "gap" and (row["since"] or "") < until and (row["until"] or "~") >= since:
+                yield place in given, f"the gap at row {position + 1} of {ledger['name']} is shown"
+    own = {key: (began, places) for key, (began, whose, places) in calls.items() if whose == pseudonym}
+    owed = {place for began, places in own.values() if since <= began < until for place in places}
+    shown = {place for place, (row, _) in given.items() if row["op"] in CALL_OPS}
+    count = sum(since <= began < until for began, _ in own.values())
+    names = ", ".join(ledger["name"] for ledger in ledgers.values())
+    yield (
+        (owed == shown if own else None),
+        f"exactly the {count} calls of {subject} in {names} are here ({filters})",
+    )
+
+
+def check_whole_ledger(pack: zipfile.ZipFile, name: tuple[str, int], ledgers: dict[Any, Any]) -> Checks:
+    (namespace, generation), ledger = name, ledgers[name]
+    member, successor = f"ledgers/{ledger['name']}.jsonl", ledgers.get((namespace, generation + 1))
+    notes = [proof["checkpoint"] for proof in ledger["proofs"]]
+    if successor:
+        # The first row of the next generation holds this one's last checkpoint.
+        notes += filter(None, [parse(pack.open(f"ledgers/{successor['name']}.jsonl").readline())["previous"]])
+    yield from check_rows(pack.open(member), notes)
+    lines, last = deque(enumerate(pack.open(member), 1), maxlen=1)[0]
+    signed = max(tree_head(proof["checkpoint"])[0] for proof in ledger["proofs"] if not proof.get("seal"))
+    yield lines == signed, f"{ledger['name']} ends at its checkpoint"
+    if generation > 1 and (namespace, generation - 1) not in ledgers:
+        yield None, f"the generation before {ledger['name']}, which is not in the pack"
+    if parse(last)["op"] == "ledger.close" and not successor:
+        yield None, f"the generation after {ledger['name']}, which is not in the pack"
 
 
 def main(arguments: list[str]) -> int:
@@ -265,11 +413,9 @@ def main(arguments: list[str]) -> int:
             checks = list(check_run(parse(first.read_bytes()), parse(rest[0].read_bytes()) if rest else None))
     except Exception as error:
         checks = [(False, f"the files can be read as a proof, a pack or a ledger: {error!r}")]
-    for holds, what in checks:
+    for holds, what in dict.fromkeys(checks):
         print({True: "PASS", False: "FAIL", None: "NOT CHECKED"}[holds], ascii(what)[1:-1])
-    print(
-        "Never checked here: signatures, anchors, other days, gaps, a report, a store's content, a cut end."
-    )
+    print(f"Never checked here: {NOT_CHECKED}, and whether a ledger was cut together with its checkpoints.")
     results = {holds for holds, _ in checks}
     return 1 if False in results else 3 if None in results else 0
 

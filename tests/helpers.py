@@ -13,10 +13,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from arcaeon_instrument import Recorder, find_calls, record_tool
-from arcaeon_instrument.audit.report import combined
-from arcaeon_instrument.audit.verifier import Verifier
 from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument.verify.results import BOUNDS, combined
+from arcaeon_instrument.verify.store import Verifier
 
 PROJECT = Path(__file__).parent.parent
 DATA = PROJECT / "tests" / "data"
@@ -65,7 +65,16 @@ def rows(store, name="billing"):
 
 
 def reports(store, **options):
-    return Verifier(**options).store(open_store(store))
+    """Verifies a store, and does not hold it against a ledger that its first checkpoint is still to come.
+
+    Tests sign only when they ask to, so most of them read a ledger before that. The command's own verdict on
+    such a ledger has its tests in `verify/test_false_verdicts.py`.
+    """
+    found = Verifier(**options).store(open_store(store))
+    for report in [] if options.get("trust") else found:
+        report.bounds[:] = [bound for bound in report.bounds if bound != "unsigned"]
+        report.faults[:] = [fault for fault in report.faults if fault != BOUNDS["unsigned"]]
+    return found
 
 
 def verdict(store, **options):

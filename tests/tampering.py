@@ -8,7 +8,7 @@ from helpers import checkpoints_of, ledger_of
 
 from arcaeon_instrument.ledger.canonical import chain_body
 from arcaeon_instrument.ledger.chain import GENESIS, seal
-from arcaeon_instrument.proof.notary import Notary
+from arcaeon_instrument.proof.signing import CheckpointSigner
 from arcaeon_instrument.store.opening import open_store
 
 
@@ -44,7 +44,7 @@ def remint_and_resign(store, name):
     shutil.rmtree(store / "cache", ignore_errors=True)
     opened = open_store(store)
     with closing(opened.writer(name)) as writer:
-        Notary(opened, writer, may_change_key=True).checkpoint()
+        CheckpointSigner(opened, writer, may_change_key=True).checkpoint()
 
 
 def cut_both(store, name):

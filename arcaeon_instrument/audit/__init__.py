@@ -1,1 +1,3 @@
-"""Reading a store back: what happened, and whether the record is intact."""
+"""FORWARDING."""
+
+__all__ = []

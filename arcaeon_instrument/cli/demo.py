@@ -9,13 +9,14 @@ from pathlib import Path
 
 import click
 
-from arcaeon_instrument.audit.lookup import find_calls
-from arcaeon_instrument.audit.report import combined
-from arcaeon_instrument.audit.verifier import Verifier
 from arcaeon_instrument.cli.output import counted, say
-from arcaeon_instrument.cli.verdicts import print_reports
+from arcaeon_instrument.cli.tables import print_calls
+from arcaeon_instrument.cli.verify import print_reports
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
+from arcaeon_instrument.search.finder import find_calls
 from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument.verify.results import combined
+from arcaeon_instrument.verify.store import Verifier
 
 
 @click.command()
@@ -27,22 +28,19 @@ from arcaeon_instrument.store.opening import open_store
 )
 def demo(folder: Path | None, model: str | None) -> None:
     """Record a billing agent, verify its ledger, and catch an edit."""
-    from arcaeon_instrument.cli.table import print_calls
-    from arcaeon_instrument.demo import agent, billing
+    from arcaeon_instrument.demo import agent
 
     folder = folder or Path(tempfile.mkdtemp(prefix="arcaeon-demo-"))
     if folder.exists() and any(folder.iterdir()):
         raise InvalidInputError(f"{folder} is not empty; the demo needs a folder of its own")
     store = folder / "agent-audit"
-    billing.open_shop(folder)
+    agent.open_shop(folder)
 
     _step(f"1. A billing agent works through two requests, on {agent.framework()}.")
     for answer in agent.work(folder, model):
         say(f"   {answer}")
     _step("2. A second agent is killed in the middle of a refund.")
-    killed = subprocess.run(
-        [sys.executable, "-m", "arcaeon_instrument.demo.killed", str(folder)], check=False
-    )
+    killed = subprocess.run([sys.executable, "-m", "arcaeon_instrument.demo.agent", str(folder)], check=False)
     say(f"   Its process ended with status {killed.returncode}.")
 
     _step("3. What did they do?")
@@ -55,9 +53,7 @@ def demo(folder: Path | None, model: str | None) -> None:
 
     _step("5. The agent read an API key from a file. Is it in the store?")
     files = [path for path in store.rglob("*") if path.is_file()]
-    _expect(
-        not any(billing.API_KEY.encode() in path.read_bytes() for path in files), "the API key was stored"
-    )
+    _expect(not any(agent.API_KEY.encode() in path.read_bytes() for path in files), "the API key was stored")
     say(f"   No: it is in none of its {counted(len(files), 'file')}.")
 
     _catch_an_edit(store, folder / "edited-copy")
@@ -69,7 +65,7 @@ def _catch_an_edit(store: Path, copy: Path) -> None:
     ledger = copy / "ledgers" / "billing.jsonl"
     lines = ledger.read_bytes().split(b"\n")
     declined = next((at for at, line in enumerate(lines) if b'"status": "error"' in line), None)
-    if declined is None:  # a real model may never try the card
+    if declined is None:  # A real model may never try the card.
         at, what = 1, "changes who made the first call"
         lines[at] = lines[at].replace(b"agent://", b"human://")
     else:

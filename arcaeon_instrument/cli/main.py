@@ -1,4 +1,4 @@
-"""`arcaeon-instrument`."""
+"""The `arcaeon-instrument` command: finding a subcommand, and turning errors into messages and exit codes."""
 
 import os
 import sys
@@ -9,56 +9,59 @@ import click
 from arcaeon_instrument.cli.output import FAILED, complain
 from arcaeon_instrument.errors import ArcaeonError
 
-# A command's module is imported only when it runs, so that none waits for another's libraries.
-_COMMANDS = {
-    "verify": "verify",
-    "log": "log",
-    "runs": "log",
-    "show": "log",
-    "pack": "packs",
-    "report": "packs",
-    "erase": "erase",
-    "export": "database",
-    "database": "database",
-    "run": "run",
-    "seal": "seal",
-    "prove": "proofs",
-    "verify-proof": "proofs",
-    "verify-anchor": "proofs",
-    "key": "custody",
-    "pin": "custody",
-    "rotate": "custody",
-    "retire": "custody",
-    "witness": "witness",
-    "serve": "receiver",
-    "import": "importing",
-    "proxy": "proxy",
-    "mcp": "mcp",
-    "hook": "hook",
-    "reconcile": "reconcile",
-    "head": "ledger",
-    "append": "ledger",
-    "declare-break": "ledger",
-    "demo": "demo",
+# This has the commands as `--help` groups them, each with its module. A module is imported only when one of
+# its commands runs, so that no command waits for another's libraries.
+_GROUPS = {
+    "Start here": {"demo": "demo"},
+    "Look at what happened": {"log": "search", "runs": "search", "show": "search", "report": "evidence"},
+    "Check the record": {"verify": "verify", "reconcile": "reconcile"},
+    "Hand over evidence": {"key": "admin", "pack": "evidence", "verify-proof": "evidence"},
+    "Record from outside the agent": {
+        "run": "record",
+        "proxy": "record",
+        "hook": "record",
+        "serve": "receiver",
+        "import": "importing",
+    },
+    "Get an outside witness": {"pin": "admin", "witness": "witness"},
+    "Look after a store": {
+        "erase": "upkeep",
+        "rotate": "admin",
+        "retire": "admin",
+        "export": "database",
+        "database": "database",
+    },
+    "Arcaeon's ledger files": dict.fromkeys(("head", "append", "declare-break", "mcp"), "arcaeon"),
+    "RunVouch's day seals and proofs": {"seal": "upkeep", "prove": "evidence", "verify-anchor": "evidence"},
 }
+_MODULE_OF = {name: module for group in _GROUPS.values() for name, module in group.items()}
 
-_BLOCKS_THE_TOOL = 2  # after any other failure of a hook, the tool would run unrecorded
+# Claude Code stops a tool only if its hook exits with this code. After any other, it would run unrecorded.
+_BLOCKS_THE_TOOL = 2
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in _MODULE_OF:
             return None
-        module = import_module(f"arcaeon_instrument.cli.{_COMMANDS[cmd_name]}")
+        module = import_module(f"arcaeon_instrument.cli.{_MODULE_OF[cmd_name]}")
         command: click.Command = next(
             each
             for each in vars(module).values()
             if isinstance(each, click.Command) and each.name == cmd_name
         )
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _MODULE_OF))
+        for title, group in _GROUPS.items():
+            found = {name: self.get_command(ctx, name) for name in group}
+            rows = [(name.ljust(width), each.get_short_help_str(200)) for name, each in found.items() if each]
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -87,14 +90,15 @@ def _run() -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         code = commands.main(prog_name="arcaeon-instrument", standalone_mode=False)
-        if sys.stdout:  # it may have been closed
+        if sys.stdout:  # Standard output may have been closed.
             sys.stdout.flush()
         return int(code or 0)
     except click.ClickException as error:
         error.show()
     except click.Abort:
         complain("interrupted")
-    except BrokenPipeError:  # the reader has seen enough; Python's own last flush must not fail too
+    except BrokenPipeError:
+        # The reader has seen enough. Python flushes once more at exit, and that must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ArcaeonError, OSError) as error:
         complain(str(error))

@@ -1,12 +1,20 @@
-"""Shared options, and printing. What a ledger holds is shown as text, never obeyed by the terminal."""
+"""What all commands share: options, exit codes, and output.
+
+A ledger may hold anything that a model or a user typed. It is printed as text, so that a terminal never obeys
+it.
+"""
 
 import json
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import click
+
+from arcaeon_instrument.store.files import BINARY, PRIVATE_FILE
 
 VERIFIED, FAILED, BOUNDED = 0, 1, 3
 
@@ -19,8 +27,8 @@ namespace_option = click.option("--namespace", help="Only this namespace.")
 trust_option = click.option(
     "--trust",
     type=click.Path(path_type=Path),
-    metavar="POLICY",
-    help="The keys to trust, as `key` prints them.",
+    metavar="FILE",
+    help="A trust file: the keys to accept, as `key` prints them.",
 )
 policy_option = click.option(
     "--policy", type=click.Path(path_type=Path), metavar="FILE", help="Deny the calls that it does not allow."
@@ -29,11 +37,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def exit_code(ok: bool | None) -> int:
-    return VERIFIED if ok else BOUNDED if ok is None else FAILED
+    if ok is None:
+        return BOUNDED
+    return VERIFIED if ok else FAILED
 
 
 def printable(text: str) -> str:
-    """With control characters, line ends and direction marks spelled out."""
+    """Returns the text with its control characters, line ends and direction marks spelled as escapes."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
@@ -48,7 +58,7 @@ def complain(text: str) -> None:
 
 
 def complain_of_breaks(breaks: Sequence[str]) -> int:
-    """Gives the exit code."""
+    """Prints each break, and returns the command's exit code."""
     for broken in breaks:
         complain(f"this record is broken: {broken}")
     return FAILED if breaks else VERIFIED
@@ -71,3 +81,22 @@ def print_result(value: Any, sentence: str, *, as_json: bool) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def private_output(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that only its owner can read, and that gets its name only once it is whole."""
+    if path.exists() and not path.is_file():  # It is a pipe or a device, such as /dev/stdout.
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, PRIVATE_FILE), "wb") as file:
+            yield file
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)

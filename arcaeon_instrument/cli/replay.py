@@ -1,16 +1,16 @@
-"""`verify --replay`."""
+"""`verify --replay`. It is apart from `verify`, because the policy engine is slow to import."""
 
 from collections.abc import Sequence
 from datetime import UTC
 from pathlib import Path
 
-from arcaeon_instrument.audit.filters import Filter
-from arcaeon_instrument.audit.replay import Judged, Replay, replay
-from arcaeon_instrument.audit.search import searching
-from arcaeon_instrument.cli import wording
+from arcaeon_instrument.cli import tables
 from arcaeon_instrument.cli.output import counted, say
 from arcaeon_instrument.errors import InvalidInputError
-from arcaeon_instrument.policy.policy import CallPolicy
+from arcaeon_instrument.policy.rules import CallPolicy
+from arcaeon_instrument.search.filters import Filter
+from arcaeon_instrument.search.finder import searching
+from arcaeon_instrument.search.replay import Judged, Replay, replay
 from arcaeon_instrument.store.folder import store_around
 from arcaeon_instrument.store.opening import open_store
 
@@ -22,7 +22,8 @@ def replay_in(places: Sequence[Path | str | None], namespace: str | None, policy
     for place in places:
         store, only = open_store(place), namespace
         if isinstance(place, Path) and not place.is_dir():
-            if not (around := store_around(place.resolve())):
+            around = store_around(place.resolve())
+            if not around:
                 raise InvalidInputError(f"a replay needs the content of {place}, so give its store")
             store, only = around[0], around[1].namespace
         with searching(store, only) as search:
@@ -45,5 +46,5 @@ def print_replay(result: Replay) -> None:
 
 def _described(judged: Judged) -> str:
     rule = f" (rule {judged.rule!r})" if judged.rule else ""
-    when = f"{wording.moment(judged.started, UTC)} UTC"
+    when = f"{tables.moment(judged.started, UTC)} UTC"
     return f"{judged.tool} by {judged.principal}, call {judged.call[:12]} at {when}: {judged.why}{rule}."

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
-from arcaeon_instrument.audit.erasure import finish_erasures
 from arcaeon_instrument.errors import ArcaeonError
 from arcaeon_instrument.exporters.periodic import PeriodicExporter, positive
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.proof.days.anchors import Anchors
-from arcaeon_instrument.proof.days.sealing import first_open_day, seal
+from arcaeon_instrument.proof.anchors import Anchors
+from arcaeon_instrument.proof.sealing import first_open_day, seal
 from arcaeon_instrument.recording.options import from_environment
 from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.retention.erase import finish_erasures
 
 _UPKEEP_SECONDS = 3600
 
@@ -39,28 +39,37 @@ class SealExporter(PeriodicExporter):
         )
         self._upkeep_due = time.monotonic() + _UPKEEP_SECONDS
         self._failures: list[str] = []
+        self._done_for = ""  # On this date, nothing is left to seal.
         self._start([self._work], positive("seal_every_seconds", every_seconds, 60))
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        """Never waits. It fails while the last attempt to seal or anchor has."""
+        """Returns at once, with a failure if the last attempt to seal or anchor failed."""
         return SpanExportResult.FAILURE if self._failures else SpanExportResult.SUCCESS
 
     def _work(self, forced: bool) -> bool:
         store = self.recorder.store
         if not (store.makes_keys or store.signing_seed()):
-            return True  # a host with the key seals
+            return True  # Sealing is left to a host that has the key.
         try:
             finish_erasures(store)
-            first = first_open_day(store)
-            upkeep = (forced and not self._stopping) or time.monotonic() >= self._upkeep_due
-            if first is None or not (upkeep or first < clock.now()[:10]):
+            today = clock.now()[:10]
+            is_upkeep = (forced and not self._stopping) or time.monotonic() >= self._upkeep_due
+            if self._done_for == today and not is_upkeep:
                 return not self._failures
-            self._upkeep_due = time.monotonic() + _UPKEEP_SECONDS
-            seal(store)
-            failures = self._anchors.bring_up_to_date(store)[1]
+            first = first_open_day(store)
+            if first is None:
+                return not self._failures
+            # An open day after today means that some clock was wrong, and `seal` has work to do then too.
+            if is_upkeep or first != today:
+                self._upkeep_due = time.monotonic() + _UPKEEP_SECONDS
+                seal(store)
+                self._report(self._anchors.bring_up_to_date(store)[1])
+            self._done_for = today
         except (ArcaeonError, OSError) as error:
-            failures = [str(error)]
+            self._report([str(error)])
+        return not self._failures
+
+    def _report(self, failures: list[str]) -> None:
         if failures and failures != self._failures:
-            logger.error("Sealing %s: %s", store.location, "; ".join(failures))
+            logger.error("Sealing %s: %s", self.recorder.store.location, "; ".join(failures))
         self._failures = failures
-        return not failures

@@ -15,13 +15,6 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
-from arcaeon_instrument.audit.custody import seconds_at
-from arcaeon_instrument.audit.envelopes import envelopes_of
-from arcaeon_instrument.audit.evidence import Evidence
-from arcaeon_instrument.audit.findings import Findings
-from arcaeon_instrument.audit.ledger_check import LedgerCheck, Source
-from arcaeon_instrument.audit.report import MISSING
-from arcaeon_instrument.audit.succession import exists, hear_successor, opening_of
 from arcaeon_instrument.errors import DamagedLedgerError, StoreUnavailableError
 from arcaeon_instrument.exporters.periodic import PeriodicExporter, metric_attributes, metrics_for, positive
 from arcaeon_instrument.ledger.lines import Unterminated, split_lines
@@ -30,9 +23,13 @@ from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument.proof.notes import BadNote, Checkpoint
 from arcaeon_instrument.proof.signing import newest_record
+from arcaeon_instrument.reading import MISSING_LEDGER, content_reader, exists, opening_of
 from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.recorder import Recorder
 from arcaeon_instrument.store.protocol import Store
+from arcaeon_instrument.verify.ledger import LedgerCheck, RowCheck, Source
+from arcaeon_instrument.verify.signatures import Evidence
+from arcaeon_instrument.verify.witnesses import seconds_at
 
 # Opening a ledger and its checkpoints takes about as long as checking this many bytes of rows.
 _COST_OF_A_LEDGER = 50_000
@@ -70,10 +67,10 @@ class _Follower:
         """Check the new rows. Return how many there were, and how many calls they say went unrecorded."""
         walk = self._walk
         rows_before = walk.line
-        findings = Findings()
+        rows = RowCheck()
         with (
             self._store.snapshot(self.name) as snapshot,
-            envelopes_of(self._store, self.name.namespace) as content,
+            content_reader(self._store, self.name.namespace) as content,
         ):
             if snapshot.size < self._offset - 1:  # The last line end is no part of the record.
                 raise DamagedLedgerError(f"truncated: it had {rows_before:,} rows")
@@ -81,11 +78,11 @@ class _Follower:
                 if isinstance(lines[-1], Unterminated):
                     break
                 for row in walk.over(lines):
-                    findings.take(row, walk.line, content)
+                    rows.take(row, walk.line, content)
                 self._offset += sum(map(len, lines)) + len(lines)
-                if fault := walk.first_break or findings.alteration:
+                if fault := walk.first_break or rows.alteration:
                     raise DamagedLedgerError(fault)
-        return walk.line - rows_before, findings.calls_in_gaps
+        return walk.line - rows_before, rows.findings.calls_in_gaps
 
 
 class VerificationExporter(PeriodicExporter):
@@ -206,7 +203,7 @@ class VerificationExporter(PeriodicExporter):
     def _recheck(self, channel: Channel, name: LedgerName) -> Iterator[int]:
         store = self.recorder.store
         evidence = Evidence()
-        hear_successor(evidence, name, opening_of(store, name.next()))
+        evidence.add_successor(name, opening_of(store, name.next()))
         check = LedgerCheck(Source.in_store(store, name), evidence)
         for work in check.steps():
             if check.first_fault:
@@ -221,7 +218,7 @@ class VerificationExporter(PeriodicExporter):
         """Report a missing ledger, unless it may have been retired. Only `verify` can tell whether it was."""
         store = self.recorder.store
         if name == store.newest(name.namespace) or opening_of(store, name.next()).get("reason") == "missing":
-            self._report(channel, name, MISSING)
+            self._report(channel, name, MISSING_LEDGER)
 
     def _report(self, channel: Channel, name: LedgerName, reason: str) -> None:
         found = Break(str(name), reason)

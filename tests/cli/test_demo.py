@@ -5,7 +5,7 @@ from contextlib import closing
 from arcaeon.record.ledger import verify_file as their_verify
 from helpers import cli, ledger_of, outline, rows, stored_bytes
 
-from arcaeon_instrument.demo.billing import API_KEY
+from arcaeon_instrument.demo.agent import API_KEY
 
 
 def test_the_demo(tmp_path):

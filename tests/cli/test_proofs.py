@@ -6,10 +6,10 @@ import pytest
 import tampering
 from helpers import calls, cli, ledger_of, record, run_python
 
-from arcaeon_instrument.audit.call_proofs import prove_call
-from arcaeon_instrument.audit.proof_check import check_proof
-from arcaeon_instrument.proof.trust import Policy
+from arcaeon_instrument.packs.prove import prove_call
+from arcaeon_instrument.proof.trust import TrustFile
 from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument.verify.proofs import check_call_proof
 
 
 def check(proof, *options):
@@ -64,11 +64,11 @@ def test_content_is_disclosed_only_on_request(store, proof):
 
 def test_every_call_is_provable_across_blocks_with_or_without_the_cache(store):
     record(store, 700)
-    trust, ids = Policy.parse(cli("key").stdout), [call["call"] for call in calls(store)]
+    trust, ids = TrustFile.parse(cli("key").stdout), [call["call"] for call in calls(store)]
     for number, call in enumerate(ids[::9] + ids[126:130] + ids[-2:]):
         if number == 40:
             shutil.rmtree(store / "cache")
-        assert {check.ok for check in check_proof(prove_call(open_store(store), call), trust)} == {True}
+        assert {check.ok for check in check_call_proof(prove_call(open_store(store), call), trust)} == {True}
     tampering.rewrite(ledger_of(store), tampering.edited)
     assert "does not match its checkpoint" in cli("prove", "--call", ids[0]).stderr
 

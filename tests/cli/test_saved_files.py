@@ -9,7 +9,7 @@ from traces import made
 
 from arcaeon_instrument import InvalidInputError, Ledger, verify_file
 from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
-from arcaeon_instrument.policy.policy import CallPolicy
+from arcaeon_instrument.policy.rules import CallPolicy
 
 
 def laid_out(number):

@@ -7,7 +7,7 @@ import pytest
 from helpers import DATA, cli, content_of, ledger_of, record, run_python
 
 from arcaeon_instrument import Recorder, record_tool
-from arcaeon_instrument.cli import progress
+from arcaeon_instrument.cli import verify
 
 FAULTS = DATA / "ledger-faults"
 
@@ -104,9 +104,9 @@ def test_verifying_writes_nothing_and_loads_no_framework(store):
 
 
 def test_long_work_shows_progress_and_short_work_none(monkeypatch, capsys):
-    progress.ProgressLine()("billing", 1, 2)
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    progress.ProgressLine()("billing", 5_000_000, 20_000_000)
+    verify.ProgressLine()("billing", 1, 2)
+    monkeypatch.setattr(verify, "QUIET_SECONDS", 0)
+    verify.ProgressLine()("billing", 5_000_000, 20_000_000)
     assert capsys.readouterr() == ("", "Checking billing: 25% of 20 MB\n")
 
 

@@ -18,14 +18,14 @@ from helpers import DATA, calls, verdict
 from traces import SPANS
 
 from arcaeon_instrument import InvalidInputError, Recorder
-from arcaeon_instrument.adapters.hooks import take_event
-from arcaeon_instrument.adapters.mcp.seam import Seam
-from arcaeon_instrument.audit.times import seconds_in, span_of, zone_named
+from arcaeon_instrument.adapters.claude_code import take_event
+from arcaeon_instrument.adapters.mcp.session import McpSession
 from arcaeon_instrument.cli.main import main
 from arcaeon_instrument.errors import ArcaeonError
-from arcaeon_instrument.policy.policy import CallPolicy
-from arcaeon_instrument.proof.trust import Policy
+from arcaeon_instrument.policy.rules import CallPolicy
+from arcaeon_instrument.proof.trust import TrustFile
 from arcaeon_instrument.recording.events import Outcome
+from arcaeon_instrument.search.times import seconds_in, span_of, zone_named
 
 SAMPLE = DATA / "format-1"
 DAY = "2027-01-01.json"
@@ -218,7 +218,7 @@ def test_trust_policies(rng, scale):
     text, refused = (SAMPLE / "policy.txt").read_bytes(), 0
     for _ in range(count := scale(500, 50_000)):
         try:
-            assert Policy.parse(damaged(text, rng).decode(errors="replace")).quorum
+            assert TrustFile.parse(damaged(text, rng).decode(errors="replace")).quorum
         except InvalidInputError:
             refused += 1
     assert 0 < refused < count
@@ -251,7 +251,7 @@ def guarded(request, store):
 
 
 def test_proxy_frames(store, guarded, rng, scale):
-    seam = Seam(guarded, server="s", session="1", max_frame=1 << 20)
+    seam = McpSession(guarded, server="s", session="1", max_frame=1 << 20)
     for number in range(scale(60, 4000)):
         for messages in exchange(number):
             asked, reply = (mutated(m, rng) if rng.random() < 0.5 else written(m, rng) for m in messages)

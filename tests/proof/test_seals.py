@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcaeon_instrument import SealExporter, instrument, uninstrument
-from arcaeon_instrument.proof.days import day_file
-from arcaeon_instrument.proof.days.sealing import seal
+from arcaeon_instrument.proof import day_files
+from arcaeon_instrument.proof.sealing import seal
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.shelves import FolderShelf
 
@@ -31,10 +31,10 @@ def anchor(store, kind, at=-1):
 
 @given(st.integers(1, 20))
 def test_every_path_leads_to_the_root(count):
-    leaves = [day_file.hashed(str(number)) for number in range(count)]
-    root = day_file.root_of(leaves)
+    leaves = [day_files.hashed(str(number)) for number in range(count)]
+    root = day_files.root_of(leaves)
     assert all(
-        day_file.climb(leaf, day_file.prove_leaf(at, leaves)) == root for at, leaf in enumerate(leaves)
+        day_files.climb(leaf, day_files.prove_leaf(at, leaves)) == root for at, leaf in enumerate(leaves)
     )
 
 

@@ -1,1 +1,0 @@
-"""An MCP server that gives an agent the ledger tools."""

@@ -1,0 +1,143 @@
+"""No tampering gives a false green against a witness, and no live writer a false red."""
+
+import shutil
+from collections import Counter
+
+import pytest
+import tampering
+from helpers import cli, eventually, ledger_of, record, reports, start_python, verdict
+from tampering import rewrite
+
+from arcaeon_instrument import declare_break
+from arcaeon_instrument.cli.main import commands
+from arcaeon_instrument.proof.witnesses.publishing import witnesses_named
+
+
+def command(*arguments):
+    return commands.main(list(map(str, arguments)), standalone_mode=False) or 0
+
+
+def lines(change):
+    return lambda store, name, where: rewrite(ledger_of(store, name), change)
+
+
+def remint_and_pin_again(store, name, where):
+    tampering.remint_and_resign(store, name)
+    record(store, 5, name)
+    assert command("pin", "--witness", where) == 1
+
+
+def drop_a_generation(newest):
+    def drop(store, name, where):
+        command("rotate")
+        record(store, 1, name)
+        assert command("pin", "--witness", where) == 0
+        tampering.drop(store, f"{name}@2" if newest else name)
+
+    return drop
+
+
+def remake(store, name, where):
+    shutil.rmtree(store)
+    record(store, 20, name)
+    command("pin", "--witness", where)
+
+
+def edit_and_declare(store, name, where):
+    rewrite(ledger_of(store, name), tampering.edited)
+    declare_break(ledger_of(store, name), 3, "an accident")
+
+
+MATRIX = {
+    "edit": lines(tampering.edited),
+    "delete": lines(lambda rows: rows[:2] + rows[3:]),
+    "swap": lines(lambda rows: [rows[0], rows[2], rows[1], *rows[3:]]),
+    "insert": lines(lambda rows: [*rows[:3], rows[2], *rows[3:]]),
+    "prepend": lines(lambda rows: [b'{"op": "older"}\n', *rows]),
+    "truncate": lines(lambda rows: rows[:-1]),
+    "empty": lines(lambda rows: []),
+    "re-mint": lambda store, name, where: tampering.remint(store, name),
+    "re-mint and re-sign": lambda store, name, where: tampering.remint_and_resign(store, name),
+    "re-mint and pin again": remint_and_pin_again,
+    "cut ledger and checkpoints": lambda store, name, where: tampering.cut_both(store, name),
+    "drop the oldest generation": drop_a_generation(newest=False),
+    "drop the newest generation": drop_a_generation(newest=True),
+    "remake the store": remake,
+    "edit and declare": edit_and_declare,
+}
+
+
+@pytest.mark.parametrize("kind", ["server", "pin file"])
+@pytest.mark.parametrize("tamper", MATRIX)
+def test_tampering_is_a_break(store, witness, namespace, tamper, kind):
+    where = witness.url if kind == "server" else "pins.jsonl"
+    for _ in range(2):
+        record(store, 2, namespace)
+        assert command("pin", "--witness", where) == 0
+    assert command("verify", "--witness", where, "--require", "witnessed,complete") == 0
+    MATRIX[tamper](store, namespace, where)
+    assert command("verify", "--witness", where) == 1
+    record(store, 9, namespace)
+    command("pin", "--witness", where)
+    assert command("verify", "--witness", where) == 1
+
+
+@pytest.mark.parametrize("tamper", ["re-mint and re-sign", "cut ledger and checkpoints", "remake the store"])
+def test_without_a_witness_these_pass_and_verify_says_that_they_could(store, namespace, tamper):
+    record(store, 2, namespace)
+    record(store, 2, namespace)
+    MATRIX[tamper](store, namespace, "pins.jsonl")
+    done = cli("verify")
+    assert done.returncode == 0 and "Truncation is not ruled out" in done.stdout
+
+
+def test_a_namespace_that_was_removed_whole_shows(store, witness, namespace):
+    for name in (namespace, f"{namespace}-other"):
+        record(store, 1, name)
+    assert command("pin", "--witness", witness.url, "--witness", "pins.jsonl") == 0
+    tampering.drop(store, f"{namespace}-other")
+    shutil.rmtree(store / "private" / "content" / f"{namespace}-other")
+    assert [command("verify", "--witness", where) for where in (witness.url, "pins.jsonl")] == [1, 3]
+    assert command("verify", "--witness", witness.url, "--namespace", namespace) == 0
+
+
+WRITER = """
+    import select, sys
+    from arcaeon_instrument import Recorder, WitnessExporter, record_tool
+    from arcaeon_instrument.cli.main import commands
+
+    store, namespace, url, rotates = sys.argv[1:]
+    recorder = Recorder(namespace, store=store)
+    exporter = WitnessExporter(recorder, url, every_seconds=0.3)
+    tool = record_tool(id, recorder=recorder)
+    count = 0
+    while not select.select([sys.stdin], [], [], 0.04)[0]:
+        tool(count := count + 1)
+        if rotates and count == 30:
+            commands.main(["rotate", "--store", store], standalone_mode=False)
+"""
+
+
+def check_during_writes(store, namespace, url, checks):
+    """Two processes write, sign and publish, and one rotates. Every tenth check asks the witness."""
+    writers = [start_python(WRITER, store, namespace, url, rotates, stdin=-1) for rotates in ("", "yes")]
+    asked = witnesses_named(url)
+    try:
+        eventually(
+            lambda: ledger_of(store, namespace).exists() and reports(store, witnesses=asked)[0].verdict
+        )
+        results = [verdict(store, witnesses=() if number % 10 else asked) for number in range(checks)]
+    finally:
+        complaints = [writer.communicate("stop")[1] for writer in writers]
+    assert complaints == ["", ""] and results[-1].rows > results[0].rows
+    assert verdict(store, witnesses=asked, require={"witnessed", "complete"})
+    return Counter(result.first_break or result.verified_scope for result in results)
+
+
+@pytest.mark.parametrize("batches", [1, pytest.param(40, marks=pytest.mark.extended)])
+def test_checks_during_live_writes_are_never_red(tmp_path, witness, namespace, batches):
+    seen = Counter()
+    for batch in range(batches):
+        seen += check_during_writes(tmp_path / str(batch), f"{namespace}-{batch}", witness.url, 250)
+    # A generation that has just begun is not witnessed yet, and `verify` says so.
+    assert seen["full"] + seen["bounded_unwitnessed"] == 250 * batches, seen
