@@ -9,9 +9,6 @@ from functools import partial
 
 import click
 
-from arcaeon_instrument.audit.ledgers import ledgers_of
-from arcaeon_instrument.audit.retiring import Retirement
-from arcaeon_instrument.audit.succession import opening_of
 from arcaeon_instrument.cli.output import (
     FAILED,
     complain,
@@ -31,6 +28,8 @@ from arcaeon_instrument.proof.signing import CheckpointSigner, newest_record, si
 from arcaeon_instrument.proof.witnesses import Witness
 from arcaeon_instrument.proof.witnesses.hosted import HostedWitness
 from arcaeon_instrument.proof.witnesses.publishing import publish, witnesses_named
+from arcaeon_instrument.reading import ledgers_of, opening_of
+from arcaeon_instrument.retention.retire import Retirement
 from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.protocol import Store

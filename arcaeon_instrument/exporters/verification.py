@@ -17,15 +17,15 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 
 from arcaeon_instrument.errors import DamagedLedgerError, StoreUnavailableError
 from arcaeon_instrument.exporters.periodic import PeriodicExporter, metric_attributes, metrics_for, positive
+from arcaeon_instrument.ledger.chain import ChainWalk
 from arcaeon_instrument.ledger.lines import Unterminated, split_lines
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument.proof.notes import BadNote, Checkpoint
 from arcaeon_instrument.proof.signing import newest_record
 from arcaeon_instrument.reading import MISSING_LEDGER, content_reader, exists, opening_of
-from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.recording.writer import RetryingWriter
 from arcaeon_instrument.store.protocol import Store
 from arcaeon_instrument.verify.ledger import LedgerCheck, RowCheck, Source
 from arcaeon_instrument.verify.signatures import Evidence
@@ -139,38 +139,38 @@ class VerificationExporter(PeriodicExporter):
 
     def _check_new_rows(self) -> None:
         with self._following:
-            channels = self.recorder.channels
-            sizes = self.recorder.store.newest_sizes([channel.namespace for channel in channels])
+            writers = self.recorder.internal.writers
+            sizes = self.recorder.store.newest_sizes([writer.namespace for writer in writers])
             current = {name.namespace: (name, size) for name, size in sizes.items()}
-            for channel in channels:
-                namespace = channel.namespace
+            for writer in writers:
+                namespace = writer.namespace
                 size = current.get(namespace)
                 if namespace not in self._sizes_checked or self._sizes_checked[namespace] != size:
-                    self._check_namespace(channel)
+                    self._check_namespace(writer)
                     self._sizes_checked[namespace] = size
 
-    def _check_namespace(self, channel: Channel) -> None:
+    def _check_namespace(self, writer: RetryingWriter) -> None:
         """Finish the generation that is being followed, and then start on a newer one if there is one."""
-        follower = self._followers.get(channel.namespace)
-        newest = self.recorder.store.newest(channel.namespace)
+        follower = self._followers.get(writer.namespace)
+        newest = self.recorder.store.newest(writer.namespace)
         if follower:
-            self._catch_up(channel, follower.name, follower)
+            self._catch_up(writer, follower.name, follower)
         if newest and not (follower and follower.name == newest):
-            self._catch_up(channel, newest, None)
+            self._catch_up(writer, newest, None)
 
-    def _catch_up(self, channel: Channel, name: LedgerName, follower: _Follower | None) -> None:
+    def _catch_up(self, writer: RetryingWriter, name: LedgerName, follower: _Follower | None) -> None:
         if name in self._broken:
             return
         try:
             if follower is None:
                 opened = seconds_at(opening_of(self.recorder.store, name).get("ts"))
                 follower = _Follower(self.recorder.store, name, from_start=(opened or 0) >= self._began)
-                self._followers[channel.namespace] = follower
+                self._followers[writer.namespace] = follower
             rows, unrecorded = follower.catch_up()
         except FileNotFoundError:
-            self._report_missing(channel, name)
+            self._report_missing(writer, name)
         except (DamagedLedgerError, BadNote) as damage:
-            self._report(channel, name, str(damage))
+            self._report(writer, name, str(damage))
         else:
             self._metrics.rows.add(rows, metric_attributes(name.namespace))
             self._metrics.gaps.add(unrecorded, metric_attributes(name.namespace))
@@ -188,7 +188,7 @@ class VerificationExporter(PeriodicExporter):
 
     def _recheck_everything(self) -> Iterator[int]:
         """Recheck every generation of the recorder's namespaces, and yield the work done, in bytes."""
-        channels = {channel.namespace: channel for channel in self.recorder.channels}
+        writers = {writer.namespace: writer for writer in self.recorder.internal.writers}
         # Listing a store with many tenants is slow, so it is repeated only when there is a new ledger.
         with self._following:
             newest = {size[0] for size in self._sizes_checked.values() if size}
@@ -196,11 +196,11 @@ class VerificationExporter(PeriodicExporter):
             self._listed = self.recorder.store.ledgers()
             self._listed_for = newest
         for name in self._listed:
-            if name.namespace in channels and name not in self._broken:
-                yield from self._recheck(channels[name.namespace], name)
+            if name.namespace in writers and name not in self._broken:
+                yield from self._recheck(writers[name.namespace], name)
                 yield _COST_OF_A_LEDGER
 
-    def _recheck(self, channel: Channel, name: LedgerName) -> Iterator[int]:
+    def _recheck(self, writer: RetryingWriter, name: LedgerName) -> Iterator[int]:
         store = self.recorder.store
         evidence = Evidence()
         evidence.add_successor(name, opening_of(store, name.next()))
@@ -210,24 +210,24 @@ class VerificationExporter(PeriodicExporter):
                 break
             yield work
         if check.report.is_missing or (check.first_fault and not exists(store, name)):
-            self._report_missing(channel, name)
+            self._report_missing(writer, name)
         elif check.first_fault and not check.first_fault.startswith("unreadable"):
-            self._report(channel, name, check.first_fault)
+            self._report(writer, name, check.first_fault)
 
-    def _report_missing(self, channel: Channel, name: LedgerName) -> None:
+    def _report_missing(self, writer: RetryingWriter, name: LedgerName) -> None:
         """Report a missing ledger, unless it may have been retired. Only `verify` can tell whether it was."""
         store = self.recorder.store
         if name == store.newest(name.namespace) or opening_of(store, name.next()).get("reason") == "missing":
-            self._report(channel, name, MISSING_LEDGER)
+            self._report(writer, name, MISSING_LEDGER)
 
-    def _report(self, channel: Channel, name: LedgerName, reason: str) -> None:
+    def _report(self, writer: RetryingWriter, name: LedgerName, reason: str) -> None:
         found = Break(str(name), reason)
         if self._broken.setdefault(name, found) is not found:
             return  # This ledger has been reported already.
         logger.error("The ledger %s is broken: %s", name, reason)
         self._metrics.breaks.add(1, metric_attributes(name.namespace))
         try:
-            channel.abandon(name)
+            writer.abandon(name)
         except Exception as error:
             logger.error("No new generation of %r could be started: %s", name.namespace, error)
         try:

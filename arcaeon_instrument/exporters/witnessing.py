@@ -21,8 +21,8 @@ from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.proof.http import Unavailable
 from arcaeon_instrument.proof.witnesses import Witness
 from arcaeon_instrument.proof.witnesses.publishing import Named, publish, witnesses_named
-from arcaeon_instrument.recording.channel import Channel
 from arcaeon_instrument.recording.recorder import Recorder
+from arcaeon_instrument.recording.writer import RetryingWriter
 
 _TICK_SECONDS = 0.1
 _RETRY_SECONDS = 5.0
@@ -98,31 +98,31 @@ class _Publisher:
         self.failures: dict[str | None, str] = {}
 
     def lags(self) -> Iterator[WitnessLag]:
-        for channel in self._recorder.channels:
-            if progress := self._progress.get(channel.namespace):
-                rows = channel.rows_written - progress.own_rows
+        for writer in self._recorder.internal.writers:
+            if progress := self._progress.get(writer.namespace):
+                rows = writer.rows_written - progress.own_rows
                 seconds = time.monotonic() - progress.up_to_date_at
-                yield WitnessLag(channel.namespace, self._witness.label, rows, seconds)
+                yield WitnessLag(writer.namespace, self._witness.label, rows, seconds)
 
     def do_round(self, forced: bool) -> bool:
         """Publish what is due, or with `forced` all that has changed. Return whether all is well."""
-        channels = self._recorder.channels
-        own_rows = sum([channel.rows_written for channel in channels])
+        writers = self._recorder.internal.writers
+        own_rows = sum([writer.rows_written for writer in writers])
         polls = forced or time.monotonic() >= self._next_poll
         if not polls and (own_rows == self._own_rows or None in self.failures):
             return not self.failures
         self._own_rows = own_rows
-        for channel in channels:
-            if channel.namespace not in self._progress:
-                self._progress[channel.namespace] = _Progress()
+        for writer in writers:
+            if writer.namespace not in self._progress:
+                self._progress[writer.namespace] = _Progress()
         try:
-            due = {channel for channel in channels if self._has_enough_rows(channel)}
+            due = {writer for writer in writers if self._has_enough_rows(writer)}
             if polls:
                 self._next_poll = time.monotonic() + self._every_seconds * _POLL_SHARE
-                due.update(self._poll(channels, forced))
+                due.update(self._poll(writers, forced))
             # The longest wait comes first, so that a namespace that always fails starves no other.
-            for channel in sorted(due, key=lambda each: self._progress[each.namespace].attempted_at):
-                self._attempt(channel)
+            for writer in sorted(due, key=lambda each: self._progress[each.namespace].attempted_at):
+                self._attempt(writer)
         except (ArcaeonError, OSError) as error:
             self._note_failure(None, error)
             self._next_poll = time.monotonic() + self._retry_seconds
@@ -130,53 +130,53 @@ class _Publisher:
             self.failures.pop(None, None)
         return not self.failures
 
-    def _has_enough_rows(self, channel: Channel) -> bool:
+    def _has_enough_rows(self, writer: RetryingWriter) -> bool:
         """Return whether this process has written a namespace's first row, or `every_rows` new ones."""
-        progress = self._progress[channel.namespace]
+        progress = self._progress[writer.namespace]
         needed = self._every_rows if progress.published else 1
-        return channel.rows_written - progress.own_rows >= needed and channel.namespace not in self.failures
+        return writer.rows_written - progress.own_rows >= needed and writer.namespace not in self.failures
 
-    def _poll(self, channels: list[Channel], forced: bool) -> Iterator[Channel]:
+    def _poll(self, writers: list[RetryingWriter], forced: bool) -> Iterator[RetryingWriter]:
         """Yield the namespaces that any process has changed, and that have rested long enough."""
         now = time.monotonic()
-        sizes = self._recorder.store.newest_sizes([channel.namespace for channel in channels])
+        sizes = self._recorder.store.newest_sizes([writer.namespace for writer in writers])
         current = {name.namespace: (name, size) for name, size in sizes.items()}
-        for channel in channels:
-            progress = self._progress[channel.namespace]
-            is_unchanged = current.get(channel.namespace) == progress.published
-            if is_unchanged and channel.namespace not in self.failures:
+        for writer in writers:
+            progress = self._progress[writer.namespace]
+            is_unchanged = current.get(writer.namespace) == progress.published
+            if is_unchanged and writer.namespace not in self.failures:
                 progress.up_to_date_at = now
             elif forced or now >= progress.rests_until:
-                yield channel
+                yield writer
 
-    def _attempt(self, channel: Channel) -> None:
+    def _attempt(self, writer: RetryingWriter) -> None:
         """Sign and publish one namespace. Raises `Unavailable` if the witness can take no other either."""
-        progress = self._progress[channel.namespace]
+        progress = self._progress[writer.namespace]
         started = progress.attempted_at = time.monotonic()
-        own_rows = channel.rows_written
+        own_rows = writer.rows_written
         rest = self._every_seconds * _REST_SHARE
         try:
-            progress.published = self._publish(channel, progress)
+            progress.published = self._publish(writer, progress)
         except Unavailable:
             progress.rests_until = 0
             raise
         except (ArcaeonError, OSError) as error:
-            self._note_failure(channel.namespace, error)
+            self._note_failure(writer.namespace, error)
             if not isinstance(error, ValueError):  # A refusal lasts until a person acts, so it can wait.
                 rest = self._retry_seconds
                 self._next_poll = min(self._next_poll, started + rest)
         else:
-            self.failures.pop(channel.namespace, None)
+            self.failures.pop(writer.namespace, None)
             progress.own_rows = own_rows
             progress.up_to_date_at = started
         progress.rests_until = started + rest
 
-    def _publish(self, channel: Channel, progress: _Progress) -> tuple[LedgerName, int] | None:
+    def _publish(self, writer: RetryingWriter, progress: _Progress) -> tuple[LedgerName, int] | None:
         """Return the ledger and the length that were published, or None if there is no ledger."""
         store = self._recorder.store
-        if not store.newest(channel.namespace):
+        if not store.newest(writer.namespace):
             return None
-        signed = channel.checkpoint()
+        signed = writer.checkpoint()
         publish(store, signed.name, self._witness)
         # A generation that has ended since the last time may have rows that the witness has not seen.
         newest = signed.name.generation
@@ -184,7 +184,7 @@ class _Publisher:
         for generation in range(first, newest):
             # An ended generation cannot be repaired, and `verify` reports its damage.
             with suppress(DamagedLedgerError, FileNotFoundError, ValueError):
-                publish(store, LedgerName(channel.namespace, generation), self._witness)
+                publish(store, LedgerName(writer.namespace, generation), self._witness)
         return signed.name, signed.length
 
     def _note_failure(self, namespace: str | None, error: Exception) -> None:

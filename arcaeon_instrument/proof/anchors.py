@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError, WitnessError
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.proof.days.day_file import days_on
-from arcaeon_instrument.proof.days.index import (
+from arcaeon_instrument.proof.day_files import (
     ON_TIME_SECONDS,
     Anchor,
     Listed,
+    days_on,
     listed_for,
     read_index,
     require_anchors_extra,

@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from arcaeon_instrument.errors import DamagedLedgerError
-from arcaeon_instrument.ledger.chain import GENESIS
+from arcaeon_instrument.ledger.chain import GENESIS, ChainWalk
 from arcaeon_instrument.ledger.lines import Unterminated, is_torn, row_in, split_lines, without_bom
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.proof import merkle
 from arcaeon_instrument.proof.notes import Checkpoint
 from arcaeon_instrument.store.files import BINARY, PRIVATE_FILE, read_at, sync_file, write_all

@@ -14,13 +14,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from arcaeon_instrument.errors import ArcaeonError, DamagedLedgerError, InvalidInputError
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.ledger.checkpoint_records import (
-    TAIL_BYTES,
-    CheckpointRecord,
-    newest_signed,
-    tail_digest,
-)
 from arcaeon_instrument.ledger.entries import Entry
+from arcaeon_instrument.ledger.lines import TAIL_BYTES, CheckpointRecord, newest_signed, tail_digest
 from arcaeon_instrument.ledger.names import LedgerName, newest_of_each
 from arcaeon_instrument.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument.proof.notes import LOG, BadNote, Checkpoint, Origin, Signer

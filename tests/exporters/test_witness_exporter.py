@@ -248,7 +248,7 @@ def test_a_witness_that_hangs_holds_up_no_call_and_is_caught_up_with_later(
             tool(number)
         recorder.flush()
         assert exporter.export([]) is SpanExportResult.SUCCESS and not exporter.force_flush(10)
-        assert reports(store)[0].custody.signed_through == len(rows(store))
+        assert reports(store)[0].attestation.signed_through == len(rows(store))
         assert reading(reader, "arcaeon.unwitnessed_rows") == 10
         assert reading(reader, "arcaeon.cosignature_age") > 0
         released.set()
@@ -293,7 +293,9 @@ def test_a_witness_that_hangs_starves_no_other(store, witness, namespace, pins, 
         exporter = WitnessExporter(recorder, [HostedWitness(hung, timeout=60), "trust.txt", pins])
         trust = TrustFile.read("trust.txt")
         eventually(
-            lambda: pinned(pins, namespace) == reports(store, trust=trust)[0].custody.witnessed_through == 6,
+            lambda: (
+                pinned(pins, namespace) == reports(store, trust=trust)[0].attestation.witnessed_through == 6
+            ),
             8,
         )
         released.set()

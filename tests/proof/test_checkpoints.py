@@ -42,13 +42,19 @@ def signed(store):
 def test_a_process_signs_all_its_rows_at_exit_with_no_set_up(store):
     run_python("from arcaeon_instrument import record_tool; record_tool(id)(1)")
     (report,) = reports(store)
-    assert (report.verdict.ok, report.custody.signed_through, report.custody.key_is) == (True, 4, "found")
+    assert (report.verdict.ok, report.attestation.signed_through, report.attestation.key_is) == (
+        True,
+        4,
+        "found",
+    )
 
 
 def test_a_running_recorder_signs_by_itself(store, monkeypatch):
-    monkeypatch.setattr("arcaeon_instrument.recording.channel.checkpoints", background.Later("test", 0.01))
+    monkeypatch.setattr(
+        "arcaeon_instrument.recording.writer.checkpoints", background.DelayedJobs("test", 0.01)
+    )
     record_tool(id, recorder=Recorder("billing", store=store))(1)
-    eventually(lambda: reports(store)[0].custody.signed_through == len(rows(store)) == 4)
+    eventually(lambda: reports(store)[0].attestation.signed_through == len(rows(store)) == 4)
 
 
 def test_roots_are_those_of_the_lines_across_blocks_and_whatever_the_cache_holds(store):
@@ -124,7 +130,7 @@ def test_a_plain_verify_catches_it_also_after_the_agent_has_started_again(store,
     record(store, 9)
     old, new = reports(store)
     assert (old.verdict.ok, new.verdict.ok) == (False, True)
-    assert (new.findings.calls, new.custody.signed_through) == (9, 20)
+    assert (new.findings.calls, new.attestation.signed_through) == (9, 20)
     assert evidence == {path: path.exists() and path.read_bytes() for path in evidence}
 
 
@@ -138,18 +144,26 @@ def test_rows_that_were_edited_before_they_were_signed_are_never_signed(store, r
 def test_a_cut_of_unsigned_rows_that_a_writer_saw_is_not_verified(store, recorder):
     tool = record_tool(id, recorder=recorder)
     tool(1)
-    tampering.rewrite(ledger_of(store), lambda lines: lines[:1])
+    recorder.flush()
     tool(2)
+    tampering.rewrite(ledger_of(store), lambda lines: lines[:-2])
+    tool(3)
     assert verdict(store).verified_scope == "bounded_damage_seen" and verdict(store, strict=True).ok is False
 
 
-@pytest.mark.parametrize("lose", [os.unlink, lambda path: path.write_bytes(b"")])
-def test_missing_checkpoints_stay_a_bound(store, lose):
+@pytest.mark.parametrize(
+    ("lose", "later_scope"),
+    [
+        (os.unlink, "bounded_checkpoints_missing+damage_seen"),
+        (lambda path: path.write_bytes(b""), "bounded_checkpoints_missing"),
+    ],
+)
+def test_missing_checkpoints_stay_a_bound(store, lose, later_scope):
     record(store)
     lose(checkpoints_of(store))
     assert verdict(store).verified_scope == "bounded_checkpoints_missing"
     record(store)
-    assert verdict(store).verified_scope == "bounded_checkpoints_missing" and len(calls(store)) == 2
+    assert verdict(store).verified_scope == later_scope and len(calls(store)) == 2
 
 
 def test_a_torn_checkpoint_is_no_break_but_a_false_one_is(store):
@@ -171,7 +185,7 @@ def test_files_as_an_editor_saves_them_still_verify(store, save):
     record(store, 2)
     for path in (ledger_of(store), checkpoints_of(store)):
         path.write_bytes(save(path.read_bytes()))
-    assert verdict(store, strict=True) and reports(store)[0].custody.signed_through == 6
+    assert verdict(store, strict=True) and reports(store)[0].attestation.signed_through == 6
 
 
 def test_respelling_a_row_keeps_its_chain_but_not_its_checkpoint(store):
@@ -188,7 +202,7 @@ def test_a_supplied_seed_is_not_stored_and_gives_the_trust_file(store, tmp_path,
     monkeypatch.setenv("ARCAEON_SIGNING_KEY", SEED)
     (tmp_path / "trust.txt").write_text(cli("key").stdout)
     monkeypatch.delenv("ARCAEON_SIGNING_KEY")
-    assert "is in the trust policy" in cli("verify", "--trust", "trust.txt").stdout
+    assert "is in the trust file" in cli("verify", "--trust", "trust.txt").stdout
     assert "found beside the ledger" in cli("verify").stdout and SEED.encode() not in stored_bytes(store)
     before = ledger_of(store).read_bytes()
     assert all("ARCAEON_SIGNING_KEY" in cli(command).stderr for command in ("key", "rotate"))
@@ -216,6 +230,7 @@ def test_a_trust_file_catches_a_store_that_was_signed_again_or_made_again(store)
     record(store, namespace="support")
     trust = TrustFile.parse(cli("key").stdout)
     tampering.drop(store, "support")
+    shutil.rmtree(store / "private" / "content" / "support", ignore_errors=True)
     assert verdict(store)
     assert verdict(store, trust=trust).first_break == "support: the ledger's file is missing"
     (store / "private" / "signing.key").unlink()

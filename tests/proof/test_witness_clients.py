@@ -130,7 +130,7 @@ def test_asking_does_not_move_a_witness_on(store, lenient, get_status):
     before = dict(lenient.held)
     record(store, 2)
     (report,) = reports(store, witnesses=witnesses_named("trust.txt"))
-    assert report.verdict.ok and report.custody.truncation_ruled_out_through == 4
+    assert report.verdict.ok and report.attestation.truncation_ruled_out_through == 4
     assert lenient.held == before
 
 
@@ -252,13 +252,14 @@ def test_a_second_store_is_told_at_once_and_does_not_harm_the_first(store, witne
 def test_a_store_that_takes_over_is_witnessed_and_still_called_replaced(store, witness, namespace):
     record(store, 1, namespace)
     command("pin", "--witness", witness.url)
-    shutil.rmtree(store)
+    store.rename("earlier")
     record(store, 1, namespace)
     assert "--take-over" in cli("pin", "--witness", witness.url).stderr
     assert command("pin", "--witness", witness.url, "--take-over") == 0
     command("rotate")
     assert command("pin", "--witness", witness.url) == 0
     assert "replaced" in verdict(store, witnesses=witnesses_named(witness.url)).first_break
+    assert command("verify", "earlier", "--witness", witness.url) != 0
 
 
 def test_a_quorum_outlasts_one_witness_and_not_two(store, witness, namespace, tmp_path, monkeypatch):
@@ -312,16 +313,21 @@ def test_a_server_with_pins_alone(store):
         assert cli("verify", "--witness", url).returncode == 1
 
 
-def test_verify_reports_the_longest_gap_and_the_rows_since(store, monkeypatch):
+def test_verify_reports_the_longest_wait_of_a_row_and_not_idle_time(store, monkeypatch):
     start = time.time_ns() // 10**9
-    for seconds in (0, 60, 660, 720):
-        monkeypatch.setattr(time, "time_ns", lambda seconds=seconds: (start + seconds) * 10**9)
+
+    def at(seconds):
+        monkeypatch.setattr(time, "time_ns", lambda: (start + seconds) * 10**9)
+
+    for written, witnessed in ((0, 60), (5000, 5600), (9000, 9001)):
+        at(written)
         record(store)
+        at(witnessed)
         command("pin", "--witness", "pins.jsonl")
     record(store)
-    assert reports(store, witnesses=[WitnessStore("pins.jsonl")])[0].custody.longest_gap_seconds == 600
+    assert reports(store, witnesses=[WitnessStore("pins.jsonl")])[0].attestation.longest_gap_seconds == 600
     said = cli("verify", "--witness", "pins.jsonl").stdout
-    assert "longest gap between witnessings was 0:10:00" in said and "Not witnessed yet: 2 rows" in said
+    assert "a row waited for a witness was 0:10:00" in said and "Not witnessed yet: 2 rows" in said
     assert cli("verify", "--witness", "pins.jsonl", "--require", "witnessed").returncode == 1
 
 
@@ -351,7 +357,7 @@ def test_a_gap_lasts_until_a_witnessing_covers_the_rows(store, monkeypatch):
     for seconds in (0, 100, 200):
         at(seconds)
         pins.record("billing", stale, received_at=clock.now())
-    assert reports(store, witnesses=[pins])[0].custody.longest_gap_seconds >= 1000
+    assert reports(store, witnesses=[pins])[0].attestation.longest_gap_seconds >= 1000
     at(300)
     command("pin", "--witness", "pins.jsonl")
-    assert reports(store, witnesses=[pins])[0].custody.longest_gap_seconds == 300
+    assert reports(store, witnesses=[pins])[0].attestation.longest_gap_seconds == 300

@@ -11,10 +11,10 @@ it for `Statement`s. The other modules are:
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from arcaeon_instrument.errors import WitnessError
-from arcaeon_instrument.ledger.checkpoint_records import records_in
+from arcaeon_instrument.ledger.lines import records_in
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument.proof.notes import BadNote, Checkpoint, Note, Signature
@@ -106,17 +106,6 @@ class Witness(Protocol):
 
         This must never change the witness.
         """
-
-    def ask(self, namespaces: Any, held: Any) -> list[Statement]:
-        """OLD CALL."""
-
-
-def old_ask(self: Any, namespaces: Any, held: Any) -> list[Statement]:
-    """OLD CALL."""
-    said = self.statements(held.__self__._ledgers)
-    if (doubts := [each.unchecked for each in said if each.unchecked]) and not any(s.objection for s in said):
-        raise WitnessError(doubts[0])
-    return [each for each in said if not each.unchecked]
 
 
 def stored_notes(open_checkpoints: OpenCheckpoints) -> Iterator[Note]:

@@ -37,7 +37,6 @@ from arcaeon_instrument.proof.witnesses import (
     Offer,
     OpenCheckpoints,
     Statement,
-    old_ask,
     stored_notes,
     stored_origin,
 )
@@ -226,7 +225,6 @@ class WitnessQuorum:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.label = os.fspath(path)
         self.trust = TrustFile.read(path)
-        self.policy = self.trust  # OLD CALL
         self._members = {
             name: Cosigner(name, Connection(url), key)
             for name, (key, url) in self.trust.witnesses.items()
@@ -234,8 +232,6 @@ class WitnessQuorum:
         }
         if not self.trust.is_met_by(self._members):
             raise InvalidInputError(f"the trust file {self.label} needs a quorum of witnesses that have URLs")
-
-    ask = old_ask  # OLD CALL
 
     def publish(self, offer: Offer) -> list[Signature]:
         signatures: dict[str, Signature] = {}

@@ -13,11 +13,11 @@ import msgspec
 
 from arcaeon_instrument.errors import WitnessError, WitnessRefusedError
 from arcaeon_instrument.ledger.canonical import Row
+from arcaeon_instrument.ledger.chain import Head
 from arcaeon_instrument.ledger.names import LedgerName, newest_of_each
-from arcaeon_instrument.ledger.verdict import Head
 from arcaeon_instrument.proof.http import TIMEOUT_SECONDS, Answer, Connection
 from arcaeon_instrument.proof.notes import BadNote, Key, Origin, Signature
-from arcaeon_instrument.proof.witnesses import Offer, OpenCheckpoints, Statement, old_ask, pins, stored_origin
+from arcaeon_instrument.proof.witnesses import Offer, OpenCheckpoints, Statement, pins, stored_origin
 from arcaeon_instrument.proof.witnesses.c2sp import Cosigner, UnknownOrigin
 
 KEY_VARIABLE = "ARCAEON_WITNESS_KEY"
@@ -50,8 +50,6 @@ class HostedWitness:
         self.label = self._connection.url
         self._key: Key | None = None
         self._cosigner: Cosigner | None = None
-
-    ask = old_ask  # OLD CALL
 
     def cosigning_key(self) -> Key | None:
         """Return the server's public key, or None if it takes only pins."""

@@ -24,9 +24,8 @@ from typing import Any, Literal, NamedTuple
 from arcaeon_instrument.errors import InvalidInputError, WitnessRefusedError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row, chain_body
+from arcaeon_instrument.ledger.chain import ChainWalk, Head, unreadable
 from arcaeon_instrument.ledger.lines import Unterminated, is_torn, row_in, split_lines, without_bom
-from arcaeon_instrument.ledger.verdict import Head, unreadable
-from arcaeon_instrument.ledger.walk import ChainWalk
 from arcaeon_instrument.proof.notes import Signature
 from arcaeon_instrument.proof.witnesses import (
     TWO_STORES_ADVICE,
@@ -35,7 +34,6 @@ from arcaeon_instrument.proof.witnesses import (
     Offer,
     OpenCheckpoints,
     Statement,
-    old_ask,
 )
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import SHARED_FILE, AppendFile, lines_backward, make_folder, sync_folder
@@ -211,8 +209,6 @@ class WitnessStore:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self.label = os.fspath(path)
-
-    ask = old_ask  # OLD CALL
 
     def record(self, namespace: str, head: Head, *, received_at: str | None = None) -> Row:
         """Append a pin durably, and return it. A head that contradicts the last pin is refused."""

@@ -10,7 +10,7 @@ import msgspec
 
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, WitnessError, WitnessRefusedError
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.ledger.checkpoint_records import CheckpointRecord, records_in
+from arcaeon_instrument.ledger.lines import CheckpointRecord, records_in
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.proof.notes import BadNote, Note, Signature
 from arcaeon_instrument.proof.signing import newest_record

@@ -26,8 +26,8 @@ import msgspec
 from arcaeon_instrument.errors import InvalidInputError, WitnessRefusedError
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.canonical import Row
+from arcaeon_instrument.ledger.chain import Head
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.ledger.verdict import Head
 from arcaeon_instrument.proof.merkle import EMPTY_ROOT, check_consistency
 from arcaeon_instrument.proof.notes import (
     COSIGNER,
