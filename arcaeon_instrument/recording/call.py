@@ -99,14 +99,16 @@ class Call:
         """
         self._prepare()
         self._admit()
-        self._make_findable(inline)
+        if not self._is_remote:
+            self._make_findable(inline)
         return self
 
     async def start_async(self, *, inline: bool = False) -> Self:
         """Do what `start` does, without blocking the event loop."""
         self._prepare()
         await self._admit_async()
-        self._make_findable(inline)
+        if not self._is_remote:
+            self._make_findable(inline)
         return self
 
     def __enter__(self) -> Self:
@@ -160,13 +162,17 @@ class Call:
         """Let the observers inside the tool find this call, so that they do not record it again."""
         if inline:
             current_execution.set(self._execution)
-        elif not (self._is_remote or self._leader):
+        elif not self._leader:
             self._is_detached = True
             dedup.add_detached(self.request.via, self.execution)
 
     def _find_execution(self, *, will_run: bool) -> Execution:
         request = self.request
-        parent = self._parent._execution if self._parent else enclosing()
+        parent = None
+        if self._parent:
+            parent = self._parent._execution
+        elif not self._is_remote:
+            parent = enclosing()
         if self._leader and self._leader._execution:
             execution = self._leader._execution
         elif self._is_remote:

@@ -41,16 +41,13 @@ class RecorderCore:
         self.namespace = namespace
         self.store = store
         self.before_flush: list[Callable[[], None]] = []  # Observers that hold calls back add to this.
+        self.fails_closed = options.fails_closed
         self._options = options
         self._rules = rules
         self._enforcer = PolicyEnforcer(policy) if policy else None
         self._writers: dict[str, RetryingWriter] = {}
         if not self._writer(namespace).signs:
             logger.warning("ARCAEON_SIGNING_KEY is not set, so another host has to sign these rows")
-
-    @property
-    def fails_closed(self) -> bool:
-        return self._options.fails_closed
 
     # Calls
 
@@ -61,7 +58,7 @@ class RecorderCore:
         """
         try:
             scope = _scope_of(execution, request)
-            verdict = self.judge(request, scope)
+            verdict = self.judge(request, scope) if self._enforcer else None
         except Exception as error:
             raise refuse(execution, error) from error  # Without a verdict the tool never runs.
         try:
@@ -113,8 +110,9 @@ class RecorderCore:
 
         The record is None if the call is already over there.
         """
+        namespace = scope.namespace or self.namespace
         try:
-            writer = self._writer(scope.namespace or self.namespace)
+            writer = self._writers.get(namespace) or self._writer(namespace)
         except InvalidInputError as error:
             if can_refuse:
                 raise

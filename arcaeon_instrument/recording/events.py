@@ -113,8 +113,6 @@ _LARGEST_CACHED_BYTES = 32 << 10
 
 def schema_from(source: Any) -> Schema:
     """Summarise a JSON Schema or a Pydantic model class. Anything else gives `NO_SCHEMA`."""
-    if type(source) is Schema:
-        return source
     try:
         # A dictionary can be changed in place, so its content is the key. Encoding is cheaper than hashing.
         key = source if isinstance(source, type) else msgspec.json.encode(source)

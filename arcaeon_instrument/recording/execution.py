@@ -63,8 +63,8 @@ class Execution:
         if self.ended_ns:
             return
         self.ended_ns = time.time_ns()
-        for destination, record in list(self.records.items()):
-            self.records[destination] = None
+        records, self.records = self.records, dict.fromkeys(self.records)
+        for record in records.values():
             if record:
                 record.end(outcome)
         # The execution may be remembered for a long time, so it lets go of its values and secrets.
@@ -107,8 +107,8 @@ class Record:
     """
 
     __slots__ = (
-        *("_execution", "_fails_closed", "_forks", "_late", "_mark", "_missing", "_rows", "_start"),
-        *("_started_ns", "_state", "_writer", "policies"),
+        *("_execution", "_fails_closed", "_forks", "_lacks_arguments", "_lacks_conversation", "_lacks_id"),
+        *("_late", "_mark", "_rows", "_start", "_started_ns", "_state", "_writer", "policies"),
     )
 
     def __init__(
@@ -126,7 +126,9 @@ class Record:
         self._writer = writer
         self._fails_closed = fails_closed
         self._forks = forks.depth
-        self._missing = _missing_from(request)
+        self._lacks_arguments = request.arguments is ABSENT
+        self._lacks_id = request.tool_call_id is None
+        self._lacks_conversation = request.conversation is None
         self._late: dict[str, Any] = {}  # The values that became known after the start row was made.
         self._state = "new"  # It is "open" once the start is written, and then "over".
         self._mark: int | None = None
@@ -198,10 +200,15 @@ class Record:
         """Keep for the end row what a second observer knows and the first one did not."""
         self._rows.hide(request.injected)
         self._rows.set_subject(scope.subject)
-        still_missing = _missing_from(request)
-        for name in self._missing - still_missing:
-            self._late[name] = self._rows.copy(getattr(request, name))
-        self._missing &= still_missing
+        if self._lacks_arguments and request.arguments is not ABSENT:
+            self._lacks_arguments = False
+            self._late["arguments"] = self._rows.copy(request.arguments)
+        if self._lacks_id and request.tool_call_id is not None:
+            self._lacks_id = False
+            self._late["tool_call_id"] = self._rows.copy(request.tool_call_id)
+        if self._lacks_conversation and request.conversation is not None:
+            self._lacks_conversation = False
+            self._late["conversation"] = self._rows.copy(request.conversation)
 
     def end(self, outcome: Outcome) -> None:
         state, self._state = self._state, "over"
@@ -247,13 +254,3 @@ def refuse(execution: Execution, error: Exception) -> RecordingError:
     execution.end(Outcome("not_run", reason="not_recorded"))
     cause = str(error) or "this thread was interrupted while writing to the same ledger"
     return RecordingError(f"{execution.tool} did not run, because the call could not be recorded: {cause}")
-
-
-def _missing_from(request: Request) -> set[str]:
-    """Return the names of the values that a later observer could still supply."""
-    missing = {"arguments"} if request.arguments is ABSENT else set()
-    if request.tool_call_id is None:
-        missing.add("tool_call_id")
-    if request.conversation is None:
-        missing.add("conversation")
-    return missing

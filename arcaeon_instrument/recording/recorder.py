@@ -17,6 +17,7 @@ from arcaeon_instrument.recording.events import (
     ABSENT,
     VIA_SPANS,
     Request,
+    Schema,
     checked_code,
     schema_from,
     without_injected,
@@ -119,6 +120,7 @@ class Recorder:
             notes: More values for the call's private content.
             tool_exists: Pass False if the model made the name up. It is then stored as erasable content.
             remote: Pass True if the tool runs in another process, so that no observer here can see it too.
+                Such a call has a parent only if `parent` is given.
             run: The run from `start_run` or `run`, if the call is not inside its `with` block.
             parent: The call that this one is part of, if it is not made inside that call's context.
             same_as: Another recorder's `Call` for this execution, if one adapter serves several recorders.
@@ -128,10 +130,11 @@ class Recorder:
         """
         if type(via) is not str or via not in _known_labels:
             _check_via(via)
-        hidden = injected
-        if type(arguments) is dict:
-            arguments, hidden = without_injected(arguments, injected)
-        request = Request(tool, via, arguments, function=function, tool_exists=tool_exists)
+        if type(arguments) is dict and (injected or not remote):
+            arguments, injected = without_injected(arguments, injected)
+        request = Request(tool, via, arguments)
+        request.function = function
+        request.tool_exists = tool_exists
         if not isinstance(tool, str):
             request.tool = str(tool)
             request.tool_exists = False
@@ -139,9 +142,10 @@ class Recorder:
         request.model = model
         request.conversation = conversation
         if schema is not None:
-            request.schema_hash, _, request.secret_names, request.accepted_names = schema_from(schema)
-        if hidden:
-            request.injected = dict(hidden)
+            summary = schema if type(schema) is Schema else schema_from(schema)
+            request.schema_hash, _, request.secret_names, request.accepted_names = summary
+        if injected:
+            request.injected = dict(injected)
         if metadata:
             request.scope = scope_in(metadata, METADATA_KEYS)
         if notes:

@@ -49,6 +49,11 @@ _LONGEST_MEAN_TOKEN = 16
 class Rows:
     """Makes the rows of one call. A secret that is found in its start is also masked in its end."""
 
+    __slots__ = (
+        *("_call", "_injected", "_masker", "_options", "_rules", "_run", "_salts", "_start_data", "_subject"),
+        *("_tool", "_written", "late_policy"),
+    )
+
     def __init__(self, call: str, options: Options, rules: Rules, run: Run | None, store: str) -> None:
         self._run = run
         self._written = run.take if run and run.location == store else None
@@ -65,22 +70,18 @@ class Rows:
 
     def start(self, request: Request, scope: Scope, namespace: str, parent: str | None, at_ns: int) -> Entry:
         """Return the start row and its envelope."""
-        options = self._options
         values: dict[str, Any] = {} if request.arguments is ABSENT else {"arguments": request.arguments}
         if request.tool_exists:
             self._tool = row_label(request.tool)
         else:
             values["tool"] = request.tool
-        principal = row_label(options.principal_in(scope.principal, namespace))
         row: Row = {
             "op": "tool.start",
             "call": self._call,
             "at": clock.timestamp(at_ns),
             "tool": self._tool,
             "via": request.via,
-            "authority": authority_block(
-                principal, options.capability_version, request.schema_hash, options.time_source
-            ),
+            "authority": _authority(self._options, scope.principal, namespace, request.schema_hash),
         }
         if self._run:
             row["run"] = self._run.id
@@ -97,11 +98,13 @@ class Rows:
         if request.span_id:
             row["trace_id"] = f"{request.trace_id:032x}"
             row["span_id"] = f"{request.span_id:016x}"
-        for name, value in (("tool_call_id", request.tool_call_id), ("model", request.model)):
-            if is_plain_id(value):
-                row[name] = value
-            elif value is not None:
-                values[name] = value
+        # An id or a model's name that could hold anything else is stored as content.
+        if request.tool_call_id is not None:
+            place = row if is_plain_id(request.tool_call_id) else values
+            place["tool_call_id"] = request.tool_call_id
+        if request.model is not None:
+            place = row if is_plain_id(request.model) else values
+            place["model"] = request.model
         if request.conversation is not None:
             values["conversation"] = request.conversation
         if scope.approver:
@@ -184,6 +187,13 @@ class MaskedRows(Rows):
 def may_keep(subject: str, options: Options, rules: Rules) -> bool:
     """Return whether an envelope may hold the subject's id, and not just its pseudonym."""
     return options.content and _is_no_secret(subject, rules)
+
+
+@lru_cache(maxsize=1024)
+def _authority(options: Options, principal: str | None, namespace: str, schema_hash: str | None) -> Row:
+    """Return a start row's authority block. Many rows share it, so it must not be changed."""
+    label = row_label(options.principal_in(principal, namespace))
+    return authority_block(label, options.capability_version, schema_hash, options.time_source)
 
 
 @lru_cache(maxsize=1024)

@@ -144,7 +144,9 @@ class RetryingWriter:
 
     def checkpoint(self) -> Settled:
         """Sign a checkpoint over all rows so far, or raise."""
-        return self._notary.checkpoint()
+        # A ledger's first checkpoint takes two steps, and no other thread may publish between them.
+        with self._signing_lock:
+            return self._notary.checkpoint()
 
     def abandon(self, damaged: LedgerName) -> None:
         """Start a new generation of the ledger, if the `damaged` one is still in use."""
