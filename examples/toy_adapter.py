@@ -2,7 +2,7 @@
 
 from toy_framework import Hooks, Session, Stopped
 
-from arcaeon_instrument import ArcaeonError, declare_framework
+from arcaeon_instrument import declare_framework
 
 declare_framework("toy", injected=[Session], cancellations=[Stopped])
 
@@ -30,10 +30,10 @@ class LedgerHooks(Hooks):
         return self.recorder.start_run(agent.name, via="toy")
 
     def before_tool(self, request):
-        call = self.describe(request, self.approved.pop(request.id, None))
         try:
+            call = self.describe(request, self.approved.pop(request.id, None))
             self.running[request.id] = call.start(inline=True)
-        except ArcaeonError as error:  # The framework would ignore an exception, and run the tool.
+        except Exception as error:  # The framework would ignore an exception, and run the tool.
             return str(error)
 
     def after_tool(self, request, result, error):

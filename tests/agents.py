@@ -1,4 +1,4 @@
-"""Real agents on a scripted model."""
+"""Real LangChain agents that run on a scripted model, and tools for them."""
 
 import asyncio
 
@@ -21,6 +21,8 @@ def add(a: int, b: int) -> int:
 
 
 def declining():
+    """Return a tool whose error LangChain handles."""
+
     @tool
     def charge(cents: int) -> str:
         """Charges."""
@@ -35,6 +37,8 @@ def agent(tools, *replies, **options):
 
 
 def drive(runnable, mode="invoke", value=HELLO, config=None):
+    """Run `runnable` to its end in one of the `MODES`."""
+
     async def collect():
         return [piece async for piece in getattr(runnable, mode)(value, config)]
 

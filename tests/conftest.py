@@ -50,7 +50,7 @@ def recorder(store):
 
 @pytest.fixture(scope="session")
 def witness_server(tmp_path_factory):
-    """One real process. Each test uses namespaces of its own there."""
+    """Start one real witness process for all tests. Each test uses namespaces of its own there."""
     with WitnessProcess(tmp_path_factory.mktemp("witness")) as server:
         yield server
 
@@ -70,5 +70,6 @@ def witness(witness_server, monkeypatch):
 def pytest_runtest_makereport():
     report = yield
     if report.skipped and os.environ.get("FAIL_ON_SKIP"):
-        report.outcome, report.longrepr = "failed", f"nothing may be skipped here: {report.longrepr}"
+        report.outcome = "failed"
+        report.longrepr = f"nothing may be skipped here: {report.longrepr}"
     return report

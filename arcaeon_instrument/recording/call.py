@@ -28,7 +28,8 @@ LAZY_TYPES = (CoroutineType, GeneratorType, AsyncGeneratorType)  # `Call.follow`
 _NEW = "new"
 _STARTED = "started"  # `start` has returned.
 _RUNNING = "running"  # The tool is inside the `with` block.
-_FOLLOWING = "following"  # A generator or coroutine will end the call.
+_FOLLOWING = "following"  # A generator or coroutine will end the call, and has not begun.
+_ITERATING = "iterating"
 _OVER = "over"
 
 
@@ -45,7 +46,7 @@ class Call:
     in any thread or task, call `succeed`, `fail`, `cancel`, `pause`, `skip` or `end`.
 
     **Afterwards.** Ending a call that was not started records all of it at once. Do that for a call that
-    never ran, and for one that could not be stopped. The policy judges it, but nothing is raised.
+    never ran, and for one that is already over. The policy judges it, but nothing is raised.
 
     Starting raises `DeniedError` or `RecordingError` if the tool must not run, and the call is then over.
     Ending never fails because of the store, and only the first end counts.
@@ -95,7 +96,8 @@ class Call:
         """Apply the policy, and return once the start is on disk. If this raises, the tool must not run.
 
         Pass `inline=True` only if this thread or task goes straight on to run this one tool. Calls inside the
-        tool then name this call as their parent and inherit its subject, and `attach()` works there.
+        tool then name this call as their parent and inherit its subject, and `attach()` works there. They
+        do so until the call is ended, so end it on every path, also if the host skips its after hook.
         """
         self._prepare()
         self._admit()
@@ -109,6 +111,18 @@ class Call:
         await self._admit_async()
         if not self._is_remote:
             self._make_findable(inline)
+        return self
+
+    def observe(self) -> Self:
+        """Record the start of a call that cannot be stopped, such as one that the model's provider runs.
+
+        The policy judges the call, but nothing is raised, and this does not wait for the disk.
+        """
+        if self._state is _NEW:
+            self._core.observe(self._find_execution(will_run=True), self.request)
+            self._state = _STARTED
+            if not self._is_remote:
+                self._make_findable(inline=False)
         return self
 
     def __enter__(self) -> Self:
@@ -126,10 +140,7 @@ class Call:
     def _prepare(self) -> None:
         """Find the execution and judge it. The start row is made here, and written by `_admit`."""
         if self._state is not _NEW:
-            raise RecordingError(
-                f"{self.request.tool} did not run, because this Call has been used already; "
-                "call `recorder.call` again for each execution"
-            )
+            raise self._used_already()
         self._state = _OVER  # It stays so if the next step raises.
         self._record = self._core.prepare(self._find_execution(will_run=True), self.request)
         self._state = _STARTED
@@ -137,6 +148,8 @@ class Call:
     def _admit(self) -> None:
         record, self._record = self._record, None
         if record:
+            if self._state is _OVER:
+                raise self._used_already()
             try:
                 record.admit()
             except BaseException:
@@ -146,11 +159,19 @@ class Call:
     async def _admit_async(self) -> None:
         record, self._record = self._record, None
         if record:
+            if self._state is _OVER:
+                raise self._used_already()
             try:
                 await record.admit_async()
             except BaseException:
                 self._state = _OVER
                 raise
+
+    def _used_already(self) -> RecordingError:
+        return RecordingError(
+            f"{self.request.tool} did not run, because this Call has been used already; "
+            "call `recorder.call` again for each execution"
+        )
 
     def _enter(self) -> Self:
         self._state = _RUNNING
@@ -234,7 +255,9 @@ class Call:
         if leader._is_detached:
             dedup.remove_detached(leader.request.via, execution)
         if outcome.status == "paused":
-            self._note_pause(execution)
+            self.paused = self.reference()
+            if self._pause_key is not None:
+                save_pauses(self._core, self._pause_key, [self.paused])
         # If an outer observer saw the execution first, then its outcome is the one that counts.
         if execution.owner is leader:
             execution.end(outcome)
@@ -259,16 +282,6 @@ class Call:
         execution = self._find_execution(will_run=False)
         self._core.observe(execution, request, outcome)
         return execution
-
-    def _note_pause(self, execution: Execution) -> None:
-        self.paused = PausedCall(
-            call=execution.id,
-            namespace=execution.scope.namespace,
-            subject=self.request.pseudonym,
-            subject_id=execution.scope.subject,
-        )
-        if self._pause_key is not None:
-            save_pauses(self._core, self._pause_key, [self.paused])
 
     # Tools whose work comes after they have returned
 
@@ -310,7 +323,7 @@ class Call:
 
     def _iterate(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         self._admit()
-        self._state = _RUNNING
+        self._state = _ITERATING
         yielded = Yielded()
         step: Callable[[Any], Any] = generator.send
         sent: Any = None
@@ -337,7 +350,7 @@ class Call:
 
     async def _iterate_async(self, generator: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, Any]:
         await self._admit_async()
-        self._state = _RUNNING
+        self._state = _ITERATING
         yielded = Yielded()
         step: Callable[[Any], Awaitable[Any]] = generator.asend
         sent: Any = None
@@ -365,8 +378,19 @@ class Call:
 
     @property
     def execution(self) -> Execution:
-        assert self._execution, "the call has not started"
+        if self._execution is None:
+            raise InvalidInputError(f"this call of {self.request.tool} has not been started or ended yet")
         return self._execution
+
+    def reference(self) -> PausedCall:
+        """Return what a decision or a resumption needs to know of this call."""
+        execution = self.execution
+        return PausedCall(
+            call=execution.id,
+            namespace=execution.scope.namespace,
+            subject=self.request.pseudonym,
+            subject_id=execution.scope.subject,
+        )
 
     def reopen(self, call_id: str) -> None:
         """Continue the call `call_id`, which another process started, so that it can be ended here."""

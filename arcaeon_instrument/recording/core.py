@@ -52,7 +52,7 @@ class RecorderCore:
     # Calls
 
     def prepare(self, execution: Execution, request: Request) -> Record | None:
-        """Judge a call that can be stopped. Return the record to admit, or None if there is none.
+        """Judge a call that can be stopped. Return its record, unless there is nothing left to admit.
 
         Raises `DeniedError` or `RecordingError` if the tool must not run. The call is then over.
         """
@@ -70,8 +70,7 @@ class RecorderCore:
             record, is_new = None, True
         if self._enforcer and verdict:
             self._enforcer.enforce(verdict, execution, request, record, is_new=is_new)
-        # Another observer has admitted an existing record, unless that was a span, which does not wait.
-        return record if is_new or execution.via == VIA_SPANS else None
+        return record if is_new or (record and record.is_only_observed) else None
 
     def observe(self, execution: Execution, request: Request, outcome: Outcome | None = None) -> None:
         """Record a call that cannot be stopped: its start or, with `outcome`, all of it. Never raises."""

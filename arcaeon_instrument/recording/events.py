@@ -27,6 +27,10 @@ VIA_SPANS = "otel"  # This is the `via` of calls that were seen through OpenTele
 
 _STATUSES = frozenset(get_args(Status))
 _CODE = re.compile(r"[a-z0-9][a-z0-9._-]{0,39}")
+_NOT_FOR_NOTES = frozenset(
+    {"arguments", "tool", "tool_call_id", "model", "conversation", "approver"}
+    | {"result", "error", "artifact", "attachments"}
+)
 
 
 class Request(msgspec.Struct):
@@ -89,6 +93,13 @@ def checked_code(option: str, value: str) -> str:
             f"{option} is {value!r:.60}; use 1 to 40 lower-case letters, digits, '.', '_' or '-'"
         )
     return value
+
+
+def checked_notes(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of `notes`. Refuse a name under which a call's own values are stored."""
+    if reserved := _NOT_FOR_NOTES.intersection(notes):
+        raise InvalidInputError(f"a note cannot be named {min(reserved)!r}; choose another name")
+    return dict(notes)
 
 
 # Schemas

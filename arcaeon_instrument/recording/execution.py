@@ -108,7 +108,8 @@ class Record:
 
     __slots__ = (
         *("_execution", "_fails_closed", "_forks", "_lacks_arguments", "_lacks_conversation", "_lacks_id"),
-        *("_late", "_mark", "_rows", "_start", "_started_ns", "_state", "_writer", "policies"),
+        *("_late", "_mark", "_rows", "_start", "_started_ns", "_state", "_writer"),
+        *("is_only_observed", "policies"),
     )
 
     def __init__(
@@ -121,6 +122,7 @@ class Record:
         fails_closed: bool,
     ) -> None:
         self.policies: tuple[str, ...] = ()  # The digests of those that had a chance to stop the call.
+        self.is_only_observed = False  # The start was written by an observer that does not wait for the disk.
         self._execution = execution
         self._rows = rows
         self._writer = writer
@@ -143,7 +145,7 @@ class Record:
                 self._write_start(wait=True)
             if self._state == "open":
                 if self._mark is None:
-                    self._writer.flush()  # A span wrote the start without waiting, so it may still be held.
+                    self._writer.flush()  # The start was written without waiting, so it may still be held.
                 elif self._writer.durable:
                     self._writer.sync(self._mark)
         except Exception as error:
@@ -180,6 +182,7 @@ class Record:
 
     def write_without_waiting(self, outcome: Outcome | None = None) -> None:
         """Write the start or, with `outcome`, the whole call. This never raises."""
+        self.is_only_observed = True
         if outcome is None:
             self._state = "open" if self._writer.write_or_hold(self._start) else "over"
         else:

@@ -22,6 +22,9 @@ from arcaeon_instrument.recording.events import ABSENT, Outcome
 if TYPE_CHECKING:
     from arcaeon_instrument.recording.call import Call
 
+# Any writer of the store can add a note, so one that cannot be read counts as absent, and stops no tool.
+_UNREADABLE = (OSError, ArcaeonError, TypeError, ValueError, RecursionError, msgspec.MsgspecError)
+
 logger = logging.getLogger("arcaeon_instrument")
 
 
@@ -60,7 +63,7 @@ def load_pauses(core: RecorderCore, key: str, kind: type[Pause]) -> list[Pause]:
     try:
         saved = msgspec.json.decode(core.store.shelf("pauses").read(opaque_name(key)) or b"[]")
         return [msgspec.convert(pause, kind) for pause in saved]
-    except (OSError, ArcaeonError, TypeError, msgspec.MsgspecError) as error:
+    except _UNREADABLE as error:
         logger.error("A resumption cannot be linked to its pause: %s", error)
         return []
 
@@ -102,7 +105,7 @@ class StartedCalls:
         """Give `outcome` to the started call that `call` describes again. Return False if there is none."""
         try:
             start = msgspec.json.decode(self._notes.read(self._name_of(call)) or b"", type=_Start)
-        except (OSError, ArcaeonError, ValueError, msgspec.MsgspecError):
+        except _UNREADABLE:
             return False
         if outcome.status != "paused":
             outcome.duration_ns = max(1, time.time_ns() - start.at_ns)

@@ -19,6 +19,7 @@ from arcaeon_instrument.recording.events import (
     Request,
     Schema,
     checked_code,
+    checked_notes,
     schema_from,
     without_injected,
 )
@@ -117,7 +118,7 @@ class Recorder:
                 `arcaeon_principal` and `arcaeon_approver` win over `context()`. No other key is read.
             model: The name of the model that asked for the call.
             conversation: The id of the chat, thread or session.
-            notes: More values for the call's private content.
+            notes: More values for the call's private content, under names that this method does not use.
             tool_exists: Pass False if the model made the name up. It is then stored as erasable content.
             remote: Pass True if the tool runs in another process, so that no observer here can see it too.
                 Such a call has a parent only if `parent` is given.
@@ -149,7 +150,7 @@ class Recorder:
         if metadata:
             request.scope = scope_in(metadata, METADATA_KEYS)
         if notes:
-            request.notes = dict(notes)
+            request.notes = checked_notes(notes)
         if run:
             request.run = run.run if isinstance(run, RunHandle) else run
         return Call(self.internal, request, parent, same_as, resumes, pause_key, remote)
@@ -161,7 +162,7 @@ class Recorder:
 
     def decide(
         self,
-        paused: PausedCall | None,
+        call: PausedCall | Call | None,
         verdict: str,
         *,
         response: Any = ABSENT,
@@ -169,10 +170,11 @@ class Recorder:
         tool: Any = ABSENT,
         approver: str | None = None,
     ) -> None:
-        """Record what a person answered to a paused call. This never fails because of the store.
+        """Record what a person answered about a call. This never fails because of the store.
 
         Args:
-            paused: The call. If it is None, as when `find_pause` found nothing, nothing is recorded.
+            call: A paused call, or a started `Call` if the host asks without pausing. If it is None, as when
+                `find_pause` found nothing, nothing is recorded.
             verdict: One of `approved`, `rejected`, `edited`, and `answered` for any other reply.
             response: The answer as the host received it.
             arguments: The new arguments, after an edit.
@@ -181,8 +183,9 @@ class Recorder:
         """
         if verdict not in _VERDICTS:
             raise InvalidInputError(f"verdict is {verdict!r}; use one of: {', '.join(_VERDICTS)}")
-        if paused is None:
+        if call is None:
             return
+        paused = call.reference() if isinstance(call, Call) else call
         given = {"response": response, "arguments": arguments, "tool": tool}
         values = {name: value for name, value in given.items() if value is not ABSENT}
         if approver := approver or current_scope().approver:

@@ -30,14 +30,13 @@ def test_the_example_reads_truly_and_survives_erasure(store):
         ({"amount": 50}, "ok", "edited"),
     ]
     table = cli("log").stdout
-    assert (
-        "(rejected by duty-manager)" in table
-        and "(edited by duty-manager, from amount=500 to amount=50)" in table
-    )
+    assert "(rejected by duty-manager)" in table
+    assert "(edited by duty-manager, from amount=500 to amount=50)" in table
     assert "1 allowed, 0 violations, 0 cannot tell, 4 never ran" in cli("verify", "--replay").stdout
     cli("erase", "--subject", "customer-7", "--reason", "request")
     assert story(store)[1:3] == [(None, "paused", "rejected"), (None, "not_run", "rejected")]
-    assert verdict(store) and b"chat-9999" not in stored_bytes(store)
+    assert verdict(store)
+    assert b"chat-9999" not in stored_bytes(store)
 
 
 @tool

@@ -29,7 +29,8 @@ def test_a_function_keeps_its_signature_and_can_be_copied_and_pickled(store):
     assert only_call(store)["arguments"] == {"invoice": "A", "cents": 5, "notes": ["x", "y"], "fee": 1}
     assert list(inspect.signature(refund).parameters) == ["invoice", "cents", "notes", "extra"]
     assert (refund.__name__, refund.__doc__, inspect.isfunction(refund)) == ("refund", "Refunds.", True)
-    assert copy.deepcopy(refund) is refund and pickle.loads(pickle.dumps(refund)) is refund
+    assert copy.deepcopy(refund) is refund
+    assert pickle.loads(pickle.dumps(refund)) is refund
 
 
 def test_the_schema_hash_follows_the_parameters(store):
@@ -63,7 +64,11 @@ def test_methods_of_every_kind(store):
         async def __call__(self, n): ...
 
     till = Till()
-    till.plain(1), Till.plain(till, 1), till.of_class(1), till.static(1), record_tool(till.undecorated)(1)
+    till.plain(1)
+    Till.plain(till, 1)
+    till.of_class(1)
+    till.static(1)
+    record_tool(till.undecorated)(1)
     asyncio.run(record_tool(till)(1))
     assert [(call["arguments"], call["status"]) for call in calls(store)] == [({"n": 1}, "ok")] * 6
 
@@ -78,7 +83,8 @@ def test_errors_pass_through_unchanged(store):
     assert inspect.iscoroutinefunction(fail)
     with pytest.raises(KeyError) as caught:
         asyncio.run(fail())
-    assert caught.value is error and only_call(store)["error"] == "KeyError: 'k'"
+    assert caught.value is error
+    assert only_call(store)["error"] == "KeyError: 'k'"
 
 
 def test_a_function_that_returns_a_coroutine_ends_with_it(store):
@@ -127,7 +133,8 @@ def test_async_generators_finish_fail_and_are_closed(store):
         assert [number async for number in count(2)] == [0, 1]
         with pytest.raises(ZeroDivisionError):
             [number async for number in count(3)]
-        await anext(unfinished := count(2))
+        unfinished = count(2)
+        await anext(unfinished)
         await unfinished.aclose()
 
     assert inspect.isasyncgenfunction(count)
@@ -198,9 +205,8 @@ def test_under_or_over_tool_one_call_is_one_record(store, stacking, with_handler
     drive(agent([stacked], asks(("lookup", {"order": "A"}))), "ainvoke" if "async" in stacking else "invoke")
     call = only_call(store)
     assert (call["tool"], call["arguments"], call["result"]) == ("lookup", {"order": "A"}, "found")
-    assert call["via"] == ("langchain" if with_handler else "decorator") and b"hello" not in stored_bytes(
-        store
-    )
+    assert call["via"] == ("langchain" if with_handler else "decorator")
+    assert b"hello" not in stored_bytes(store)
 
 
 def test_a_renamed_tool_is_recognised_and_calling_its_function_directly_is_recorded(store, instrumented):
@@ -240,7 +246,8 @@ def test_a_namesake_that_a_tool_calls_is_a_call_of_its_own(store, instrumented):
     @tool("refund")
     def refund_all() -> None:
         """Refunds two invoices."""
-        refund("A"), refund("B")
+        refund("A")
+        refund("B")
 
     refund_all.invoke({})
     assert [call["arguments"] for call in calls(store)] == [{}, {"invoice": "A"}, {"invoice": "B"}]
@@ -250,13 +257,15 @@ def test_yielded_lines_are_masked_each_and_stay_a_list(store):
     lines = ["login ok password=Zq7hunterX9 user=bob", API_KEY, "4242424242424242", "Cookie: a=b", "all done"]
     list(record_tool(lambda: (yield from lines))())
     kept = only_call(store)["result"]
-    assert kept[0] == "login ok password=[masked:password] user=bob" and kept[-1] == "all done"
+    assert kept[0] == "login ok password=[masked:password] user=bob"
+    assert kept[-1] == "all done"
     assert kept[1:3] == ["[masked:api_key]", "[masked:card]"]
 
 
 def test_a_result_that_cannot_even_be_inspected_is_returned(store):
     dead = weakref.proxy(set())
-    assert record_tool(lambda value: value)(dead) is dead and only_call(store)["status"] == "ok"
+    assert record_tool(lambda value: value)(dead) is dead
+    assert only_call(store)["status"] == "ok"
 
 
 def test_a_secret_type_is_masked_where_an_error_quotes_it(store):
@@ -268,7 +277,7 @@ def test_a_secret_type_is_masked_where_an_error_quotes_it(store):
 def test_an_argument_that_is_named_like_a_receiver_is_recorded(store):
     with Recorder("billing", store=store) as recorder:
 
-        class Desk:
+        class Airline:
             @record_tool(recorder=recorder)
             def upgrade(self, cls): ...
 
@@ -278,7 +287,7 @@ def test_an_argument_that_is_named_like_a_receiver_is_recorded(store):
 
         record_tool(lambda flight, cls: None, recorder=recorder)("LH1", cls="first")
         record_tool(lambda cls: None, recorder=recorder)("economy")
-        Desk().upgrade("first")
-        Desk.quote("LH1")
+        Airline().upgrade("first")
+        Airline.quote("LH1")
     expected = [{"flight": "LH1", "cls": "first"}, {"cls": "economy"}, {"cls": "first"}, {"flight": "LH1"}]
     assert [call["arguments"] for call in calls(store)] == expected

@@ -9,15 +9,13 @@ SETTINGS = json.loads((PROJECT / "integrations/claude-code/settings.json").read_
 
 
 def event(name, *options, use="toolu_1", **fields):
-    """With the command that the settings give for that event."""
+    """Send one event to the command that the shipped settings give for it."""
     given = {"hook_event_name": name, "session_id": "s1", "tool_name": "Bash", "tool_use_id": use}
     given |= {"tool_input": {"command": "ls"}, "cwd": ".", **fields}
     command = shlex.split(SETTINGS[name][0]["hooks"][0]["command"])
-    done = cli(
-        *command[1 : command.index("||") if "||" in command else None],
-        *options,
-        stdin=json.dumps(given).encode(),
-    )
+    if "||" in command:
+        command = command[: command.index("||")]
+    done = cli(*command[1:], *options, stdin=json.dumps(given).encode())
     assert done.stdout == ""
     return done
 
@@ -29,7 +27,8 @@ def test_a_call_is_recorded_before_and_after(store):
     event("PostToolUse", **given, tool_response={"stdout": f"hunter22 {API_KEY} \ud83d"})
     call = only_call(store)
     assert (call["status"], call["via"], call["conversation"], call["notes"]) == ("ok", "hook", "s1", None)
-    assert b"hunter22" not in stored_bytes(store) and verdict(store, require=["complete"])
+    assert b"hunter22" not in stored_bytes(store)
+    assert verdict(store, require=["complete"])
 
 
 def test_each_ending_of_calls_that_overlap(store):
@@ -42,6 +41,14 @@ def test_each_ending_of_calls_that_overlap(store):
     event("SessionEnd")
     assert [call["status"] for call in calls(store)] == ["error", "cancelled", "not_run", "unfinished", "ok"]
     assert not list((store / "private/spool/hooks").iterdir())
+
+
+def test_a_deferred_call_is_paused_and_then_resumed(store):
+    event("PreToolUse")
+    event("PreToolUse")
+    event("PostToolUse", tool_response="")
+    paused, resumed = calls(store)
+    assert (paused["status"], resumed["status"], resumed["resumes"]) == ("paused", "ok", paused["call"])
 
 
 def test_arguments_that_changed_before_it_ran(store):

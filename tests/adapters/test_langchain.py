@@ -37,7 +37,8 @@ def test_parallel_calls_are_recorded_with_their_true_status(store, instrumented,
     assert (charged["status"], charged["error"], charged["result"]) == ("error", "declined", None)
     assert (added["via"], added["model"], added["conversation"]) == ("langchain", "scripted", "t-1")
     assert (added["tool_call_id"], added["subject"]) == (reply.tool_calls[0]["id"], "customer-812")
-    assert added["parent"] is charged["parent"] is None and verdict(store)
+    assert added["parent"] is charged["parent"] is None
+    assert verdict(store)
 
 
 def test_the_authority_block_hashes_the_schema_that_the_model_sees(store):
@@ -94,7 +95,8 @@ def test_each_ledger_gets_a_call_once_however_many_handlers_see_it(store, instru
     first, second = (
         [(c["call"], c["status"]) for c in calls(store, namespace=n)] for n in ("billing", "mirror")
     )
-    assert sorted(first) == sorted(second) and sorted(status for _, status in first) == ["not_run", "ok"]
+    assert sorted(first) == sorted(second)
+    assert sorted(status for _, status in first) == ["not_run", "ok"]
 
 
 def test_calls_that_share_every_id_are_still_two(store, instrumented):
@@ -169,18 +171,18 @@ def test_text_input_artifacts_and_attachments(store, instrumented):
     assert len(call["attachments"]) == 1
 
 
-class Shelf(BaseRetriever):
+class Library(BaseRetriever):
     def _get_relevant_documents(self, query):
         return [Document(f"about {query}")]
 
 
 @pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
 def test_retrievers_are_calls(store, instrumented, mode):
-    drive(Shelf(), mode, "tax")
-    drive(create_retriever_tool(Shelf(), "library", "Finds."), mode, {"query": "vat"})
+    drive(Library(), mode, "tax")
+    drive(create_retriever_tool(Library(), "library", "Finds."), mode, {"query": "vat"})
     alone, wrapper, wrapped = calls(store)
     assert (alone["tool"], alone["arguments"], alone["result"][0]["page_content"]) == (
-        "Shelf",
+        "Library",
         {"query": "tax"},
         "about tax",
     )
@@ -198,7 +200,8 @@ def test_a_handler_that_is_called_by_hand_still_records(store, recorder):
     handler, run_id = LedgerCallbackHandler(recorder), uuid.uuid4()
     handler.on_tool_start({"name": "manual"}, "text", run_id=run_id)
     handler.on_tool_end("result", run_id=run_id)
-    assert outline(store) == [("manual", "ok")] and only_call(store)["result"] == "result"
+    assert outline(store) == [("manual", "ok")]
+    assert only_call(store)["result"] == "result"
 
 
 def test_what_a_tool_declares_as_secret_is_masked_however_it_is_passed(store, instrumented):
@@ -217,4 +220,5 @@ def test_what_a_tool_declares_as_secret_is_masked_however_it_is_passed(store, in
     log_in.invoke("Zq7hunterX1")
     with pytest.raises(PermissionError):
         unlock.invoke({"word": "Zq7hunterX2", "login": {"answer": "Zq7hunterX3"}})
-    assert len(calls(store)) == 2 and b"Zq7hunter" not in stored_bytes(store)
+    assert len(calls(store)) == 2
+    assert b"Zq7hunter" not in stored_bytes(store)

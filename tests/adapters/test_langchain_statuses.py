@@ -145,7 +145,8 @@ def test_structured_output_is_not_a_call(store):
 
     replies = asks(SUM), asks(("Answer", {"total": "?"})), asks(("Answer", {"total": 3}))
     state = drive(agent([add], *replies, response_format=ToolStrategy(Answer)))
-    assert state["structured_response"].total == 3 and outline(store) == [("add", "ok")]
+    assert state["structured_response"].total == 3
+    assert outline(store) == [("add", "ok")]
 
 
 def test_a_provider_side_tool_is_observed_after(store):

@@ -45,7 +45,8 @@ def test_an_invocation_is_a_run_with_its_true_record(store, instrumented, mode):
     replies = [used(asks(SUM, ("charge", {"cents": 5}), ("nope", {})), 100), used(AIMessage("Zebedee"), 200)]
     drive(create_agent(ScriptedModel(replies=replies), [add, declining()], name="billing-bot"), mode)
     (record,) = records(store)
-    assert sorted(record) == sorted(KEYS.split()) and "Zebedee" not in ledger_of(store).read_text()
+    assert sorted(record) == sorted(KEYS.split())
+    assert "Zebedee" not in ledger_of(store).read_text()
     expected = {
         "agent": "billing-bot",
         "status": "ok",
@@ -137,7 +138,8 @@ def test_cost_comes_from_the_provider_a_table_or_the_caller_and_unknown_is_not_f
         *[(0.000105, 14), (0.00002, 14), (None, None)],
         *[(1.0001, 15), (None, 15), (0, None), (None, None)],
     ]
-    assert verdict(store) and their_verify(ledger_of(store)).ok is True
+    assert verdict(store)
+    assert their_verify(ledger_of(store)).ok is True
 
 
 @pytest.mark.parametrize("prices", ["absent.toml", {"m": {"input": 1}}, {"m": {"input": -1, "output": 1}}])
@@ -151,18 +153,17 @@ def test_a_block_is_a_run_across_namespaces_and_through_a_full_disk(store, recor
     with pytest.raises(KeyError), recorder.run("nightly") as run:
         with context(namespace="tenant"):
             record_tool(id, recorder=recorder)(1)
-        assert run.add_evidence(b"report") and not run.add_evidence(store / "secret-plan.pdf")
+        assert run.add_evidence(b"report")
+        assert not run.add_evidence(store / "secret-plan.pdf")
         record_tool(lambda: setattr(disk, "full", True), recorder=recorder)()
         raise KeyError
     disk.full = False
     recorder.flush()
     (record,) = records(store)
     assert (record["status"], record["tool_calls"], record["evidence_ok"]) == ("error", 2, 0)
-    assert (
-        record["evidence"]["check-1"]["ok"]
-        and "secret-plan" not in ledger_of(store).read_text()
-        and verdict(store)
-    )
+    assert record["evidence"]["check-1"]["ok"]
+    assert "secret-plan" not in ledger_of(store).read_text()
+    assert verdict(store)
 
 
 def test_a_sum_with_an_unknown_part_is_unknown_and_nested_runs_add_up(store, instrumented):

@@ -52,7 +52,9 @@ with open("received", "wb", buffering=0) as received:
             value = json.loads(line.decode(errors="replace"))
         except ValueError:
             continue
-        if reply := list(map(answer, value))[::-1] if type(value) is list else answer(value):
+        is_batch = type(value) is list
+        reply = [answer(each) for each in value][::-1] if is_batch else answer(value)
+        if reply:
             send(reply)
             while held:
                 send(held.pop())

@@ -39,7 +39,7 @@ def start(*options, **pipes):
 
 
 def through(*messages, options=()):
-    """All at once."""
+    """Send all messages at once, and return the finished proxy with its output in `out` and `err`."""
     with start(*options, stderr=subprocess.PIPE) as proxy:
         proxy.out, proxy.err = proxy.communicate(lines(*messages), timeout=100)
     assert b"Traceback" not in proxy.err
@@ -47,6 +47,7 @@ def through(*messages, options=()):
 
 
 def in_turn(*messages, options=()):
+    """Send one message at a time, and yield each reply."""
     with start(*options) as proxy:
         for message in messages:
             proxy.stdin.write(lines(message))
@@ -172,10 +173,8 @@ def test_a_denied_call_is_an_error_that_the_model_can_read(store):
     Path("p.toml").write_text('version = "1"\n[[allow]]\nprincipals = "*"\ntools = "echo"')
     denied, allowed = in_turn(call("wipe"), call("echo"), options=["--policy", "p.toml"])
     assert (denied["result"]["isError"], allowed["result"]["isError"]) == (True, False)
-    assert (
-        outline(store) == [("echo", "ok"), ("wipe", "denied")]
-        and b"wipe" not in Path("received").read_bytes()
-    )
+    assert outline(store) == [("echo", "ok"), ("wipe", "denied")]
+    assert b"wipe" not in Path("received").read_bytes()
 
 
 def test_a_server_that_floods_stderr_and_then_crashes(store):
@@ -201,7 +200,8 @@ def test_a_signal_in_mid_call(store, number, status):
         proxy.stdout.readline()
         proxy.send_signal(number)
         assert proxy.wait(15) == -number
-    assert outline(store) == [("hang", status)] and verdict(store)
+    assert outline(store) == [("hang", status)]
+    assert verdict(store)
 
 
 def test_a_slow_reader_gets_everything_after_the_server_has_gone(store):
@@ -224,7 +224,8 @@ def test_the_arcaeon_adapters_flags(store, raw, monkeypatch):
         call("env", 3),
         options=flags,
     )
-    assert verify_file("seam.log.jsonl") and (b"plain words" in stored_bytes(store)) == bool(raw)
+    assert verify_file("seam.log.jsonl")
+    assert (b"plain words" in stored_bytes(store)) == bool(raw)
     if raw:
         _, large, env = calls(store, namespace="seam.log", conversation="s1")
         assert (large["absent"], env["result"]) == ({"arguments": "too_large", "result": "too_large"}, "")
@@ -232,4 +233,5 @@ def test_the_arcaeon_adapters_flags(store, raw, monkeypatch):
 
 def test_a_missing_server_is_named_without_its_arguments():
     done = cli("proxy", "--", "no-such-program", API_KEY)
-    assert done.returncode == 127 and API_KEY not in done.stderr
+    assert done.returncode == 127
+    assert API_KEY not in done.stderr

@@ -41,7 +41,8 @@ def test_a_real_client_and_server_through_the_proxy(store, mode):
     assert session(PROXY, work, mode) == ("2026-07-28" if mode == "auto" else "2025-11-25", [False, True])
     ok, failed = calls(store)
     assert (ok["arguments"], ok["result"], failed["status"]) == ({"cents": 4}, {"refunded": 25}, "error")
-    assert ok["authority"]["tool_schema_hash"] and verdict(store)
+    assert ok["authority"]["tool_schema_hash"]
+    assert verdict(store)
 
 
 def test_reconcile_shows_up_a_server_that_logs_none_of_its_five_calls(store):
@@ -60,11 +61,11 @@ def test_reconcile_shows_up_a_server_that_logs_none_of_its_five_calls(store):
 
 @pytest.mark.parametrize("content", [True, False])
 def test_reconcile_pairs_calls_in_any_order_and_lists_the_rest(store, content):
-    for namespace, name, amounts in (("agent", "mcp__shop__pay", [2, 1, 5]), ("seam", "pay", [1, 2, 500, 7])):
+    for namespace, name, amounts in (("agent", "mcp__shop__pay", [2, 1, 5]), ("proxy", "pay", [1, 2, 500, 7])):
         with Recorder(namespace, store=store, content=content or namespace == "agent") as recorder:
             for cents in amounts:
                 record_tool(lambda cents: "paid", recorder=recorder, name=name)(cents)
-    found = json.loads(cli("reconcile", "agent", "seam", "--json").stdout)
+    found = json.loads(cli("reconcile", "agent", "proxy", "--json").stdout)
     assert (found["matched"], len(found["only_in_a"]), len(found["only_in_b"])) == (2, 0, 1)
     assert [(each["a"]["arguments"], each["differences"]) for each in found["differing"]] == [
         ({"cents": 5}, ["arguments"])

@@ -9,7 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
-from helpers import calls, ledger_of, only_call, outline, run_python, stored_bytes, verdict
+from helpers import Disk, calls, ledger_of, only_call, outline, run_python, stored_bytes, verdict
 from langgraph.errors import GraphInterrupt
 from opentelemetry.sdk.trace import TracerProvider
 from pydantic import BaseModel, SecretStr
@@ -137,19 +137,44 @@ def test_a_call_that_could_not_be_stopped_is_judged_and_keeps_its_status(store, 
     assert (call["status"], call["policy"]["verdict"], call["duration_us"]) == ("ok", "denied", 5000)
 
 
+def test_an_observed_call_is_unfinished_until_its_result_comes(store, denying):
+    call = denying.call("web_search", {}, via="kit", remote=True).observe()
+    assert outline(store) == [("web_search", "unfinished")]
+    call.succeed("hit")
+    assert (only_call(store)["result"], only_call(store)["policy"]["verdict"]) == ("hit", "denied")
+
+
+def test_a_decorator_stops_a_call_that_an_adapter_only_observes(store, recorder, denying, monkeypatch):
+    call = denying.call("refund", {}, via="kit").observe()
+    with pytest.raises(DeniedError):
+        record_tool(lambda: pytest.fail("it ran"), recorder=denying, name="refund")()
+    call.succeed()
+    disk = Disk(monkeypatch)
+    disk.full = True
+    call = recorder.call("refund", {}, via="kit").observe()
+    with pytest.raises(RecordingError):
+        record_tool(lambda: pytest.fail("it ran"), recorder=recorder, name="refund")()
+    call.succeed()
+    disk.full = False
+    recorder.flush()
+    assert fields(store, "status") == [("denied",), ("not_run",)]
+
+
 @pytest.mark.parametrize("via", ["", "My Framework", "x" * 41, "otel", None, ["kit"]])
 def test_a_label_that_cannot_go_into_a_row_is_refused(recorder, via):
     with pytest.raises(InvalidInputError, match="via"):
         recorder.call("refund", {}, via=via)
 
 
-def test_a_wrong_status_reason_or_verdict_is_refused(recorder):
+def test_a_wrong_status_reason_verdict_or_note_is_refused(recorder):
     with pytest.raises(InvalidInputError, match="status"):
         Outcome("success")
     with pytest.raises(InvalidInputError, match="reason"):
         recorder.call("refund", {}, via="kit").skip("Ann said no")
     with pytest.raises(InvalidInputError, match="verdict"):
         recorder.decide(None, "yes")
+    with pytest.raises(InvalidInputError, match="'arguments'"):
+        recorder.call("refund", {"cents": 500}, via="kit", notes={"arguments": {"cents": 5}})
 
 
 def test_odd_values_from_a_model_are_recorded_and_never_raise(store, recorder):
@@ -213,8 +238,12 @@ def exception_from(module, name, base=Exception):
 
 
 def status_after(store, recorder, kind):
-    with suppress(kind):
-        record_tool(lambda: (_ for _ in ()).throw(kind("why")), recorder=recorder)()
+    @record_tool(recorder=recorder)
+    def fail():
+        raise kind("why")
+
+    with pytest.raises(kind):
+        fail()
     return calls(store)[-1]["status"]
 
 
@@ -350,8 +379,18 @@ def test_a_span_around_a_call_that_never_ran_does_not_make_it_ok(store, recorder
 def test_a_followed_generator_outlives_the_block(store, recorder):
     with recorder.call("pages", {}, via="kit") as call:
         pages = call.follow(page for page in (1, 2))
+        assert next(pages) == 1
     assert outline(store) == [("pages", "unfinished")]
-    assert list(pages) == only_call(store)["result"] == [1, 2]
+    assert list(pages) == [2]
+    assert only_call(store)["result"] == [1, 2]
+
+
+def test_a_generator_does_not_run_if_its_call_ended_before_its_start_was_written(recorder):
+    call = recorder.call("pages", {}, via="kit")
+    pages = call.follow(pytest.fail("it ran") for _ in range(1))
+    call.cancel()
+    with pytest.raises(RecordingError):
+        next(pages)
 
 
 # Pauses
@@ -386,6 +425,23 @@ def test_another_process_decides_and_resumes_in_the_tenants_ledger(store, record
     notes = stored_bytes(store / "private" / "spool")
     assert call.id.encode() in notes
     assert b"customer-812" not in notes
+
+
+def test_a_decision_on_a_call_that_did_not_pause(store, recorder):
+    call = recorder.call("refund", {}, via="kit", metadata={"arcaeon_subject": "c-1"}).start()
+    with context(approver="manager"):
+        recorder.decide(call, "rejected", response="no")
+    call.skip("rejected")
+    (found,) = calls(store, subject="c-1")
+    assert found["decision"].items() >= {"verdict": "rejected", "approver": "manager", "response": "no"}.items()
+
+
+def test_a_pause_note_that_cannot_be_read_is_absent(store, recorder):
+    recorder.call("refund", {}, via="kit", pause_key="key").pause()
+    (path,) = (store / "private" / "spool" / "pauses").iterdir()
+    for damage in (b"{", b"7", b'[{"call": 7}]', b'["\xff"]', b"[" * 100_000):
+        path.write_bytes(damage)
+        assert recorder.find_pause("key") is None
 
 
 def test_a_pause_that_release_0_3_saved_is_found(store, recorder):

@@ -34,7 +34,8 @@ def test_contexts_nest_and_stay_apart_across_tasks(store, recorder):
 
     asyncio.run(main())
     found = calls(store, namespace="tenant-a")
-    assert len(found) == 20 and all(call["subject"] == str(call["arguments"]["customer"]) for call in found)
+    assert len(found) == 20
+    assert all(call["subject"] == str(call["arguments"]["customer"]) for call in found)
     assert {call["authority"]["principal"] for call in found} == {"agent://seven"}
     assert len(calls(store, subject="7")) == 1
 
@@ -42,7 +43,8 @@ def test_contexts_nest_and_stay_apart_across_tasks(store, recorder):
 def test_without_content_a_subject_can_be_found_but_is_not_stored(store):
     with Recorder("billing", store=store, content=False) as recorder, context(subject="customer-812"):
         record_tool(lambda: 1, recorder=recorder)()
-    assert len(calls(store, subject="customer-812")) == 1 and b"customer-812" not in stored_bytes(store)
+    assert len(calls(store, subject="customer-812")) == 1
+    assert b"customer-812" not in stored_bytes(store)
 
 
 def test_attachments_go_to_the_innermost_call_even_if_it_fails(store, recorder):

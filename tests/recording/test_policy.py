@@ -39,9 +39,13 @@ def policy(text=LIMITED, name="policy.toml"):
 
 
 def paying(recorder, ran=None):
-    return record_tool(
-        lambda **given: (ran if ran is not None else []).append(given), recorder=recorder, name="pay"
-    )
+    """Return the tool `pay`, which appends its arguments to `ran`."""
+
+    def pay(**given):
+        if ran is not None:
+            ran.append(given)
+
+    return record_tool(pay, recorder=recorder)
 
 
 @dataclass
@@ -73,10 +77,8 @@ def test_only_what_a_rule_allows_runs(store, principal, arguments, rule, is_allo
         "ok" if is_allowed else "denied",
         rule,
     )
-    assert (
-        call["authority"]["capability_version"] == "v7"
-        and rows(store)[1]["digest"] == call["policy"]["digest"]
-    )
+    assert call["authority"]["capability_version"] == "v7"
+    assert rows(store)[1]["digest"] == call["policy"]["digest"]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -88,9 +90,11 @@ def test_the_model_is_told_and_the_agent_carries_on(store, mode):
 
 
 def test_a_denial_holds_when_nothing_can_be_recorded(store, monkeypatch):
-    pay = paying(recorder := Recorder("billing", store=store, policy=policy(), on_failure="continue"))
+    recorder = Recorder("billing", store=store, policy=policy(), on_failure="continue")
+    pay = paying(recorder)
     pay(cents=1)
-    (disk := Disk(monkeypatch)).full = True
+    disk = Disk(monkeypatch)
+    disk.full = True
     with pytest.raises(DeniedError) as raised:
         pay(cents=999)
     disk.full = False
@@ -100,10 +104,8 @@ def test_a_denial_holds_when_nothing_can_be_recorded(store, monkeypatch):
 
 
 def test_a_span_is_only_judged_but_a_decorator_inside_it_stops_the_tool(store):
-    recorder, provider = (
-        Recorder("billing", store=store, policy=policy()),
-        TracerProvider(shutdown_on_exit=False),
-    )
+    recorder = Recorder("billing", store=store, policy=policy())
+    provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(LedgerSpanProcessor(recorder))
     provider.get_tracer("t").start_span("execute_tool wipe").end()
 
@@ -129,7 +131,8 @@ def test_each_of_two_policies_can_stop_a_call(store):
 def test_text_does_not_pass_a_limit_in_a_condition(store):
     rule = 'arguments = { if.properties.cents.maximum = 100, else.required = ["ticket"] }'
     pay = paying(Recorder("billing", store=store, policy=policy(RULE.replace('"a"', '"pay"') + rule)))
-    pay(cents=5), pay(cents=500, ticket=1)
+    pay(cents=5)
+    pay(cents=500, ticket=1)
     with pytest.raises(DeniedError):
         pay(cents="500")
 
@@ -138,7 +141,8 @@ def test_a_pinned_schema(store):
     paying(Recorder("billing", store=store))()
     known = only_call(store)["authority"]["tool_schema_hash"]
     pinned = f'version = 1\n[[allow]]\nprincipals = "*"\ntools = "pay"\nschema_hash = "{known}"'
-    paying(recorder := Recorder("billing", store=store, policy=policy(pinned)))()
+    recorder = Recorder("billing", store=store, policy=policy(pinned))
+    paying(recorder)()
     with pytest.raises(DeniedError, match="not the pinned one"):
         record_tool(lambda more: 1, recorder=recorder, name="pay")(1)
 
@@ -173,6 +177,7 @@ def test_the_policy_in_the_manual_loads_as_windows_saves_it():
 
 
 def replayed(*policy):
+    """Return the exit code of `verify --replay`, and its counts that are not zero."""
     done = cli("verify", "--json", "--replay", *policy)
     return done.returncode, {name: n for name, n in json.loads(done.stdout)["replay"]["counts"].items() if n}
 

@@ -1,4 +1,7 @@
-"""No effect without a record, and no result lost to bookkeeping."""
+"""No tool runs without a record, and no result is lost to bookkeeping.
+
+The conformance kit tests these promises for any adapter. These tests go further down, to the system calls.
+"""
 
 import asyncio
 import gc
@@ -22,7 +25,7 @@ def disk(monkeypatch):
 
 @pytest.fixture(params=["decorator", "async decorator", "handler", "async handler"])
 def through(request):
-    """Runs `body` as a tool through one of the observers that can stop it."""
+    """Return a function that runs `body` as a tool, through one of the observers that can stop it."""
 
     def run(recorder, body):
         async def awaited():
@@ -63,7 +66,8 @@ def test_a_call_that_cannot_be_recorded_does_not_run(store, recorder, disk, thro
         through(recorder, lambda: ran.append(1))
     setattr(disk, fault, False)
     through(recorder, lambda: None)
-    assert not ran and verdict(store, strict=True)
+    assert not ran
+    assert verdict(store, strict=True)
     assert outline(store) == [("act", "not_run")] * (fault == "syncs_fail") + [("act", "ok")]
 
 
@@ -73,7 +77,8 @@ def test_continue_runs_the_tool_and_writes_a_gap_by_itself(store, disk, through)
         assert [through(recorder, lambda: 7) for _ in range(3)] == [7] * 3
         disk.full = False
         eventually(lambda: reports(store)[0].findings.calls_in_gaps == 3)
-    assert verdict(store) and not calls(store)
+    assert verdict(store)
+    assert not calls(store)
 
 
 def test_a_result_is_returned_and_its_row_retried(store, recorder, disk, through):
@@ -86,7 +91,8 @@ def test_a_result_is_returned_and_its_row_retried(store, recorder, disk, through
         recorder.flush()
     disk.full = False
     eventually(lambda: outline(store) == [("act", "ok")])
-    assert only_call(store)["result"] == "done" and verdict(store, strict=True)
+    assert only_call(store)["result"] == "done"
+    assert verdict(store, strict=True)
 
 
 def test_a_backlog_is_bounded_and_what_it_drops_is_a_gap(store, recorder, disk, monkeypatch):
@@ -117,7 +123,12 @@ def test_the_event_loop_runs_during_a_sync_and_a_call_cancelled_there_does_not_r
     store, recorder, disk, observer
 ):
     syncing, released = threading.Event(), threading.Event()
-    disk.on_sync = lambda: (syncing.set(), released.wait(20))
+
+    def block_the_sync():
+        syncing.set()
+        released.wait(20)
+
+    disk.on_sync = block_the_sync
 
     async def act():
         pytest.fail("it ran")
@@ -125,9 +136,8 @@ def test_the_event_loop_runs_during_a_sync_and_a_call_cancelled_there_does_not_r
     async def main():
         tool = StructuredTool.from_function(coroutine=act, description="Acts.")
         config = {"callbacks": [LedgerCallbackHandler(recorder)]}
-        task = asyncio.create_task(
-            tool.ainvoke({}, config) if observer == "handler" else record_tool(act, recorder=recorder)()
-        )
+        call = tool.ainvoke({}, config) if observer == "handler" else record_tool(act, recorder=recorder)()
+        task = asyncio.create_task(call)
         while not syncing.is_set():
             await asyncio.sleep(0.001)
         assert ("sync", "content") not in disk.events
@@ -147,10 +157,17 @@ def test_a_finalizer_that_ends_a_call_in_mid_append_does_not_deadlock(store, rec
     abandoned = [stream()]
     next(abandoned[0])
     write = os.write
-    monkeypatch.setattr(os, "write", lambda fd, data: (abandoned.clear(), gc.collect(), write(fd, data))[2])
+
+    def collect_and_write(fd, data):
+        abandoned.clear()
+        gc.collect()
+        return write(fd, data)
+
+    monkeypatch.setattr(os, "write", collect_and_write)
     record_tool(lambda: 1, recorder=recorder, name="other")()
     recorder.flush()
-    assert outline(store) == [("other", "ok"), ("stream", "cancelled")] and verdict(store)
+    assert outline(store) == [("other", "ok"), ("stream", "cancelled")]
+    assert verdict(store)
 
 
 def test_a_killed_tool_is_unfinished(store):
