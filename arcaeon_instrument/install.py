@@ -15,7 +15,7 @@ from arcaeon_instrument.errors import LedgerWriteError
 from arcaeon_instrument.exporters.standard import start_exporters
 from arcaeon_instrument.exporters.verification import Break
 from arcaeon_instrument.masking import Rule
-from arcaeon_instrument.proof.witnesses.choosing import Named
+from arcaeon_instrument.proof.witnesses.publishing import Named
 from arcaeon_instrument.recording.options import Durability, OnFailure, PriceTable, default_namespace
 from arcaeon_instrument.recording.recorder import Recorder, install_default
 

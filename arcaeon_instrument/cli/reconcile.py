@@ -8,9 +8,7 @@ from pathlib import Path
 import click
 
 from arcaeon_instrument.adapters.mcp.reconcile import Call, Comparison, calls_in_rows, compare
-from arcaeon_instrument.audit.filters import Filter, window
-from arcaeon_instrument.audit.search import searching
-from arcaeon_instrument.cli import wording
+from arcaeon_instrument.cli import tables
 from arcaeon_instrument.cli.output import (
     complain_of_breaks,
     counted,
@@ -21,7 +19,9 @@ from arcaeon_instrument.cli.output import (
     store_option,
     warn,
 )
-from arcaeon_instrument.ledger.walk import ChainWalk
+from arcaeon_instrument.ledger.chain import ChainWalk
+from arcaeon_instrument.search.filters import Filter, window
+from arcaeon_instrument.search.finder import searching
 from arcaeon_instrument.store.folder import store_around
 from arcaeon_instrument.store.opening import is_url, open_store
 from arcaeon_instrument.store.protocol import Store
@@ -141,5 +141,5 @@ def _print(found: Comparison, one: str, other: str) -> None:
 
 
 def _described(call: Call) -> str:
-    about = f"{call['status'] or 'no status'}, {wording.moment(call['started'], UTC)} UTC"
-    return f"{call['tool']} {wording.arguments(call['arguments'], 200)} ({about})"
+    about = f"{call['status'] or 'no status'}, {tables.moment(call['started'], UTC)} UTC"
+    return f"{call['tool']} {tables.arguments(call['arguments'], 200)} ({about})"

@@ -19,7 +19,7 @@ import msgspec
 
 from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError
-from arcaeon_instrument.ledger.digests import digest_bytes, is_fingerprint
+from arcaeon_instrument.ledger.canonical import digest_bytes, is_fingerprint
 
 if TYPE_CHECKING:
     from arcaeon_instrument.policy.limits import Limits

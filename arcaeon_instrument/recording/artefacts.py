@@ -15,9 +15,15 @@ from typing import Any, Literal
 from arcaeon_instrument import forks
 from arcaeon_instrument.errors import FetchError, InvalidInputError, InvalidTypeError
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.ledger.canonical import Row, c14n
-from arcaeon_instrument.ledger.digests import JSON_C14N, RAW_BYTES, artefact, check_artefact
-from arcaeon_instrument.ledger.texts import storable
+from arcaeon_instrument.ledger.canonical import (
+    JSON_C14N,
+    RAW_BYTES,
+    Row,
+    artefact,
+    c14n,
+    check_artefact,
+    storable,
+)
 from arcaeon_instrument.masking import BUILT_IN, Masker
 
 FETCH_CAP = 25 << 20

@@ -17,9 +17,8 @@ import msgspec
 from arcaeon_instrument import forks
 from arcaeon_instrument.bounded import BoundedDict
 from arcaeon_instrument.errors import DeniedError, InvalidInputError
-from arcaeon_instrument.ledger.authority import schema_hash
-from arcaeon_instrument.ledger.entries import Status
-from arcaeon_instrument.ledger.texts import error_text
+from arcaeon_instrument.ledger.canonical import error_text
+from arcaeon_instrument.ledger.entries import Status, schema_hash
 from arcaeon_instrument.recording.scope import EMPTY, Scope
 
 ABSENT: Any = object()  # This means "not given". None cannot, because a tool can return None.

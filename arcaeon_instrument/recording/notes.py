@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from arcaeon_instrument.errors import ArcaeonError
-from arcaeon_instrument.ledger.subjects import pseudonym
+from arcaeon_instrument.ledger.entries import pseudonym
 from arcaeon_instrument.recording.core import RecorderCore
 from arcaeon_instrument.recording.events import ABSENT, Outcome
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
-from arcaeon_instrument.ledger.texts import storable
+from arcaeon_instrument.ledger.canonical import storable
 
 Durability = Literal["disk", "os"]
 OnFailure = Literal["raise", "continue"]

@@ -15,10 +15,8 @@ from typing import Any
 import msgspec
 
 from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.ledger.authority import authority_block
-from arcaeon_instrument.ledger.canonical import Row
-from arcaeon_instrument.ledger.entries import UNKNOWN_TOOL, Entry, Subject
-from arcaeon_instrument.ledger.texts import storable
+from arcaeon_instrument.ledger.canonical import Row, storable
+from arcaeon_instrument.ledger.entries import UNKNOWN_TOOL, Entry, Subject, authority_block
 from arcaeon_instrument.masking import (
     BUILT_IN,
     Copier,

@@ -12,8 +12,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from arcaeon_instrument.ledger.canonical import storable
 from arcaeon_instrument.ledger.names import checked_namespace
-from arcaeon_instrument.ledger.texts import storable
 from arcaeon_instrument.recording.options import MAX_LABEL_CHARACTERS, checked_label
 
 

@@ -18,7 +18,7 @@ from arcaeon_instrument.forks import reset_after_fork
 from arcaeon_instrument.ledger import clock
 from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.proof.notary import Notary
+from arcaeon_instrument.proof.signing import CheckpointSigner
 from arcaeon_instrument.recording.background import (
     checkpoints,
     in_asyncio,
@@ -49,7 +49,7 @@ class RetryingWriter:
         self.rows_written = 0  # This has no lock, so several threads may undercount slightly.
         self.signs = store.makes_keys or bool(store.signing_seed())
         self._writer = writer = store.writer(namespace)
-        self._notary = Notary(store, writer, may_change_key=True)
+        self._notary = CheckpointSigner(store, writer, may_change_key=True)
         self._async_syncs: Batcher[None] = Batcher(lambda _: writer.sync(), run_in_thread=waiters.submit)
         self._signing_failure = ""
         self.after_fork()

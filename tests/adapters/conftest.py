@@ -2,7 +2,7 @@ import pytest
 
 from arcaeon_instrument import instrument
 from arcaeon_instrument.adapters.langchain import graphs, tools
-from arcaeon_instrument.adapters.otel.live import nodes
+from arcaeon_instrument.adapters.otel.processor import open_nodes
 from arcaeon_instrument.recording import dedup
 from arcaeon_instrument.recording.execution import by_span
 
@@ -18,7 +18,14 @@ def nothing_is_left_behind(monkeypatch):
     # A function that another test decorated could otherwise share its name with a span of this one.
     monkeypatch.setattr(dedup.span_matcher, "decorated", set())
     yield
-    tables = [graphs.chains, graphs._nodes_with_requests, tools._running, by_span, dedup.live_spans, nodes]
+    tables = [
+        graphs.chains,
+        graphs._nodes_with_requests,
+        tools._running,
+        by_span,
+        dedup.live_spans,
+        open_nodes,
+    ]
     tables += dedup.detached.values()
     left = [dict(table) for table in tables]
     for table in tables:

@@ -61,7 +61,10 @@ def test_reconcile_shows_up_a_server_that_logs_none_of_its_five_calls(store):
 
 @pytest.mark.parametrize("content", [True, False])
 def test_reconcile_pairs_calls_in_any_order_and_lists_the_rest(store, content):
-    for namespace, name, amounts in (("agent", "mcp__shop__pay", [2, 1, 5]), ("proxy", "pay", [1, 2, 500, 7])):
+    for namespace, name, amounts in (
+        ("agent", "mcp__shop__pay", [2, 1, 5]),
+        ("proxy", "pay", [1, 2, 500, 7]),
+    ):
         with Recorder(namespace, store=store, content=content or namespace == "agent") as recorder:
             for cents in amounts:
                 record_tool(lambda cents: "paid", recorder=recorder, name=name)(cents)

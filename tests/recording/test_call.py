@@ -433,7 +433,9 @@ def test_a_decision_on_a_call_that_did_not_pause(store, recorder):
         recorder.decide(call, "rejected", response="no")
     call.skip("rejected")
     (found,) = calls(store, subject="c-1")
-    assert found["decision"].items() >= {"verdict": "rejected", "approver": "manager", "response": "no"}.items()
+    assert (
+        found["decision"].items() >= {"verdict": "rejected", "approver": "manager", "response": "no"}.items()
+    )
 
 
 def test_a_pause_note_that_cannot_be_read_is_absent(store, recorder):

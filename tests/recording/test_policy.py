@@ -183,10 +183,11 @@ def replayed(*policy):
 
 
 def test_replay_under_the_policy_of_the_time_and_under_a_new_one(store):
-    pay = paying(Recorder("billing", store=store, policy=policy()))
-    pay(cents=50)
-    with suppress(DeniedError):
-        pay(cents=500)
+    with Recorder("billing", store=store, policy=policy()) as recorder:
+        pay = paying(recorder)
+        pay(cents=50)
+        with suppress(DeniedError):
+            pay(cents=500)
     assert replayed() == (0, {"allowed": 1, "stopped": 1})
     assert replayed(policy(LIMITED.replace("100", "10"), "new.toml")) == (1, {"violation": 1, "stopped": 1})
     paying(Recorder("billing", store=store, policy=policy(f'mode = "observe"\n{LIMITED}')))(
@@ -199,10 +200,9 @@ def test_replay_under_the_policy_of_the_time_and_under_a_new_one(store):
 @pytest.mark.parametrize("how", ["masked", "digests", "erased", "no policy"])
 def test_replay_never_calls_allowed_what_it_cannot_see(store, how):
     options = {"content": how != "digests", "policy": None if how == "no policy" else policy()}
-    with context(subject="c"):
-        paying(Recorder("billing", store=store, **options))(
-            cents=5, **({"password": "x"} if how == "masked" else {})
-        )
+    secrets = {"password": "x"} if how == "masked" else {}
+    with Recorder("billing", store=store, **options) as recorder, context(subject="c"):
+        paying(recorder)(cents=5, **secrets)
     if how == "erased":
         cli("erase", "--subject", "c", "--reason", "asked")
     assert replayed() == (3, {"cannot_tell": 1})

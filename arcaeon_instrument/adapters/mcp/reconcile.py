@@ -13,8 +13,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from arcaeon_instrument.adapters.otel.values import parse_if_json, unwrap_result
-from arcaeon_instrument.ledger.canonical import Row
-from arcaeon_instrument.ledger.digests import is_fingerprint
+from arcaeon_instrument.ledger.canonical import Row, is_fingerprint
 from arcaeon_instrument.masking import fingerprint
 
 Call = dict[str, Any]
