@@ -8,11 +8,13 @@ import sys
 import textwrap
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import StringIO
 from pathlib import Path
 
-from arcaeon_instrument import Recorder, find_calls, record_tool
+from arcaeon_instrument import ArcaeonError, Recorder, find_calls, record_tool
+from arcaeon_instrument.cli.main import commands
 from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.verify.results import BOUNDS, combined
@@ -91,6 +93,17 @@ def cli(*arguments, stdin=None, **options):
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def command(*arguments, output=False):
+    """Runs a command in this process, which is much quicker. Returns its exit code, or else what it printed."""
+    printed = StringIO()
+    with redirect_stdout(printed), redirect_stderr(StringIO()):
+        try:
+            code = commands.main(list(map(str, arguments)), standalone_mode=False) or 0
+        except ArcaeonError:
+            code = 1
+    return printed.getvalue() if output else code
 
 
 def start_python(code, *arguments, **options):

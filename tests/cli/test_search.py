@@ -98,6 +98,9 @@ def test_recorded_text_is_no_formula_and_no_escape(filled):
             (each, "2026-08-25T14:00")
             for each in ("yesterday at 2pm", "2026-08-25 14:00 UTC", "2026-08-25T16:00+02:00", "22h")
         ),
+        ("Wednesday", "2026-08-26T00:00"),
+        ("last Wednesday", "2026-08-19T00:00"),
+        ("30 mins", "2026-08-26T11:30"),
         ("2 days ago", "2026-08-24T12:00"),
         ("9:30", "2026-08-26T09:30"),
         ("Dec 31", "2025-12-31T00:00"),
@@ -109,7 +112,8 @@ def test_times_as_people_type_them(typed, start):
 
 
 @pytest.mark.parametrize(
-    ("typed", "cause"), [("01/02/2026", "day or month first"), ("Feb 30", "not a time"), ("", "not a time")]
+    ("typed", "cause"),
+    [("01/02/2026", "day or month first"), *((each, "not a time") for each in ("Feb 30", "", "500ms"))],
 )
 def test_a_time_that_cannot_be_read_is_named(typed, cause):
     with pytest.raises(InvalidInputError, match=cause):

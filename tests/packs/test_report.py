@@ -1,40 +1,22 @@
 import re
-import shutil
 from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from browser import open_page, state_of
 from evidence import fill
 from helpers import cli, content_of, record
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.extended
-
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
 @pytest.fixture
 def page(store, monkeypatch):
     fill(store, monkeypatch)
     assert cli("report", "--out", "report.html").returncode == 0
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_QUIET)
-        page, surprises = browser.new_page(), []
-        page.on(
-            "request", lambda request: request.url.endswith("report.html") or surprises.append(request.url)
-        )
-        page.on("dialog", surprises.append)
-        page.on("pageerror", surprises.append)
-        page.on("console", lambda message: surprises.append(message.text))
+    with open_page() as page:
         yield page
-        browser.close()
-        assert not surprises
-
-
-def state_of(page):
-    page.goto(Path("report.html").absolute().as_uri())
-    expect(page.locator("#verdict")).not_to_have_attribute("data-state", "checking")
-    return page.locator("#verdict").get_attribute("data-state")
 
 
 def test_filtering_and_opening_a_call_by_keyboard(page):
@@ -90,10 +72,20 @@ def test_witnessed_and_unwitnessed_stretches(page, store, witness, namespace):
     cli("pin", "--namespace", namespace, "--witness", witness.url)
     record(store, 2, namespace)
     Path("keys").write_text(cli("key", "--witness", witness.url).stdout)
-    cli("report", "--namespace", namespace, "--trust", "keys", "--out", "report.html")
-    assert state_of(page) == "good"
+    done = cli("report", "--namespace", namespace, "--trust", "keys", "--out", "report.html")
+    assert (done.returncode, state_of(page)) == (3, "doubt")
     expect(page.locator("#statements")).to_contain_text("A witness cosigned 3 of them")
     assert [page.locator(f".track > .{kind}").get_attribute("title") for kind in ("good", "unwitnessed")] == [
         "3 calls",
         "2 calls",
     ]
+
+
+def test_the_trust_file_of_another_store_turns_it_red(page):
+    assert cli("report", "--trust", "keys", "--out", "report.html").returncode == 0
+    assert state_of(page) == "good"
+    record("other")
+    Path("keys").write_text(cli("key", "--store", "other").stdout)
+    assert cli("report", "--trust", "keys", "--out", "report.html").returncode == 1
+    assert state_of(page) == "bad"
+    expect(page.locator("#statements")).to_contain_text("billing is not signed by a key in the trust file")

@@ -217,10 +217,57 @@ def test_openssl_accepts_our_token_and_so_does_verify_proof(store, tmp_path):
 
 
 def test_retiring_takes_no_runs_leaf(store):
-    record_runs(store, 2, days_ago=1), record_runs(store, 3)
-    cli("rotate"), cli("retire", "billing", "--through", 1)
+    record_runs(store, 2, days_ago=1)
+    record_runs(store, 3)
+    cli("rotate")
+    cli("retire", "billing", "--through", 1)
     with earlier(-1):
         seal(open_store(store))
     assert [day(store, ago)["n_runs"] for ago in (1, 0)] == [2, 3] and verdict(
         store
     ).verified_scope == "bounded_retired"
+
+
+def agent_runs(store, days_ahead):
+    """Runs a short-lived agent, which seals as it stops, with its clock that far ahead. Returns the run's id."""
+    with earlier(-days_ahead):
+        with instrument("billing", store=store).run("job") as run:
+            pass
+        uninstrument()
+    return run.id
+
+
+@pytest.mark.parametrize("wrong_by", [9, 400, 1095, -20_000])
+def test_a_wrong_clock_does_not_stop_later_days_from_being_sealed(store, wrong_by):
+    for days_ahead in (0, wrong_by, wrong_by):
+        agent_runs(store, days_ahead)
+    run = agent_runs(store, 1)
+    with earlier(-2):
+        seal(open_store(store))
+    assert (proof_of(run)["sealed"], proof_of(run)["date"]) == (True, date(-1))
+    assert len(published(store)) <= 3 and verdict(store, strict=True)
+
+
+def test_a_first_process_with_a_clock_in_1970_does_not_cause_decades_of_day_files(store):
+    (ancient,) = record_runs(store, days_ago=20_000)
+    record_runs(store, days_ago=1)
+    assert [each.date for each in seal(open_store(store)).days] == [date(1)]
+    assert "LATE" in cli("prove", ancient, "--verify").stderr
+
+
+def test_runs_are_sealed_while_the_days_are_ahead_and_the_calendar_catches_up(store):
+    for days_ahead in (0, 4, 5):
+        agent_runs(store, days_ahead)
+    assert "some machine's clock was wrong" in cli("verify").stdout
+    runs = {today: agent_runs(store, today) for today in range(1, 12)}
+    agent_runs(store, 12)
+    sealed_on = {today: proof_of(run)["date"] for today, run in runs.items()}
+    assert sealed_on[1] == date(-5) and sealed_on[11] == date(-11)
+    assert verdict(store, strict=True)
+
+
+def test_a_long_idle_time_is_sealed_with_the_next_active_day(store):
+    record_runs(store, days_ago=30)
+    assert [each.date for each in seal(open_store(store)).days] == [date(30)]
+    record_runs(store, days_ago=2)
+    assert [each.date for each in seal(open_store(store)).days] == [date(ago) for ago in range(29, 0, -1)]

@@ -5,16 +5,11 @@ from collections import Counter
 
 import pytest
 import tampering
-from helpers import cli, eventually, ledger_of, record, reports, start_python, verdict
+from helpers import cli, command, eventually, ledger_of, record, reports, start_python, verdict
 from tampering import rewrite
 
 from arcaeon_instrument import declare_break
-from arcaeon_instrument.cli.main import commands
 from arcaeon_instrument.proof.witnesses.publishing import witnesses_named
-
-
-def command(*arguments):
-    return commands.main(list(map(str, arguments)), standalone_mode=False) or 0
 
 
 def lines(change):
