@@ -2,7 +2,7 @@
 
 
 class ArcaeonError(Exception):
-    """The base of all of them."""
+    """The base class of every error in this module."""
 
 
 class InvalidInputError(ArcaeonError, ValueError):
@@ -10,7 +10,7 @@ class InvalidInputError(ArcaeonError, ValueError):
 
 
 class InvalidTypeError(InvalidInputError, TypeError):
-    """The same, for a value of the wrong type."""
+    """A value was refused because it has the wrong type. Nothing was written."""
 
 
 class RecordingError(ArcaeonError):
@@ -21,7 +21,8 @@ class DeniedError(ArcaeonError):
     """The policy does not allow a call, so its tool did not run."""
 
     def __init__(self, message: str, rule: str | None = None) -> None:
-        Exception.__init__(self, message)  # a framework's error may be a base too
+        # An adapter may add its framework's error as a second base class, whose constructor differs.
+        Exception.__init__(self, message)
         self.message, self.rule = message, rule
 
     def __reduce__(self) -> tuple[object, ...]:

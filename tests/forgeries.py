@@ -309,7 +309,7 @@ STORE_CHANGES = [
 
 
 class Pack:
-    """A pack's excerpt and its other files. `touches_signatures` says that only a signature may show a change."""
+    """A pack's excerpt and its other files. `touches_signatures` is set once a signature was changed."""
 
     def __init__(self, excerpt, files):
         self.excerpt, self.files = excerpt, files

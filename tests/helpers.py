@@ -96,7 +96,7 @@ def cli(*arguments, stdin=None, **options):
 
 
 def command(*arguments, output=False):
-    """Runs a command in this process, which is much quicker. Returns its exit code, or else what it printed."""
+    """Runs a command in this process, which is quick. Returns its exit code, or else what it printed."""
     printed = StringIO()
     with redirect_stdout(printed), redirect_stderr(StringIO()):
         try:

@@ -229,7 +229,7 @@ def test_retiring_takes_no_runs_leaf(store):
 
 
 def agent_runs(store, days_ahead):
-    """Runs a short-lived agent, which seals as it stops, with its clock that far ahead. Returns the run's id."""
+    """Runs a brief agent, which seals as it stops, with its clock that far ahead. Returns the run's id."""
     with earlier(-days_ahead):
         with instrument("billing", store=store).run("job") as run:
             pass
