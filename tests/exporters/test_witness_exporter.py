@@ -74,7 +74,6 @@ def test_it_publishes_the_rows_of_any_writer_on_its_clock(store, recorder, pins,
 
 def test_an_idle_ledger_causes_no_request_and_no_write(store, recorder, pins, lenient, exporting):
     record_tool(id, recorder=recorder)(1)
-    recorder.flush()
     first = exporting([pins, "trust.txt"], every_seconds=0.01)
     assert first.force_flush()
     stored = stored_bytes(store / "ledgers"), pins.path.read_bytes()
