@@ -31,10 +31,10 @@ async def _agents(tool: Callable[..., object], each: int) -> None:
 
 
 async def _longest_stall(tool: Callable[..., object]) -> float:
-    """One agent, so that what is measured is waiting and not other agents' work."""
+    """Runs only one agent, so that what is measured is waiting and not other agents' work."""
 
     async def agent() -> None:
-        for _ in range(700):  # long enough for a checkpoint
+        for _ in range(700):  # This takes long enough for a checkpoint to fall due.
             await tool("customer-812", 20)
 
     working, longest = asyncio.create_task(agent()), 0.0
@@ -75,10 +75,14 @@ def run(folder: Path) -> None:
     ratio = rates["ours, 32 threads"] / rates["arcaeon, 32 threads"]
     report("ours, 32 threads / arcaeon, 32 threads", ratio, "at least 5", ratio >= 5)
 
-    recorder.flush()  # signing all of that is no wait for the disk
+    recorder.flush()  # Those rows are signed now, so that signing is not timed later.
 
     def slowly(real: Callable[[int], None]) -> Callable[[int], object]:
-        return lambda fd: (time.sleep(_SLOW_SYNC_SECONDS), real(fd))
+        def slow_sync(fd: int) -> None:
+            time.sleep(_SLOW_SYNC_SECONDS)
+            real(fd)
+
+        return slow_sync
 
     with mock.patch("os.fdatasync", slowly(os.fdatasync)), mock.patch("os.fsync", slowly(os.fsync)):
         stall = asyncio.run(_longest_stall(awaited)) * 1000

@@ -16,27 +16,32 @@ BLOCKS = 15
 def interleaved(
     contenders: dict[str, Callable[[], object]], repeats: int, settle: Callable[[], object] = lambda: None
 ) -> dict[str, float]:
-    """Each one's median time for a call, in microseconds. `settle` runs between blocks, untimed."""
+    """Returns each one's median time for a call, in microseconds. `settle` runs between blocks, untimed."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for block in range(BLOCKS + 1):
         for name, call in contenders.items():
             started = time.perf_counter()
             for _ in range(repeats):
                 call()
-            if block:  # the first one warms up
+            if block:  # The first block only warms up.
                 times[name].append((time.perf_counter() - started) / repeats * 1e6)
             settle()
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def sync_time(folder: Path) -> float:
-    """For appending 1 KB and syncing it, in microseconds."""
+    """Returns the time to append 1 KB and sync it, in microseconds."""
     with open(folder / "sync-probe", "ab", buffering=0) as file:
-        return interleaved({"sync": lambda: (file.write(b"x" * 1000), os.fsync(file.fileno()))}, 50)["sync"]
+
+        def append_and_sync() -> None:
+            file.write(b"x" * 1000)
+            os.fsync(file.fileno())
+
+        return interleaved({"sync": append_and_sync}, 50)["sync"]
 
 
 def whole_process(*arguments: str) -> tuple[float, float]:
-    """The seconds and peak megabytes of a Python process, which has to succeed, on one core."""
+    """Runs a Python process on one core, and returns its seconds and peak megabytes. It has to succeed."""
     one_core = getattr(os, "sched_setaffinity", None)
     started = time.perf_counter()
     process = subprocess.Popen(

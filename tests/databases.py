@@ -13,7 +13,7 @@ from pathlib import Path
 import psycopg
 
 PASSWORD = "s3cret-Pa55word"
-_USER = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
+_USER = "postgres" if os.geteuid() == 0 else None  # The server refuses to run as root.
 
 
 def _free_port():
@@ -56,7 +56,7 @@ class Server:
         return self
 
     def signal(self, number):
-        """To the server and to each of its processes, which have sessions of their own."""
+        """Signals the server and each of its processes, which are not in its process group."""
         pid = self.process.pid
         os.kill(pid, signal.SIGSTOP)
         children = [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
@@ -71,7 +71,8 @@ class Server:
             time.sleep(0.01)
 
     def new_database(self):
-        sql(self.url(), f"CREATE DATABASE {(name := f'd{os.urandom(4).hex()}')}")
+        name = f"d{os.urandom(4).hex()}"
+        sql(self.url(), f"CREATE DATABASE {name}")
         return self.url(name)
 
     @contextmanager
@@ -85,7 +86,8 @@ class Server:
         )
         with self._run("/usr/sbin/pgbouncer", "pooler.ini") as pooler:
             try:
-                _wait_for(pooled := url.replace(f":{self.port}/", f":{port}/"))
+                pooled = url.replace(f":{self.port}/", f":{port}/")
+                _wait_for(pooled)
                 yield pooled
             finally:
                 pooler.kill()

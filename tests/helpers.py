@@ -161,7 +161,7 @@ class Disk:
 
 @contextmanager
 def web_server(answer):
-    """`answer(request)` writes each response. Gives the base URL, on loopback."""
+    """Serves HTTP on loopback, and yields the base URL. `answer(request)` writes each response."""
 
     class Handler(BaseHTTPRequestHandler):
         do_GET = do_POST = answer

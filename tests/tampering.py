@@ -35,7 +35,7 @@ def remint(store, name):
 
 
 def remint_and_resign(store, name):
-    """Leaves no trace in the store itself."""
+    """Edits a row, and then chains and signs the ledger again. That leaves no trace in the store itself."""
     rewrite(
         ledger_of(store, name),
         lambda lines: reminted(line for line in edited(lines) if b'"op": "key"' not in line),
@@ -48,7 +48,7 @@ def remint_and_resign(store, name):
 
 
 def cut_both(store, name):
-    """Back to its second checkpoint."""
+    """Cuts the ledger and its checkpoints back to the second checkpoint."""
     rewrite(checkpoints_of(store, name), lambda lines: lines[:2])
     length = json.loads(checkpoints_of(store, name).read_bytes().splitlines()[-1])["length"]
     ledger_of(store, name).write_bytes(ledger_of(store, name).read_bytes()[:length])

@@ -7,7 +7,8 @@ from google.adk.runners import InMemoryRunner
 
 from arcaeon_instrument import context, instrument
 
-os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "SPAN_ONLY"  # or its spans have no values
+# Without this setting, the spans hold no arguments or results.
+os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "SPAN_ONLY"
 instrument("billing")
 
 

@@ -6,7 +6,7 @@ from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
 from arcaeon_instrument import context, instrument
 
 instrument("billing")
-OpenAIAgentsInstrumentor().instrument()  # this also replaces the upload of traces to OpenAI
+OpenAIAgentsInstrumentor().instrument()  # This also replaces the upload of traces to OpenAI.
 set_default_openai_api("chat_completions")
 
 

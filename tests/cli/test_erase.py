@@ -47,7 +47,8 @@ def test_a_subject_is_in_no_byte_and_every_proof_holds(store, filled, tmp_path):
     cli("prove", "--call", first, "--out", "before.json")
     (tmp_path / "trust").write_text(cli("key").stdout)
     whole = content_of(store).read_bytes().splitlines()[0]
-    with content_of(store).open("ab") as file:  # what crashes leave: no row, cut short, zeroed
+    # Crashes leave envelopes that have no row, that are cut short, or that begin with zeros.
+    with content_of(store).open("ab") as file:
         file.write(
             whole.replace(first.encode(), b"f" * 32) + b"\n" + whole[:-2] + b"\n" + bytes(99) + whole[-40:]
         )

@@ -129,7 +129,12 @@ SLOW = """
     from arcaeon_instrument import Recorder, record_tool
     recorder = Recorder("default")
     with recorder.run("slow") as run:
-        record_tool(lambda: (print(run.id, flush=True), sys.stdin.readline()), recorder=recorder)()
+        @record_tool(recorder=recorder)
+        def wait():
+            print(run.id, flush=True)
+            sys.stdin.readline()
+
+        wait()
 """
 
 
@@ -141,7 +146,8 @@ def test_a_run_is_killed_only_once_its_owner_is_gone_and_then_has_a_leaf(store):
     owner = start_python(SLOW, stdin=subprocess.PIPE)
     run = owner.stdout.readline().strip()
     assert sealed()["open_runs"] == [run] and "ends the run" in cli("prove", run).stderr
-    owner.kill(), owner.communicate()
+    owner.kill()
+    owner.communicate()
     assert [sealed()["written_off"] for _ in range(2)] == [{run: "killed"}, {}]
     assert (
         only_record(store).items()
@@ -170,7 +176,8 @@ def test_a_command_that_outlives_its_wrapper_keeps_the_run_open(store):
         [*RUN, "sh", "-c", "echo ready; read line"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as wrapper:
         wrapper.stdout.readline()
-        wrapper.kill(), wrapper.wait()
+        wrapper.kill()
+        wrapper.wait()
         assert len(sealed()["open_runs"]) == 1
     eventually(lambda: sealed()["written_off"])
 

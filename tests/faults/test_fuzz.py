@@ -29,7 +29,7 @@ from arcaeon_instrument.search.times import seconds_in, span_of, zone_named
 
 SAMPLE = DATA / "format-1"
 DAY = "2027-01-01.json"
-DEEP = "@deep@"  # stands for nesting that `json.dumps` could not write
+DEEP = "@deep@"  # This stands for nesting that `json.dumps` could not write.
 TEXTS = [
     "",
     " ",
@@ -101,7 +101,7 @@ def places_in(value):
 
 
 def changed(value, rng, values=VALUES):
-    """With a few members replaced, removed or repeated. JSON inside a string is changed as JSON."""
+    """Replaces, removes or repeats a few members of a value. JSON inside a string is changed as JSON."""
     top = [copy.deepcopy(value)]
     for _ in range(rng.choice([1, 1, 2, 4])):
         places = list(places_in(top))
@@ -142,7 +142,7 @@ def mutated(value, rng):
 
 
 def run(*arguments):
-    """A command's exit code, from this process. An exception here is a traceback for a user."""
+    """Runs a command in this process, for its exit code. A user would see any exception as a traceback."""
     with mock.patch("sys.argv", ["", *map(str, arguments)]), pytest.raises(SystemExit) as stopped:
         main()
     return stopped.value.code
@@ -169,7 +169,7 @@ def test_spans(store, rng, scale, capsys):
 
 
 def with_other_attributes(document, rng):
-    """Still OTLP, so that what reads each framework's attributes meets them."""
+    """The changed trace is still valid OTLP, so the odd values reach the code that reads attributes."""
     typed = [{"intValue": n} for n in NUMBERS[:8]] + [{"doubleValue": n} for n in (0.5, 1e308, "NaN", "inf")]
     typed += [{}, {"boolValue": True}, {"bytesValue": "/w=="}, {"kvlistValue": {}}]
     typed += [{"arrayValue": {"values": [each]}} for each in typed]

@@ -37,7 +37,11 @@ _PROGRAM = """
 
     is_free.set()
     sys.addaudithook(pause_in_each_import)
-    threading.Thread(target=lambda: (work(), asks.put(False))).start()
+    def work_and_say_so():
+        work()
+        asks.put(False)
+
+    threading.Thread(target=work_and_say_so).start()
     while asks.get():
         if not (child := os.fork()):
             signal.alarm(30)

@@ -35,7 +35,8 @@ def test_memory_files_and_threads_do_not_grow_with_the_calls(store, scale):
     _, warm, *_, last = measured = [json.loads(line) for line in out.splitlines()]
     assert max(each["files"] for each in measured) < 220 and max(each["threads"] for each in measured) <= 4
     calls_since = namespaces * (rounds - 2) * calls_a_visit
-    assert last["blocks"] - warm["blocks"] < 500 + calls_since // 50  # a leak takes a block a call, or more
+    # A leak would take at least one block of memory for each call.
+    assert last["blocks"] - warm["blocks"] < 500 + calls_since // 50
     assert last["kib"] - warm["kib"] < 8 << 10
     found = [(report.verdict.ok, report.findings.calls) for report in reports(store, strict=True)]
     assert found == [(True, rounds * calls_a_visit)] * namespaces

@@ -31,7 +31,7 @@ def packed(*options):
 
 
 def checked(*options):
-    """Our verifier's exit code, the standalone one's, and what ours said."""
+    """Returns the exit codes of `verify-proof` and the standalone script, and what the first printed."""
     ours = cli("verify-proof", "x.zip", "--trust", "keys", *options)
     with ZipFile("x.zip") as pack:
         alone = subprocess.run(
@@ -41,7 +41,7 @@ def checked(*options):
 
 
 def forge(files, change):
-    """As a holder would who knows the format: the report is made again to match."""
+    """Changes a pack as someone who knows the format would, and makes its report again to match."""
     excerpt = msgspec.json.decode(files["evidence.json"], type=Excerpt)
     change(excerpt, files)
     with ZipFile("x.zip", "w") as pack:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.extended
 
 
 def reply_to(request, script):
-    """The events of a streamed message: the script's next tool call, or a last word."""
+    """Makes the events of a streamed message, with the script's next tool call or else a final text."""
     done = sum(message["role"] == "assistant" for message in request["messages"])
     if request.get("tools") and done < len(script):
         name, arguments = script[done]
@@ -57,7 +57,7 @@ def claude_code(script, **environment):
             "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_API_KEY": "scripted",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "HTTPS_PROXY": url,  # which refuses, so that nothing leaves this machine
+            "HTTPS_PROXY": url,  # That server refuses to be a proxy, so nothing leaves this machine.
             "NO_PROXY": "127.0.0.1",
         }
         command = [program, "--print", "Go on.", "--allowedTools", "Bash,Read"]

@@ -46,7 +46,7 @@ def run_agent(framework, model, **variables):
     with web_server(scripted_model) as url:
         offline = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none", "LANGSMITH_TRACING": "false"}
         offline |= {"GOOGLE_GEMINI_BASE_URL": url, "GOOGLE_API_KEY": "none"}
-        offline |= {"HTTPS_PROXY": url, "https_proxy": url}  # any vendor's upload ends at the scripted model
+        offline |= {"HTTPS_PROXY": url, "https_proxy": url}  # A vendor's upload ends at the scripted model.
         python = PROJECT / "build" / "frameworks" / framework / "bin" / "python"
         program = PROJECT / "integrations" / framework / "agent.py"
         done = subprocess.run(

@@ -107,7 +107,8 @@ LEDGER_CHANGES = {
 
 @pytest.mark.parametrize("change", LEDGER_CHANGES)
 def test_the_script_gives_the_librarys_verdict_on_a_store_ledger(store, change):
-    record_runs(store, 2), record_runs(store, 3)
+    record_runs(store, 2)
+    record_runs(store, 3)
     tampering.rewrite(ledger_of(store), LEDGER_CHANGES[change])
     expected = 0 if change in ("nothing", "windows") else 1
     assert (

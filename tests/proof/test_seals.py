@@ -62,8 +62,13 @@ def test_missed_and_empty_days_are_sealed_once_also_from_several_processes(store
 def test_a_crash_at_any_write_loses_and_doubles_no_run(store, monkeypatch, writes):
     runs = record_runs(store, 2, days_ago=2) + record_runs(store, 1, days_ago=1)
     write, left = FolderShelf.write, iter(range(writes))
+
+    def write_until_the_crash(*given):
+        next(left)
+        write(*given)
+
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(FolderShelf, "write", lambda *given: (next(left), write(*given)))
+        patch.setattr(FolderShelf, "write", write_until_the_crash)
         seal(open_store(store))
     assert verdict(store)
     with earlier(-1):
