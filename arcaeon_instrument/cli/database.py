@@ -1,12 +1,11 @@
-"""`export` and `database`."""
+"""The commands `export`, which copies a store, and `database`, which sets up PostgreSQL."""
 
 import click
 
 from arcaeon_instrument.audit.ledgers import recovered_ledgers
 from arcaeon_instrument.cli.output import counted, say, store_option
 from arcaeon_instrument.cli.serving import require_extra
-from arcaeon_instrument.store.copying import copy_of
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument.store.opening import copy_of, open_store
 
 
 @click.command()
@@ -33,7 +32,8 @@ def create(store: str | None) -> None:
     require_extra("postgres", "psycopg")
     from arcaeon_instrument.store.postgres.store import PostgresStore
 
-    if not isinstance(opened := open_store(store), PostgresStore):
+    opened = open_store(store)
+    if not isinstance(opened, PostgresStore):
         raise click.UsageError("give a postgresql:// URL as --store")
     opened.create()
     say(f"{opened.location} is ready.")
@@ -43,6 +43,6 @@ def create(store: str | None) -> None:
 def roles() -> None:
     """Print the SQL that makes the roles."""
     require_extra("postgres", "psycopg")
-    from arcaeon_instrument.store.postgres.setup import script
+    from arcaeon_instrument.store.postgres.schema import script
 
     click.echo(script("roles"), nl=False)

@@ -1,4 +1,4 @@
-"""Exclusive locks between processes. The system releases them when their holder dies."""
+"""Exclusive locks between processes, on files. The operating system releases a lock when its holder dies."""
 
 import os
 import sys
@@ -36,18 +36,23 @@ else:
 
 
 def lock_path(ledger: Path) -> Path:
-    """The file that Arcaeon's writers lock too. Generations share their content, and so their lock."""
+    """Return the file that locks a ledger. Arcaeon's writers lock the same file.
+
+    The generations of a namespace share their content, so they also share one lock.
+    """
     real = Path(os.path.realpath(ledger))
-    name = LedgerName.parse(real.stem) if real.parent.name == "ledgers" and real.suffix == ".jsonl" else None
+    is_in_a_store = real.parent.name == "ledgers" and real.suffix == ".jsonl"
+    name = LedgerName.parse(real.stem) if is_in_a_store else None
     return real.with_name(f"{name.namespace if name else real.stem}{real.suffix}.lock")
 
 
 def open_lock(path: Path) -> int:
-    # Locking needs no write access, so the users who share a ledger can share its lock.
+    # Locking needs no write access, so users who share a ledger can share its lock.
     return os.open(path, os.O_RDONLY | os.O_CREAT, SHARED_FILE)
 
 
 def acquire(fd: int, what: Path, *, wait: bool = True, seconds: float | None = None) -> None:
+    """Lock an open file. `what` names it in the error if the wait times out."""
     if _try_lock(fd):
         return
     if not wait:
@@ -64,22 +69,27 @@ def acquire(fd: int, what: Path, *, wait: bool = True, seconds: float | None = N
 
 @contextmanager
 def holding(fd: int, what: Path, seconds: float | None = None) -> Iterator[None]:
+    """Hold the lock on an open file."""
     try:
         acquire(fd, what, seconds=seconds)
         yield
     finally:
-        release(fd)  # closing is not enough: a forked child may share the descriptor
+        release(fd)  # Closing the file is not enough, because a forked child may share the descriptor.
 
 
 @contextmanager
 def holding_ledger(fd: int, what: Path) -> Iterator[None]:
-    """A lock on the ledger itself also holds across hard links. On Windows it would shut out readers."""
+    """Hold a lock on the ledger file itself, which also excludes writers that use a hard link to it.
+
+    On Windows this does nothing, because such a lock would shut out readers.
+    """
     with nullcontext() if sys.platform == "win32" else holding(fd, what):
         yield
 
 
 @contextmanager
 def locked(path: Path, *, seconds: float | None = None) -> Iterator[None]:
+    """Hold the lock on a path, and create the file if it is missing."""
     fd = open_lock(path)
     try:
         with holding(fd, path, seconds):

@@ -12,7 +12,7 @@ from helpers import calls, reports, rows
 
 from arcaeon_instrument import Recorder, record_tool
 from arcaeon_instrument.recording import background
-from arcaeon_instrument.store import sizes
+from arcaeon_instrument.store import files
 
 
 class Agent:
@@ -127,7 +127,7 @@ class Failing:
     )
 
     def __init__(self, monkeypatch, at, *, names=ALL, code=errno.EIO, lasting=False):
-        monkeypatch.setattr(sizes, "statx", None)  # one that fails is followed by a `stat`
+        monkeypatch.setattr(files, "statx", None)  # one that fails is followed by a `stat`
         self._context = monkeypatch.context()
         self._at, self._names, self._code, self._lasting = at, names, code, lasting
         self.count, self.failed = 0, None

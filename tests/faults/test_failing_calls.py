@@ -16,8 +16,8 @@ from arcaeon_instrument import ArcaeonError, RecordingError, context
 from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
 from arcaeon_instrument.proof.days.sealing import seal
 from arcaeon_instrument.recording import background, channel
+from arcaeon_instrument.store.folder.journal import SYNCS_BEFORE_A_JOURNAL
 from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.syncing import SYNCS_BEFORE_A_JOURNAL
 
 FAULTS = {
     "one I/O error": {},
@@ -58,7 +58,7 @@ def each_call(request, monkeypatch, scale, tmp_path):
     "calls_before", [0, 1, SYNCS_BEFORE_A_JOURNAL, SYNCS_BEFORE_A_JOURNAL + 3], ids="after {} calls".format
 )
 def test_an_append(each_call, monkeypatch, calls_before):
-    monkeypatch.setattr("arcaeon_instrument.store.journal.JOURNAL_BYTES", 16 << 10)
+    monkeypatch.setattr("arcaeon_instrument.store.folder.journal.JOURNAL_BYTES", 16 << 10)
     for store, fault in each_call(quick_step=3 if calls_before else 11):
         agent = Agent(store)
         agent.act(calls_before)
@@ -101,7 +101,7 @@ def test_a_checkpoint(each_call, is_the_first):
             agent.recorder.flush()
         agent.act()
         with suppress(OSError, ArcaeonError), fault:
-            agent.recorder.channels[0].checkpoint()
+            agent.recorder.internal.writers[0].checkpoint()
         assert verdict(store).ok is not False, fault.failed
         agent.recorder.close()
         assert_sound(store, agent.effects)
@@ -150,8 +150,8 @@ def test_an_erasure(each_call):
 @pytest.mark.parametrize(
     "look",
     [
-        lambda store: store.shelf("days").names(),
-        lambda store: store.shelf("days").read("index.json"),
+        lambda store: store.key_values("days").names(),
+        lambda store: store.key_values("days").read("index.json"),
         lambda store: store.content_days("billing"),
         lambda store: store.ledgers(),
     ],

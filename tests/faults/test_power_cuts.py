@@ -14,7 +14,7 @@ from helpers import checkpoints_of, cli, ledger_of, record, rows, stored_bytes, 
 from arcaeon_instrument import Ledger, RecordingError, context
 from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
 from arcaeon_instrument.proof.notary import sign_if_possible
-from arcaeon_instrument.store import chainfile
+from arcaeon_instrument.store import ledger_file
 from arcaeon_instrument.store.opening import open_store
 
 
@@ -122,7 +122,7 @@ def test_a_second_cut_while_a_hole_is_mended(store, monkeypatch, calls_before, s
     ledger_of("restarted").write_bytes(states[0])
     shutil.copytree("restarted", "template")
     with monkeypatch.context() as patch:
-        patch.setattr(chainfile, "sync_file", lambda _: states.append(ledger_of("restarted").read_bytes()))
+        patch.setattr(ledger_file, "sync_file", lambda _: states.append(ledger_of("restarted").read_bytes()))
         record("restarted")
     assert len(states) > 2
     for before, after in itertools.pairwise(states):

@@ -80,6 +80,25 @@ def test_the_newest_sizes_are_those_of_the_ledgers_in_use(store):
             assert snapshot.size == size
 
 
+def test_any_collection_of_key_values_can_be_used_and_is_copied(store):
+    record(store)
+    opened = open_store(store)
+    for collection in ("pauses", "my_adapter", "another"):
+        values = opened.key_values(collection)
+        assert values.names() == [] and values.read("a") is None
+        for name, data in (("a", b"old"), ("b", b"\0"), ("a", collection.encode())):
+            values.write(name, data)
+        values.remove("b")
+    ran("export", "--out", "copy")
+    for place in (store, "copy"):
+        for collection in ("pauses", "my_adapter", "another"):
+            values = open_store(place).key_values(collection)
+            assert values.names() == ["a"] and values.read("a") == collection.encode()
+    for collection in ("", "../up", "a'b", "Capital", "owners"):
+        with pytest.raises(ValueError, match="cannot name a collection"):
+            opened.key_values(collection)
+
+
 def test_threads_tasks_forks_and_processes_make_one_chain(store):
     code = "from arcaeon_instrument import *; t = record_tool(abs, recorder=Recorder('billing'))"
     others = [start_python(f"{code}; [t(n) for n in range(100)]") for _ in range(2)]

@@ -20,7 +20,7 @@ from arcaeon_instrument import Recorder, RecordingError, StoreUnavailableError, 
 from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.postgres.database import Database
+from arcaeon_instrument.store.postgres.connection import Database
 
 pytestmark = pytest.mark.extended
 
@@ -267,14 +267,14 @@ def test_a_paused_client_holds_only_its_own_namespace_and_not_for_long(url):
     code = """
         import os, signal
         from arcaeon_instrument import Recorder, record_tool
-        from arcaeon_instrument.store.postgres import appender
+        from arcaeon_instrument.store.postgres import writer
 
-        real = appender.encode_entries
+        real = writer.encode_entries
         def pausing(*args, **options):
-            appender.encode_entries = real
+            writer.encode_entries = real
             print(flush=True), os.kill(os.getpid(), signal.SIGSTOP)
             return real(*args, **options)
-        appender.encode_entries = pausing
+        writer.encode_entries = pausing
         record_tool(abs, recorder=Recorder("billing"))(7)
     """
     held = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"

@@ -14,9 +14,8 @@ from helpers import API_KEY, DATA, cli, content_of, ledger_of, record, rows, sto
 
 from arcaeon_instrument import Ledger, RecordingError, context, record_tool
 from arcaeon_instrument.proof.notary import sign_if_possible
-from arcaeon_instrument.store.journal import JOURNAL_BYTES
+from arcaeon_instrument.store.folder.journal import JOURNAL_BYTES, SYNCS_BEFORE_A_JOURNAL
 from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.syncing import SYNCS_BEFORE_A_JOURNAL
 
 BUSY = SYNCS_BEFORE_A_JOURNAL + 2
 
@@ -157,7 +156,7 @@ def test_threads_share_a_journal(store, agent, power):
 
 def test_what_is_signed_is_in_the_files_themselves(agent, power):
     agent.act(5)
-    agent.recorder.channels[0].checkpoint()
+    agent.recorder.internal.writers[0].checkpoint()
     restarted = power.cut("restarted")
     shutil.rmtree(restarted / "private" / "journal")
     assert verdict(restarted, strict=True) and recorded(restarted) == agent.effects

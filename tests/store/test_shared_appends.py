@@ -1,4 +1,4 @@
-"""One thread writes for all who wait."""
+"""One thread writes for all the threads that wait."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -7,22 +7,27 @@ import pytest
 from helpers import eventually, rows
 
 from arcaeon_instrument.ledger.entries import Entry
-from arcaeon_instrument.store import appender, syncing
+from arcaeon_instrument.store.folder import journal, writer
 from arcaeon_instrument.store.opening import open_store
 
 
-@pytest.mark.parametrize(("owner", "step"), [(syncing.Syncer, "appended"), (appender, "tell_written")])
+@pytest.mark.parametrize(("owner", "step"), [(journal.Syncer, "appended"), (writer, "tell_written")])
 def test_an_interrupt_after_the_write_doubles_nobodys_row(store, monkeypatch, owner, step):
     def interrupt(*_):
         monkeypatch.setattr(owner, step, real)
         raise KeyboardInterrupt
 
-    with closing(open_store(store).writer("billing")) as writer, ThreadPoolExecutor(3) as pool:
-        before, real = writer.append([Entry({"op": "first"})]), getattr(owner, step)
+    def queue_three_appends():
+        futures = [pool.submit(shared.append, [Entry({"op": "note", "n": n})]) for n in range(3)]
+        eventually(lambda: len(shared._batcher._waiting) == 3)
+        return futures
+
+    real = getattr(owner, step)
+    with closing(open_store(store).writer("billing")) as shared, ThreadPoolExecutor(3) as pool:
+        before = shared.append([Entry({"op": "first"})])
         monkeypatch.setattr(owner, step, interrupt)
-        with writer._append_lock:
-            appends = [pool.submit(writer.append, [Entry({"op": "note", "n": n})]) for n in range(3)]
-            eventually(lambda: len(writer._in_line) == 3)
+        appends = shared._batcher.run_alone(queue_three_appends)
         marks = [each.result() for each in appends if not each.exception()]
-    assert len(marks) == 2 and min(marks) > before  # or their syncs would be passed over
+    assert len(marks) == 2
+    assert min(marks) > before  # Otherwise their syncs would be skipped.
     assert sorted(row["n"] for row in rows(store) if row["op"] == "note") == [0, 1, 2]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from arcaeon_instrument.store import sizes
+from arcaeon_instrument.store import files
 from arcaeon_instrument.store.files import AppendFile
 
 
@@ -15,7 +15,7 @@ from arcaeon_instrument.store.files import AppendFile
 def file(request, monkeypatch):
     others = {"absent": None, "forbidden": lambda *_: -1, "without the fields": lambda *_: 0}
     if request.param in others:
-        monkeypatch.setattr(sizes, "statx", others[request.param])
+        monkeypatch.setattr(files, "statx", others[request.param])
     Path("real").mkdir()
     Path("linked").symlink_to("real")
     with closing(AppendFile(Path("linked/réçu").absolute(), create_mode=0o600)) as file:

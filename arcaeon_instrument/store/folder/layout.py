@@ -1,17 +1,28 @@
-"""Where things are in a store's folder, and what it remembers about itself under `private/`."""
+"""Where everything is in a store's folder, and what the store remembers about itself.
+
+ledgers/NAME.jsonl, NAME.checkpoints   rows and checkpoints, which hold no content
+ledgers/days/                          the openings of the day seals
+days/                                  the day seals, which can be published
+private/content/NAMESPACE/DAY.jsonl    envelopes
+private/namespaces/                    a marker for each namespace, which names its newest ledger
+private/journal/, torn/, spool/        journals, torn pieces, and key-value data
+private/store.json, *.key              the store's identity and its keys
+cache/                                 whatever can be made again
+"""
 
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument.ledger.entries import key_fingerprint
+from arcaeon_instrument.ledger.lines import CheckpointRecord, newest_signed
 from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.ledger.subjects import key_fingerprint
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import (
     PRIVATE_FILE,
@@ -22,10 +33,17 @@ from arcaeon_instrument.store.files import (
     sync_folder,
     write_whole,
 )
-from arcaeon_instrument.store.keys import SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE, find_key, make_key
+from arcaeon_instrument.store.ledger_file import snapshot_of
 from arcaeon_instrument.store.protocol import Identity
+from arcaeon_instrument.store.rules import (
+    DATE,
+    LOCAL_COLLECTIONS,
+    SEAL_NAMES,
+    SIGNING_KEY_VARIABLE,
+    SUBJECT_KEY_VARIABLE,
+    find_key,
+)
 
-_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 # These are left by desktops, version control, file servers and our own interrupted writes.
 _LITTER = re.compile(
     r"\.DS_Store|\._.*|Thumbs\.db|[Dd]esktop\.ini|\.directory|\.localized|\.git(ignore|keep|attributes)"
@@ -35,13 +53,17 @@ _IN_LEDGERS = re.compile(r"(.+?)(\.jsonl|\.checkpoints)(\.lock|\.torn-[0-9a-f]{1
 
 
 class Keys(NamedTuple):
+    """What a writer needs in order to write rows for this store."""
+
     store: str
     subject_key: bytes
 
 
 class _Saved(msgspec.Struct):
+    """The contents of `private/store.json`."""
+
     store: str
-    subject_key: str | None  # its fingerprint
+    subject_key: str | None  # This is the key's fingerprint.
 
 
 class Layout:
@@ -52,11 +74,13 @@ class Layout:
         self.lock = self.private / "lock"
         self.content = self.private / "content"
         self.spool = self.private / "spool"
+        self.owners = self.spool / "owners"
+        self.torn = self.private / "torn"
         self._identity = self.private / "store.json"
         self._subject_key = self.private / "subject.key"
         self._signing_key = self.private / "signing.key"
         self.cache = root / "cache"
-        # One file a namespace, naming its newest ledger: a deleted ledger is missed, not started again.
+        # Because of the markers, a deleted ledger is reported as missing, and its name is not used again.
         self._markers = self.private / "namespaces"
 
     def ledger(self, name: LedgerName) -> Path:
@@ -72,6 +96,25 @@ class Layout:
     def checkpoints(self, name: LedgerName) -> Path:
         return self.ledgers / f"{name}.checkpoints"
 
+    def newest_checkpoint(self, name: LedgerName) -> CheckpointRecord | None:
+        try:
+            with snapshot_of(self.checkpoints(name)) as snapshot:
+                return newest_signed(snapshot.lines_backward())
+        except FileNotFoundError:
+            return None
+
+    def collection(self, collection: str) -> Path:
+        """Return the folder of a collection of key-value data."""
+        if collection == "days":
+            return self.root / "days"
+        if collection == "openings":
+            return self.ledgers / "days"
+        return (self.private if collection in LOCAL_COLLECTIONS else self.spool) / collection
+
+    def writing(self, namespace: str) -> AbstractContextManager[None]:
+        """Hold the lock that a namespace's writers hold for each append."""
+        return locks.locked(locks.lock_path(self.ledger(LedgerName(namespace))))
+
     def journals(self, namespace: str) -> Path:
         return self.private / "journal" / namespace
 
@@ -80,19 +123,22 @@ class Layout:
         return [folder / name for name in names_in(folder) if is_file(folder / name)]
 
     def journaled(self) -> list[str]:
-        """The namespaces that have ever had a journal."""
+        """Return the namespaces that have ever had a journal."""
         return names_in(self.private / "journal")
 
     def tree_cache(self, name: LedgerName) -> Path:
         return self.cache / f"{name}.tree"
 
     def listed(self) -> list[LedgerName]:
+        """Return the ledgers that have a file of rows or of checkpoints."""
         files = map(os.path.splitext, os.listdir(self.ledgers) if self.ledgers.is_dir() else [])
         names = {LedgerName.parse(stem) for stem, suffix in files if suffix in (".jsonl", ".checkpoints")}
         return sorted(name for name in names if name and self._has_traces(name))
 
     def marked(self) -> list[LedgerName]:
-        markers = [each for each in names_in(self._markers) if not each.startswith(".")]  # drafts may be torn
+        """Return the ledger that each marker names."""
+        # A name that starts with a dot is a draft, which may be torn.
+        markers = [each for each in names_in(self._markers) if not each.startswith(".")]
         return [name for marker in markers if (name := self._marker(marker))]
 
     def unrecognised(self) -> list[str]:
@@ -102,14 +148,14 @@ class Layout:
         namespaces = {name.namespace for name in self.marked() + self.listed()}
         found: dict[Path, str] = {}
         for path in _entries(self.ledgers):
-            if path.name == "days" and path.is_dir():
-                found |= _strays(path, rf"{_DATE}\.json", "the openings of a day seal")
-            elif not _belongs_to_a_ledger(path):
+            is_expected = path.is_dir() if path == self.collection("openings") else _belongs_to_a_ledger(path)
+            if not is_expected:
                 found[path] = "is not a ledger or a file of checkpoints"
-        found |= _strays(self.root / "days", rf"index\.json|{_DATE}\.(json|ots|tsr)", "part of a day seal")
+        for collection, pattern in SEAL_NAMES.items():
+            found |= _strays(self.collection(collection), pattern, "part of a day seal")
         for path in with_content:
             if path.name in namespaces and path.is_dir():
-                found |= _strays(path, rf"{_DATE}\.jsonl", "a day's content")
+                found |= _strays(path, rf"{DATE}\.jsonl", "a day's content")
             else:
                 found[path] = "is not the content of any ledger"
         for path in _entries(self._markers):
@@ -137,21 +183,23 @@ class Layout:
         return sizes
 
     def newest(self, namespace: str) -> LedgerName | None:
-        """The ledger that the namespace writes to, whether or not its file is still there."""
+        """Return the ledger that the namespace writes to, whether or not its file is still there."""
         name = self._marker(namespace.lower())
         if name and name.namespace != namespace:
             raise InvalidInputError(
                 f"the namespace {namespace!r} differs only in case from {name.namespace!r}, "
                 f"which {self.root} already has; use that spelling, or another name"
             )
-        while self._has_traces(following := name.next() if name else LedgerName(namespace)):
-            name = following
+        following = name.next() if name else LedgerName(namespace)
+        while self._has_traces(following):
+            name, following = following, following.next()
         return name
 
     def mark(self, name: LedgerName) -> None:
+        """Remember that this is its namespace's newest ledger."""
         if self._marker(name.namespace.lower()) != name:
             with suppress(FileNotFoundError):
-                sync_folder(self.ledgers)  # the ledger's maker may have failed, or died, before this step
+                sync_folder(self.ledgers)  # Whoever made the ledger may have died before this step.
             write_whole(self._markers / name.namespace.lower(), f"{name}\n".encode(), PRIVATE_FILE)
 
     def make_folders(self) -> None:
@@ -159,20 +207,20 @@ class Layout:
         make_folder(self.private, PRIVATE_FOLDER)
 
     def sync_way_to_content(self, namespace: str) -> None:
-        """That a folder exists does not show that its maker got as far as syncing it."""
+        """Sync every folder above a namespace's content. Whoever made one may have died before syncing it."""
         for folder in (self.content / namespace, self.content, self.private, self.root):
             sync_folder(folder)
-        with suppress(PermissionError):  # it need not be ours to read
+        with suppress(PermissionError):  # This user may not be allowed to read the parent.
             sync_folder(self.root.parent)
 
     def has_identity(self) -> bool:
         return os.access(self._identity, os.R_OK)
 
     def identity(self) -> Keys:
-        """Made on first use. Hold the store's lock."""
+        """Return the store's id and subject key, and make them on first use. The caller holds `lock`."""
         saved = self._saved() if self._identity.exists() else _Saved(os.urandom(16).hex(), None)
         if saved.subject_key is None:
-            first = find_key(SUBJECT_KEY_VARIABLE, self._subject_key) or make_key(self._subject_key)
+            first = find_key(SUBJECT_KEY_VARIABLE, self._subject_key) or _make_key(self._subject_key)
             self.become(Identity(saved.store, key_fingerprint(first)))
         key = self.subject_key()
         if key is None:
@@ -186,6 +234,7 @@ class Layout:
         return Identity(*msgspec.structs.astuple(self._saved()))
 
     def become(self, identity: Identity) -> None:
+        """Set up the private part of a store that has this identity."""
         self.private.chmod(PRIVATE_FOLDER)
         write_whole(self.private / ".gitignore", b"*\n", PRIVATE_FILE)
         make_folder(self.content, PRIVATE_FOLDER)
@@ -208,11 +257,9 @@ class Layout:
         if seed or not create:
             return seed
         with locks.locked(self.lock):
-            return (
-                self._signing_key.read_bytes().strip()
-                if self._signing_key.exists()
-                else make_key(self._signing_key)
-            )
+            if self._signing_key.exists():
+                return self._signing_key.read_bytes().strip()
+            return _make_key(self._signing_key)
 
     def make_cache(self) -> None:
         if not self.cache.is_dir():
@@ -220,8 +267,8 @@ class Layout:
             write_whole(self.cache / ".gitignore", b"*\n", PRIVATE_FILE)
 
     def keep_torn(self, digest: str, fragment: bytes) -> None:
-        make_folder(self.private / "torn", PRIVATE_FOLDER)
-        write_whole(self.private / "torn" / digest, fragment, PRIVATE_FILE)
+        make_folder(self.torn, PRIVATE_FOLDER)
+        write_whole(self.torn / digest, fragment, PRIVATE_FILE)
 
     def _saved(self) -> _Saved:
         try:
@@ -230,7 +277,7 @@ class Layout:
             raise InvalidInputError(f"{self._identity} is damaged ({error}); restore it") from None
 
     def _has_traces(self, name: LedgerName) -> bool:
-        """Its checkpoints are created empty just before a ledger, so only ones with records count."""
+        """Return whether a ledger has rows or checkpoints. Its checkpoint file is created first, and empty."""
         try:
             return self.ledger(name).exists() or self.checkpoints(name).stat().st_size > 0
         except (FileNotFoundError, NotADirectoryError):
@@ -243,7 +290,14 @@ class Layout:
             return None
 
 
+def _make_key(kept_at: Path) -> bytes:
+    key = os.urandom(32).hex().encode()
+    write_whole(kept_at, key + b"\n", PRIVATE_FILE)
+    return key
+
+
 def _entries(folder: Path) -> list[Path]:
+    """Return what is in a folder, apart from litter."""
     return [folder / name for name in names_in(folder) if not _LITTER.fullmatch(name)]
 
 

@@ -11,27 +11,33 @@ Readers use any schema as it is. The first writer that acts as the schema's owne
 """
 
 import os
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from importlib.resources import files
 from typing import NamedTuple
 
 from arcaeon_instrument.errors import InvalidInputError
-from arcaeon_instrument.ledger.subjects import key_fingerprint
-from arcaeon_instrument.store.keys import SUBJECT_KEY_VARIABLE, find_key
-from arcaeon_instrument.store.postgres.database import Connection, Database, NoSchema, NotPermitted
-from arcaeon_instrument.store.protocol import Identity
+from arcaeon_instrument.ledger.entries import key_fingerprint
+from arcaeon_instrument.ledger.lines import Unterminated, split_lines
+from arcaeon_instrument.store.postgres.connection import Connection, Database, NoSchema, NotPermitted
+from arcaeon_instrument.store.protocol import Copy, Identity
+from arcaeon_instrument.store.queries import columns_in
+from arcaeon_instrument.store.rules import SUBJECT_KEY_VARIABLE, checked_collection, find_key
 
 SCHEMA_VERSION = 2
 
+
 _SCHEMA_LOCK_SECONDS = 10
+
+_FILL_LOCK_SECONDS = 600
 # Schema 1 has no column `schema_version`.
 _VERSION = "coalesce((to_jsonb(store)->>'schema_version')::integer, 1)"
-_STATE = f"""
-    SELECT version, {_VERSION}, id, subject_key, ARRAY(
-        SELECT substr(relname::text, 7) FROM pg_class
-        WHERE relnamespace = 'arcaeon'::regnamespace AND relkind = 'r' AND starts_with(relname::text, 'shelf_')
-    ) FROM arcaeon.store
+
+_OWN_TABLES = """
+    SELECT substr(relname::text, 7) FROM pg_class
+    WHERE relnamespace = 'arcaeon'::regnamespace AND relkind = 'r' AND starts_with(relname::text, 'shelf_')
 """
+_STATE = f"SELECT version, {_VERSION}, id, subject_key, ARRAY({_OWN_TABLES}) FROM arcaeon.store"
 
 
 def script(name: str) -> str:
@@ -58,10 +64,31 @@ def migrate(connection: Connection) -> None:
     connection.execute("UPDATE arcaeon.store SET schema_version = %s", [SCHEMA_VERSION])
 
 
+class CollectionSql(NamedTuple):
+    """The SQL for one collection of key-value data."""
+
+    source: str  # This follows FROM, and ends in a WHERE clause.
+    upsert: str  # This takes a name and a value.
+
+    @staticmethod
+    def of(collection: str, own_tables: Collection[str]) -> "CollectionSql":
+        """Use the table `shelf_<collection>` if there is one, and otherwise the shared table."""
+        update = "DO UPDATE SET data = excluded.data"
+        if checked_collection(collection) in own_tables:
+            table = f"arcaeon.shelf_{collection}"
+            return CollectionSql(
+                f"{table} WHERE true", f"INSERT INTO {table} VALUES (%s, %b) ON CONFLICT (name) {update}"
+            )
+        return CollectionSql(
+            f"arcaeon.key_values WHERE collection = '{collection}'",
+            f"INSERT INTO arcaeon.key_values VALUES ('{collection}', %s, %b) ON CONFLICT (collection, name) {update}",
+        )
+
+
 class _State(NamedTuple):
     version: int
     identity: Identity
-    collections: frozenset[str]  # These collections of key-value data have a table of their own.
+    own_tables: frozenset[str]  # These collections of key-value data have a table of their own.
 
 
 class Schema:
@@ -73,17 +100,17 @@ class Schema:
 
     def state(self) -> _State:
         """Return what is known of the database. Raise `NoSchema` if nothing has been written to it."""
-        if self._known is None:
-            self._known = self._read()
-        return self._known
+        self._known = state = self._known or self._read()
+        return state
 
     def identity(self) -> Identity:
-        if self._known and not self._known.identity.subject_key:
-            self._known = None  # Another host may have set the key since.
-        return self.state().identity
+        state = self._known
+        if state is None or not state.identity.subject_key:  # Another host may have set the key since.
+            self._known = state = self._read()
+        return state.identity
 
     def prepare(self) -> Identity:
-        """Create or migrate the schema if need be, and offer this host's subject key if the store has none."""
+        """Create or migrate the schema if need be, and offer this host's subject key to the store."""
         version = 0
         with suppress(NoSchema):
             version = self.state().version
@@ -123,7 +150,48 @@ class Schema:
         found = self._database.rows(_STATE, quickly=True)
         if len(found) != 1:
             raise InvalidInputError(f"the table arcaeon.store of {location} is damaged; restore it")
-        oldest_client, version, store, subject_key, collections = found[0]
+        oldest_client, version, store, subject_key, own_tables = found[0]
         if oldest_client > SCHEMA_VERSION:
             raise InvalidInputError(f"{location} has schema version {oldest_client}; upgrade to use it")
-        return _State(version, Identity(store, subject_key), frozenset(collections))
+        return _State(version, Identity(store, subject_key), frozenset(own_tables))
+
+
+def fill(database: Database, copy: Copy) -> None:
+    """Fill an empty database from another store, in one transaction."""
+    with database.locked("schema", _FILL_LOCK_SECONDS) as connection:
+        migrate(connection)
+        if connection.execute("SELECT FROM arcaeon.ledgers LIMIT 1").rowcount:
+            raise InvalidInputError(f"{database.location} has ledgers already; a database holds one store")
+        connection.execute("UPDATE arcaeon.store SET id = %s, subject_key = %s", copy.identity)
+        own_tables = [name for (name,) in connection.execute(_OWN_TABLES)]
+        for collection, name, data in copy.key_values:
+            connection.execute(CollectionSql.of(collection, own_tables).upsert.encode(), [name, data])
+        for ledger in copy.ledgers:
+            connection.execute("INSERT INTO arcaeon.ledgers VALUES (%s, %s)", ledger)
+        for ledger, chunks in copy.checkpoints:
+            records = ((*ledger, start, line) for start, line in _with_offsets(chunks, None))
+            _copy_into(connection, "checkpoints", records)
+        for ledger, chunks in copy.rows:
+            numbered = enumerate(_with_offsets(chunks, str(ledger)), 1)
+            rows = ((*ledger, start, number, line, *columns_in(line)) for number, (start, line) in numbered)
+            _copy_into(connection, "entries", rows)
+        _copy_into(connection, "content", ((namespace, *line) for namespace, line in copy.content))
+        connection.execute("ANALYZE arcaeon.entries, arcaeon.content")
+
+
+def _copy_into(connection: Connection, table: str, rows: Iterable[tuple[object, ...]]) -> None:
+    with connection.cursor().copy(f"COPY arcaeon.{table} FROM STDIN".encode()) as copy:
+        for row in rows:
+            copy.write_row(row)
+
+
+def _with_offsets(chunks: Iterable[bytes], ledger: str | None) -> Iterator[tuple[int, bytes]]:
+    """Yield each whole line with its offset. A torn last line is refused in a ledger, and otherwise dropped."""
+    start = 0
+    for line in (line for lines in split_lines(chunks) for line in lines):
+        if isinstance(line, Unterminated):
+            if ledger:
+                raise InvalidInputError(f"{ledger} ends in a torn line; record a call or run `rotate` first")
+            return
+        yield start, line
+        start += len(line) + 1

@@ -1,4 +1,7 @@
-"""Connections. None keeps any state between transactions, so a transaction pooler can stand in between."""
+"""Connections to the database: a small pool, retries during an outage, timeouts, and error messages.
+
+No connection keeps any state between transactions, so a transaction pooler such as PgBouncer can be used.
+"""
 
 import os
 import socket
@@ -18,12 +21,15 @@ from arcaeon_instrument.forks import reset_after_fork
 
 WAIT_VARIABLE = "ARCAEON_DATABASE_WAIT_SECONDS"
 
+
 _MOST_IDLE = 4
 _CONNECT_SECONDS = 2
-_RETRY_SECONDS = 1.0  # between attempts, once an outage has outlasted the wait
-_LONGEST_STATEMENT_SECONDS, _LONGEST_TURN_SECONDS = 60, 3600
+_RETRY_SECONDS = 1.0  # Once an outage has outlasted the wait, attempts are this far apart.
+_LONGEST_STATEMENT_SECONDS = 60
+_LONGEST_LOCK_SECONDS = 3600
 _MALFORMED = "the database URL is malformed; in a password, write @ as %40, / as %2F and % as %25"
 _TEMPORARY = (psycopg.OperationalError, psycopg.InterfaceError, errors.IdleInTransactionSessionTimeout)
+
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 T = TypeVar("T")
@@ -34,14 +40,20 @@ class NoSchema(InvalidInputError):
 
 
 class NotPermitted(InvalidInputError):
-    """This database user's role does not allow it."""
+    """The role of this database user does not allow the request."""
+
+
+class _TemporaryFailure(StoreUnavailableError):
+    """The request failed in a way that is worth another try."""
 
 
 class Database:
+    """The connections to one database. Threads may share it, and a forked child opens its own."""
+
     def __init__(self, url: str) -> None:
         try:
             self._settings: dict[str, Any] = {"connect_timeout": _CONNECT_SECONDS, **conninfo_to_dict(url)}
-        except (psycopg.Error, ValueError):  # its message would quote the password
+        except (psycopg.Error, ValueError):  # The original message would quote the password.
             raise InvalidInputError(_MALFORMED) from None
         given = self._settings
         # A password with a bare "@" or "/" spills into the parts that messages show.
@@ -61,13 +73,16 @@ class Database:
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        """The parent's connections are left alone: psycopg closes only those of its own process."""
+        """Forget the parent's connections. psycopg closes only those that its own process opened."""
         self._idle: list[Connection] = []
         self._deadlines: dict[Connection, float] = {}
         self._watching = threading.Lock()
 
     def rows(self, query: str, *values: object, quickly: bool = False) -> list[tuple[Any, ...]]:
-        """For a statement that can be sent twice. `quickly` is for one that a call waits for."""
+        """Run a statement that is safe to send twice, and return its rows.
+
+        With `quickly`, it gets only `wait_seconds`. That is for statements that a tool call waits for.
+        """
 
         def fetch(connection: Connection) -> list[tuple[Any, ...]]:
             cursor = connection.execute(query.encode(), values, binary=True)
@@ -76,7 +91,10 @@ class Database:
         return self.retrying(fetch, seconds=None if quickly else _LONGEST_STATEMENT_SECONDS)
 
     def retrying(self, work: Callable[[Connection], T], *, seconds: float | None = None) -> T:
-        """Waits out a short outage. In a longer one it tries once, so that callers do not each wait again."""
+        """Call `work` with a connection, and try again until an outage has lasted `wait_seconds`.
+
+        During a longer outage each caller tries at most once, so that they do not all wait again.
+        """
         while True:
             began = time.monotonic()
             try:
@@ -84,8 +102,8 @@ class Database:
                     raise StoreUnavailableError(self._last_failure[1])
                 with self.connection(seconds or self.wait_seconds) as connection:
                     result = work(connection)
-            except _Lost as lost:
-                # Old news of an outage says nothing about this one.
+            except _TemporaryFailure as lost:
+                # A failure from long ago belongs to an earlier outage.
                 if self._down_since is None or began - self._last_failure[0] > 6 * self.wait_seconds:
                     self._down_since = began
                 self._last_failure = (time.monotonic(), str(lost))
@@ -98,7 +116,7 @@ class Database:
 
     @contextmanager
     def connection(self, seconds: float = _LONGEST_STATEMENT_SECONDS) -> Iterator[Connection]:
-        """It is cut after `seconds`, since a server that has stopped answering never says so."""
+        """Lend a connection. It is cut after `seconds`, because a server that has frozen never says so."""
         connection = None
         try:
             connection = self._take()
@@ -112,7 +130,7 @@ class Database:
 
     @contextmanager
     def unhurried(self, connection: Connection) -> Iterator[None]:
-        """For the time that a reader takes between pages."""
+        """Suspend a connection's deadline, for the time that a reader takes between pages."""
         del self._deadlines[connection]
         try:
             yield
@@ -121,16 +139,17 @@ class Database:
 
     @contextmanager
     def locked(self, what: str, idle_seconds: int) -> Iterator[Connection]:
-        """A transaction with a lock, which a client that falls silent loses."""
-        self.rows("SELECT")  # waits out an outage, and finds a connection that has died
+        """Run a transaction that holds the lock `what`. A client that is silent for `idle_seconds` loses it."""
+        self.rows("SELECT")  # This waits out an outage, and discards a connection that has died.
         with self.connection() as connection:
-            # During a COPY or a long answer it is not idle, so only TCP can tell that it has gone.
+            # During a COPY or a long answer the session is not idle, so only TCP can tell that the client has
+            # gone.
             lock = (
                 f"SET LOCAL tcp_user_timeout = {idle_seconds * 1000}; SET LOCAL tcp_keepalives_idle = 10; "
                 "SET LOCAL tcp_keepalives_interval = 5; SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))"
             )
             begin(connection, idle_seconds, 30, lock, f"arcaeon {what}")
-            self._deadlines[connection] = time.monotonic() + _LONGEST_TURN_SECONDS
+            self._deadlines[connection] = time.monotonic() + _LONGEST_LOCK_SECONDS
             yield connection
             connection.execute("COMMIT")
 
@@ -141,7 +160,7 @@ class Database:
         with suppress(IndexError):
             return self._idle.pop()
         if self._watching.acquire(blocking=False):
-            with suppress(RuntimeError):  # the interpreter is shutting down
+            with suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
                 threading.Thread(
                     target=_watch, args=[weakref.ref(self)], name="arcaeon-database", daemon=True
                 ).start()
@@ -161,12 +180,13 @@ class Database:
             connection.close()
 
     def close_idle(self) -> None:
-        """Otherwise they last until this is collected, and a server allows only so many."""
+        """Close the idle connections now. A server allows only so many, and collection may come late."""
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
     def cut_overdue(self) -> None:
+        """Shut down the socket of each connection that is past its deadline, which wakes its thread."""
         for connection, deadline in list(self._deadlines.items()):
             if time.monotonic() > deadline:
                 with (
@@ -176,7 +196,8 @@ class Database:
                     twin.shutdown(socket.SHUT_RDWR)
 
     def _explained(self, error: psycopg.Error, *, is_connected: bool) -> ArcaeonError:
-        # Only the first line: the others may quote a row.
+        """Return our own error for one of psycopg's, with no password and no content in its message."""
+        # Only the first line is used, because the others may quote a row.
         said = (error.diag.message_primary or str(error)).partition("\n")[0]
         if password := self._settings.get("password"):
             said = said.replace(f":{password}", ":***")
@@ -191,17 +212,13 @@ class Database:
             words in said for words in ("authentication", "does not exist", "password")
         )
         is_lost = isinstance(error, _TEMPORARY) and not isinstance(error, errors.ObjectNotInPrerequisiteState)
-        return _Lost(message) if is_lost and not is_refused else StoreUnavailableError(message)
-
-
-class _Lost(StoreUnavailableError):
-    """Worth another try."""
+        return _TemporaryFailure(message) if is_lost and not is_refused else StoreUnavailableError(message)
 
 
 def begin(
     connection: Connection, idle_seconds: float, lock_seconds: float, first: str, *values: object
 ) -> tuple[Any, ...]:
-    """Start a transaction and run its first query, in one exchange. Gives that one's row."""
+    """Start a transaction and run its first query, in one round trip. Return that query's row."""
     opening = (
         f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {lock_seconds * 1000:.0f}; "
         f"SET LOCAL idle_in_transaction_session_timeout = {idle_seconds * 1000:.0f}; "
@@ -210,7 +227,11 @@ def begin(
 
 
 def in_one_message(connection: Connection, statements: str, *values: object) -> list[tuple[Any, ...]]:
-    """Gives the last one's rows. The server cannot time out a client that stalls between messages."""
+    """Send several statements as one message, and return the rows of the last.
+
+    A statement with separate parameters takes several messages, and the server cannot time out a client that
+    stalls between those.
+    """
     cursor = psycopg.ClientCursor(connection).execute(statements.encode(), values)
     while cursor.nextset():
         pass
@@ -218,6 +239,7 @@ def in_one_message(connection: Connection, statements: str, *values: object) -> 
 
 
 def _watch(reference: Callable[[], Database | None]) -> None:
+    """Enforce a database's deadlines, for as long as anything else refers to it."""
     while database := reference():
         database.cut_overdue()
         del database
