@@ -1,4 +1,4 @@
-"""PostgreSQL on loopback: concurrent writers beside plain inserts, verification, and bytes for a call."""
+"""PostgreSQL on loopback: the speed of writers and of `verify`, and the bytes that a call takes."""
 
 import os
 import subprocess
@@ -11,15 +11,18 @@ import psycopg
 from timing import interleaved, report, whole_process
 
 from arcaeon_instrument import Recorder, context, record_tool
+from arcaeon_instrument.store.postgres.schema import script
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from databases import Server, sql
+from databases import PASSWORD, Server, sql
 
 _WRITER = """
 import sys, time
 from arcaeon_instrument import Recorder, record_tool
 tool = record_tool(lambda invoice: "refunded", recorder=Recorder(sys.argv[1]), name="refund")
-tool(""), print(flush=True), input()
+tool("")
+print(flush=True)
+input()
 for n in range(500):
     tool(f"INV-{n}")
 print(flush=True)
@@ -27,6 +30,8 @@ print(flush=True)
 
 
 def _threads(count: int, calls: int) -> float:
+    """Return the calls a second of `count` threads in this process."""
+
     def work(_: int) -> None:
         with context(subject="customer-812"):
             for number in range(calls // count):
@@ -40,6 +45,7 @@ def _threads(count: int, calls: int) -> float:
 
 
 def _processes(namespaces: list[str]) -> float:
+    """Return the calls a second of one process for each of these namespaces."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     writers = [
         subprocess.Popen([sys.executable, "-c", _WRITER, each], bufsize=0, **pipes) for each in namespaces
@@ -79,3 +85,11 @@ def run(folder: Path) -> None:
         print(f"  a small call takes {size / 106_000:,.0f} bytes, with indexes")
         print(f"  8 processes, one namespace: {_processes(['shared'] * 8):,.0f} calls a second")
         print(f"  8 processes, a namespace each: {_processes(list('abcdefgh')):,.0f} calls a second")
+
+        # The database checks each row of a user in the agent's role. That user has no signing key.
+        sql(url, script("roles"))
+        sql(url, f"CREATE USER agent PASSWORD '{PASSWORD}' IN ROLE arcaeon_agent")
+        os.environ["ARCAEON_STORE"] = server.url(url.rpartition("/")[2], "agent")
+        del os.environ["ARCAEON_SIGNING_KEY"]
+        print(f"  in the agent's role, one thread: {_threads(1, 2000):,.0f} calls a second")
+        print(f"  in the agent's role, 32 threads: {_threads(32, 8000):,.0f} calls a second")

@@ -1,6 +1,8 @@
-"""The least that the format asks: for each of two rows, lock, look, hash and write.
+"""The least work that the format allows: for each of a call's two rows, lock, check the files, hash and
+write.
 
-It masks nothing, checks nothing and handles no failure. As a program, it is an MCP proxy that does only that.
+This masks nothing, validates nothing and handles no failure. Run as a program, it is an MCP proxy that does
+only that work.
 """
 
 import fcntl
@@ -17,7 +19,7 @@ from typing import Any
 import msgspec
 from langchain_core.callbacks import BaseCallbackHandler
 
-_OTHER_FIELDS = "x" * 400  # brings a row to its real size
+_OTHER_FIELDS = "x" * 400  # This brings a row to its real size.
 
 
 def _appender(folder: Path) -> Callable[[Any], None]:

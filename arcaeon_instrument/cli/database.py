@@ -2,9 +2,9 @@
 
 import click
 
-from arcaeon_instrument.audit.ledgers import recovered_ledgers
 from arcaeon_instrument.cli.output import counted, say, store_option
 from arcaeon_instrument.cli.serving import require_extra
+from arcaeon_instrument.reading import recovered_ledgers
 from arcaeon_instrument.store.opening import copy_of, open_store
 
 

@@ -88,7 +88,7 @@ class FileSnapshot:
 
 @contextmanager
 def snapshot_of(path: Path) -> Iterator[FileSnapshot]:
-    """Open a file or a pipe for reading. This creates nothing beside it, so a read-only copy can be checked."""
+    """Open a file or a pipe for reading. This creates nothing, so a read-only copy can be checked."""
     with ExitStack() as stack:
         file = stack.enter_context(open(path, "rb"))
         fd = file.fileno()

@@ -192,7 +192,7 @@ class Inbox(Protocol):
     def recorded(self, namespaces: Collection[str], ids: Collection[str]) -> dict[str, RecordedState]:
         """Return the state of each of `ids` whose start is on disk."""
 
-    receipts = recorded  # FORWARDING
+    receipts = recorded  # type: ignore[misc]  # FORWARDING
 
 
 class RunOwners(Protocol):
@@ -269,9 +269,9 @@ class StoreReader(Protocol):
     def intact_part(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
         """Open a ledger that needs recovery, up to the first row that the power cut spoiled."""
 
-    shelf = key_values  # FORWARDING
-    is_unreplayed = needs_recovery  # FORWARDING
-    replayed_part = intact_part  # FORWARDING
+    shelf = key_values  # type: ignore[misc]  # FORWARDING
+    is_unreplayed = needs_recovery  # type: ignore[misc]  # FORWARDING
+    replayed_part = intact_part  # type: ignore[misc]  # FORWARDING
 
 
 class StoreWriter(Protocol):
@@ -325,7 +325,7 @@ class StoreKeyValues(Protocol):
         goes wherever the ledgers go. All others are private.
         """
 
-    shelf = key_values  # FORWARDING
+    shelf = key_values  # type: ignore[misc]  # FORWARDING
 
 
 class StoreSearch(Protocol):

@@ -16,7 +16,7 @@ from arcaeon_instrument.store import files
 
 
 class Agent:
-    """Notes each effect, which is what the ledger has to account for."""
+    """An agent that notes each effect of its tool. The ledger has to account for every one."""
 
     def __init__(self, store, effects=None, **options):
         self.recorder = Recorder("billing", store=store, **options)
@@ -35,7 +35,7 @@ def recorded(store):
 
 
 def assert_sound(store, effects, *, may_have_a_hole=False):
-    """Once a writer has been there, every effect has one record, and one generation holds them all."""
+    """Let a writer recover the store. Then check that each effect has one record, all in one generation."""
     agent = Agent(store)
     agent.act()
     agent.recorder.close()
@@ -49,7 +49,7 @@ def assert_sound(store, effects, *, may_have_a_hole=False):
 
 
 class Power:
-    """Remembers what has been synced under `root`, bytes and names alike. Only callers' own threads sync."""
+    """Remembers which bytes and names have been synced under `root`. It switches background syncs off."""
 
     def __init__(self, monkeypatch, root):
         self.root = Path(root)
@@ -57,14 +57,14 @@ class Power:
         self.before_sync = lambda: None
         self.synced = []
         self._lock = threading.RLock()
-        self._kept = {}  # by inode: a file's bytes, or a folder's names
-        self._open = {}  # so that no inode is used twice
+        self._kept = {}  # For each inode, this has a file's bytes or a folder's names.
+        self._open = {}  # Files stay open, so that no inode number is used twice.
         monkeypatch.setattr(os, "fdatasync", self._sync)
         monkeypatch.setattr(os, "fsync", self._sync)
         monkeypatch.setattr(background.syncs, "run", lambda job: None)
 
     def cut(self, target, rng=None):
-        """Copy what a restart would find: only what was synced or, with `rng`, some of the rest too."""
+        """Copy what a restart would find. With `rng`, that includes a random part of what was not synced."""
         with self._lock:
             self._restore(self._hold(self.root), Path(target), rng)
         return Path(target)
@@ -108,18 +108,18 @@ class Power:
 def _partly_written(kept, now, rng):
     if len(now) > len(kept) and now.startswith(kept):
         some = now[: rng.choice([len(kept), rng.randint(len(kept), len(now)), len(now)])]
-        if rng.random() < 0.3:  # and one sector before another
+        if rng.random() < 0.3:  # A later sector may reach the disk without an earlier one.
             start = rng.randrange(len(kept), len(now))
             start, end = max(len(kept), start - start % 512), start - start % 512 + 512
             some = now[:start] + bytes(len(now[start:end])) + now[end:]
-        return some.ljust(rng.choice([0, len(now)]), b"\0")  # the size may reach the disk before the data
+        return some.ljust(rng.choice([0, len(now)]), b"\0")  # The size may reach the disk before the data.
     if len(now) == len(kept) and now != kept:
         return b"".join(rng.choice([kept, now])[at : at + 512] for at in range(0, len(now), 512))
     return rng.choice([kept, now])
 
 
 class Failing:
-    """Inside the block, this thread's file system call number `at` fails, or each one from there on."""
+    """Makes this thread's file system call number `at` fail. With `lasting`, all later ones fail too."""
 
     ALL = (
         *("open", "write", "pwrite", "pread", "fdatasync", "fsync", "ftruncate", "replace", "unlink"),
@@ -127,13 +127,14 @@ class Failing:
     )
 
     def __init__(self, monkeypatch, at, *, names=ALL, code=errno.EIO, lasting=False):
-        monkeypatch.setattr(files, "statx", None)  # one that fails is followed by a `stat`
+        monkeypatch.setattr(files, "statx", None)  # A failed `statx` only falls back on `stat`.
         self._context = monkeypatch.context()
         self._at, self._names, self._code, self._lasting = at, names, code, lasting
         self.count, self.failed = 0, None
 
     def __enter__(self):
-        patch, self._thread = self._context.__enter__(), threading.get_ident()
+        patch = self._context.__enter__()
+        self._thread = threading.get_ident()
         for name in self._names:
             patch.setattr(os, name, self._wrap(name, getattr(os, name)))
         if "open" in self._names:

@@ -1,3 +1,5 @@
+"""No call is lost or doubled while the database server is killed again and again."""
+
 import time
 
 import pytest

@@ -13,9 +13,9 @@ from faults.machine import Agent, Failing, assert_sound
 from helpers import stored_bytes, verdict
 
 from arcaeon_instrument import ArcaeonError, RecordingError, context
-from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
-from arcaeon_instrument.proof.days.sealing import seal
-from arcaeon_instrument.recording import background, channel
+from arcaeon_instrument.proof.sealing import seal
+from arcaeon_instrument.recording import background, writer
+from arcaeon_instrument.retention.erase import Selection, carry_out, finish_erasures, plans_for
 from arcaeon_instrument.store.folder.journal import SYNCS_BEFORE_A_JOURNAL
 from arcaeon_instrument.store.opening import open_store
 
@@ -31,18 +31,19 @@ FAULTS = {
 
 @pytest.fixture(params=FAULTS)
 def each_call(request, monkeypatch, scale, tmp_path):
-    """Gives a fresh copy of `template` and a fault, until the operation ends before the fault is due."""
+    """Return a generator of fresh stores, each with a later fault. It ends when no fault is met."""
     for name in ("fdatasync", "fsync"):
-        monkeypatch.setattr(os, name, lambda fd: None)  # the power stays on
+        monkeypatch.setattr(os, name, lambda fd: None)  # The power stays on, so syncs are not needed.
     # With no other thread at the files, the calls come in the same order each time.
     monkeypatch.setattr(background.syncs, "run", lambda job: None)
-    monkeypatch.setattr(channel, "start_thread", lambda job, name: False)
-    monkeypatch.setattr(channel, "last_writes", set())
+    monkeypatch.setattr(writer, "start_thread", lambda job, name: False)
+    monkeypatch.setattr(writer, "last_writes", set())
 
     def cases(template=None, quick_step=3):
         options = FAULTS[request.param]
         for at in itertools.count(1, scale(quick_step // (3 if options else 1), 1)):
-            store, fault = tmp_path / f"store-{at}", Failing(monkeypatch, at, **options)
+            store = tmp_path / f"store-{at}"
+            fault = Failing(monkeypatch, at, **options)
             if template:
                 shutil.copytree(template, store)
             yield store, fault
@@ -129,7 +130,7 @@ def test_an_erasure(each_call):
         with context(subject="customer-812"):
             agent.act()
         erased = agent.effects.pop().encode()
-        shutil.copytree("template", "killed")  # with its journal
+        shutil.copytree("template", "killed")  # The copy still has its journal.
 
     def erase(store):
         finish_erasures(store)
@@ -155,7 +156,7 @@ def test_an_erasure(each_call):
         lambda store: store.content_days("billing"),
         lambda store: store.ledgers(),
     ],
-    ids=["a shelf", "a file on it", "content", "ledgers"],
+    ids=["a collection", "a value in it", "content", "ledgers"],
 )
 def test_an_io_error_is_not_taken_for_absence(store, monkeypatch, look):
     opened = open_store(store)

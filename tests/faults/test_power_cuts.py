@@ -12,8 +12,8 @@ from faults.machine import Agent, Failing, Power, assert_sound, recorded
 from helpers import checkpoints_of, cli, ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context
-from arcaeon_instrument.audit.erasure import Selection, carry_out, finish_erasures, plans_for
-from arcaeon_instrument.proof.notary import sign_if_possible
+from arcaeon_instrument.proof.signing import sign_if_possible
+from arcaeon_instrument.retention.erase import Selection, carry_out, finish_erasures, plans_for
 from arcaeon_instrument.store import ledger_file
 from arcaeon_instrument.store.opening import open_store
 
@@ -26,7 +26,9 @@ def power(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_acknowledged_call_is_lost(power, scale, seed):
-    rng, effects, cuts = random.Random(seed), [], []
+    rng = random.Random(seed)
+    effects = []
+    cuts = []
     agents = [Agent(power.root / "store", effects) for _ in range(seed + 1)]
 
     def sometimes_cut():
@@ -34,7 +36,8 @@ def test_no_acknowledged_call_is_lost(power, scale, seed):
             cuts.append((power.cut(f"cut-{len(cuts)}", rng), list(effects)))
 
     def sign_elsewhere():
-        sign_if_possible(other := open_store(power.root / "store"), other.ledgers())
+        other = open_store(power.root / "store")
+        sign_if_possible(other, other.ledgers())
 
     power.before_sync = sometimes_cut
     for _ in range(scale(10, 40)):
@@ -53,7 +56,9 @@ def test_no_acknowledged_call_is_lost(power, scale, seed):
 
 
 def test_a_store_survives_a_cut_at_each_step_of_its_making(power, scale):
-    rng, cuts, agent = random.Random(1), [], Agent(power.root / "store")
+    rng = random.Random(1)
+    cuts = []
+    agent = Agent(power.root / "store")
     power.before_sync = lambda: cuts.extend(
         (power.cut(f"cut-{len(cuts)}", rng), list(agent.effects)) for _ in range(scale(1, 30))
     )
@@ -65,18 +70,21 @@ def test_a_store_survives_a_cut_at_each_step_of_its_making(power, scale):
 
 
 def with_a_hole(store, *, signed, length=512, late=0):
-    """Gives what was done before the rows that have it, and those rows."""
+    """Make "restarted", a copy with a hole. Return the earlier effects, and the rows from the hole on."""
     agent = Agent(store, durability="os")
     agent.act(3)
     agent.recorder.flush()
-    safe, size = list(agent.effects), ledger_of(store).stat().st_size
+    safe = list(agent.effects)
+    size = ledger_of(store).stat().st_size
     agent.act(5)
     if signed:
         agent.recorder.flush()
-    whole = ledger_of(copy := shutil.copytree(store, "restarted")).read_bytes()
+    copy = shutil.copytree(store, "restarted")
+    whole = ledger_of(copy).read_bytes()
     agent.recorder.close()
     start = size + 512 - size % 512 + late
-    ledger_of(copy).write_bytes(holed := whole[:start] + bytes(length) + whole[start + length :])
+    holed = whole[:start] + bytes(length) + whole[start + length :]
+    ledger_of(copy).write_bytes(holed)
     return safe, holed[whole.rindex(b"\n", 0, start) + 1 :]
 
 
@@ -93,7 +101,8 @@ def test_unsynced_rows_with_a_hole_are_set_aside(store):
 def test_a_failure_while_a_hole_is_mended_never_hides_the_loss(store, monkeypatch):
     with_a_hole(store, signed=False)
     for at in itertools.count(1):
-        agent = Agent(copy := shutil.copytree("restarted", f"try-{at}"))
+        copy = shutil.copytree("restarted", f"try-{at}")
+        agent = Agent(copy)
         with (
             suppress(RecordingError),
             Failing(monkeypatch, at, names=["write", "ftruncate", "fdatasync"]) as fault,
@@ -110,9 +119,11 @@ def test_a_failure_while_a_hole_is_mended_never_hides_the_loss(store, monkeypatc
 @pytest.mark.parametrize("calls_before", range(1, 5))
 @pytest.mark.parametrize("sector", ["the one that the signed rows end in", "the next"])
 def test_a_second_cut_while_a_hole_is_mended(store, monkeypatch, calls_before, sector):
-    (agent := Agent(store, durability="os")).act(calls_before)
+    agent = Agent(store, durability="os")
+    agent.act(calls_before)
     agent.recorder.flush()
-    safe, size = list(agent.effects), ledger_of(store).stat().st_size
+    safe = list(agent.effects)
+    size = ledger_of(store).stat().st_size
     agent.act(5)
     whole = ledger_of(shutil.copytree(store, "restarted")).read_bytes()
     agent.recorder.close()
@@ -126,7 +137,7 @@ def test_a_second_cut_while_a_hole_is_mended(store, monkeypatch, calls_before, s
         record("restarted")
     assert len(states) > 2
     for before, after in itertools.pairwise(states):
-        for at in range(size - size % 512, len(after), 512):  # any one sector may get there first
+        for at in range(size - size % 512, len(after), 512):  # Any one sector may reach the disk first.
             if before[at : at + 512] != after[at : at + 512]:
                 cut = shutil.copytree("template", f"cut-{len(os.listdir())}")
                 ledger_of(cut).write_bytes(before[:at] + after[at : at + 512] + before[at + 512 :])
@@ -135,9 +146,11 @@ def test_a_second_cut_while_a_hole_is_mended(store, monkeypatch, calls_before, s
 
 
 def test_a_hole_before_the_closing_row_undoes_the_rotation(store):
-    (agent := Agent(store, durability="os")).act()
+    agent = Agent(store, durability="os")
+    agent.act()
     agent.recorder.flush()
-    safe, start = list(agent.effects), (ledger_of(store).stat().st_size | 511) + 1
+    safe = list(agent.effects)
+    start = (ledger_of(store).stat().st_size | 511) + 1
     agent.act(5)
     with closing(open_store(store).writer("billing")) as writer:
         writer.rotate(lambda _: shutil.copytree(store, "restarted"))
@@ -151,8 +164,9 @@ def test_a_hole_before_the_closing_row_undoes_the_rotation(store):
 def test_only_the_last_checkpoint_can_have_a_hole(store, zeroed):
     for _ in range(8):
         record(store)
-    whole = bytearray((path := checkpoints_of(store)).read_bytes())
-    whole[-1:] = b" " * 512 + b"\n"  # so that the last record crosses a sector's end
+    path = checkpoints_of(store)
+    whole = bytearray(path.read_bytes())
+    whole[-1:] = b" " * 512 + b"\n"  # This makes the last record cross a sector's end.
     last = whole.rindex(b"\n", 0, -1) + 1
     start = {"its start": last, "one byte": last + 1 | 511, "many records": whole.index(b"\n") + 1}[zeroed]
     end = (max(start, last) | 511) + 1
@@ -178,10 +192,13 @@ def test_a_torn_draft_of_a_marker_names_no_ledger(store):
 
 
 def test_an_erasure_that_is_cut_short_can_be_finished_and_a_finished_one_lasts(power, scale):
-    rng, cuts, agent = random.Random(2), [], Agent(power.root / "store")
+    rng = random.Random(2)
+    cuts = []
+    agent = Agent(power.root / "store")
 
     def erase(path):
-        finish_erasures(store := open_store(path))
+        store = open_store(path)
+        finish_erasures(store)
         carry_out(store, plans_for(store, Selection("customer-812")))
         store.erase_leftovers([b'"customer-812"'])
 
@@ -207,7 +224,8 @@ def test_an_erasure_that_is_cut_short_can_be_finished_and_a_finished_one_lasts(p
 @pytest.mark.parametrize("generation", [1, 2])
 def test_a_name_whose_sync_failed_is_synced_before_a_call_relies_on_it(power, monkeypatch, generation):
     for at in itertools.count(1):
-        agent = Agent(store := power.root / f"store-{at}")
+        store = power.root / f"store-{at}"
+        agent = Agent(store)
         if generation == 2:
             record(store)
             Ledger(ledger_of(store)).append({"op": "ledger.close"})

@@ -1,3 +1,5 @@
+"""Binding files and URLs by their digests, and checking them again."""
+
 import pytest
 from helpers import respond, web_server
 

@@ -103,7 +103,8 @@ def as_read(line):
 
 def rechained(lines, body_of, start=0):
     """Compute the chain values again from line `start`, as a forger would."""
-    done, chain = lines[:start], json.loads(lines[start - 1])["chain"] if start else GENESIS
+    done = lines[:start]
+    chain = json.loads(lines[start - 1])["chain"] if start else GENESIS
     for line in lines[start:]:
         chain = link(chain, body_of(line))
         done.append(re.sub(rb'(?<="chain": ")[0-9a-f]{32}', chain.encode(), line))
@@ -119,7 +120,8 @@ def test_sound_rows_take_the_fast_path(lines):
 def test_a_changed_row_has_one_verdict(lines, kind):
     rng = random.Random(kind)
     for _ in range(15):
-        at, changed = rng.randrange(1, len(lines)), lines[:]
+        at = rng.randrange(1, len(lines))
+        changed = lines[:]
         changed[at] = CHANGES[kind](lines[at], rng)
         for each in (changed, rechained(changed, as_written, at), rechained(changed, as_read, at)):
             agreed(each, chunk=rng.choice([300, 1 << 20]), strict=rng.random() < 0.3)

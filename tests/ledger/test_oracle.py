@@ -1,4 +1,4 @@
-"""Our encoding and verdicts, held against the `arcaeon` package in both directions."""
+"""Our encoding and verdicts agree with those of the `arcaeon` package, in both directions."""
 
 import json
 import tempfile
@@ -94,7 +94,8 @@ def test_artefacts_agree(source, canon):
     Path("source.txt").write_text("hello")
     if canon == "raw-bytes" and isinstance(source, dict):
         canon = "auto"
-    mine, other = ours.bind_artefact(source, canon=canon), their_artefacts.bind_artefact(source, canon=canon)
+    mine = ours.bind_artefact(source, canon=canon)
+    other = their_artefacts.bind_artefact(source, canon=canon)
     assert (mine["digest"], mine["subject"]) == (other["digest"], other["subject"])
     assert mine["source_meta"].keys() == other["source_meta"].keys()
     assert their_artefacts.verify_artefact(mine)["digest_ok"] and ours.verify_artefact(other)["digest_ok"]

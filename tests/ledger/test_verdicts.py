@@ -1,3 +1,5 @@
+"""The verdict on a chain, for each kind of damage."""
+
 import shutil
 
 import pytest
@@ -127,5 +129,6 @@ def test_a_chain_value_with_a_lone_surrogate_among_many_rows_gets_a_verdict(tmp_
         line, chain = seal(chain, b'{"n": %d}' % number)
         lines.append(line)
     lines.insert(200, b'{"n": 0, "chain": "\\udc80"}\n')
-    (path := tmp_path / "a.jsonl").write_bytes(b"".join(lines))
+    path = tmp_path / "a.jsonl"
+    path.write_bytes(b"".join(lines))
     assert verify_file(path).first_break.startswith("line 201")

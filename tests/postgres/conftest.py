@@ -16,5 +16,6 @@ def keys(monkeypatch):
 
 @pytest.fixture
 def url(server, keys, monkeypatch):
-    monkeypatch.setenv("ARCAEON_STORE", made := server.new_database())
+    made = server.new_database()
+    monkeypatch.setenv("ARCAEON_STORE", made)
     return made

@@ -57,7 +57,8 @@ def test_any_stretch_of_a_ledger_reads_the_same(store):
     record(store, 900)
     with open_store(store).snapshot(BILLING) as snapshot:
         record(store)
-        whole, rng = b"".join(snapshot.chunks()), random.Random(1)
+        whole = b"".join(snapshot.chunks())
+        rng = random.Random(1)
         assert len(whole) == snapshot.size > 1 << 20
         assert [line for line in snapshot.lines_backward() if line] == whole.splitlines()[::-1]
         for start, end in [sorted(rng.choices(range(len(whole) + 9), k=2)) for _ in range(20)] + [
@@ -110,9 +111,11 @@ def test_threads_tasks_forks_and_processes_make_one_chain(store):
         await asyncio.gather(*map(record_tool(wait, recorder=recorder), range(100)))
 
     with Recorder("billing") as recorder, ThreadPoolExecutor(8) as pool:
-        list(pool.map(tool := record_tool(abs, recorder=recorder), range(100)))
+        tool = record_tool(abs, recorder=recorder)
+        list(pool.map(tool, range(100)))
         asyncio.run(tasks())
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             os._exit(tool(0))
         assert os.waitpid(child, 0)[1] == 0 and [each.communicate()[1] for each in others] == ["", ""]
     assert len(calls(store, status="ok")) == 401 and verdict(store, require=["complete"])
@@ -159,7 +162,8 @@ def test_runs_seals_proofs_retention_and_generations(store):
     ran("prove", run, "--verify")
     assert len(json.loads(ran("erase", "--older-than", "2d", "--reason", "age", "--json"))["days"]) == 1
     with Recorder("billing") as recorder:
-        (tool := record_tool(abs, recorder=recorder))(1)
+        tool = record_tool(abs, recorder=recorder)
+        tool(1)
         ran("rotate", "billing")
         tool(2)
     assert "billing@2" in ran("verify") and "chain" in ran("head", "--json")
@@ -188,9 +192,11 @@ def test_a_hook(store):
 
 
 def test_two_receivers_share_a_trace_that_is_sent_to_both(store):
-    documents = single_spans(name := "openai_agents_over_mcp.json") * 2
+    name = "openai_agents_over_mcp.json"
+    documents = single_spans(name) * 2
     random.Random(2).shuffle(documents)
-    second = copy(first := Receiver(store))
+    first = Receiver(store)
+    second = copy(first)
     with first, second, ThreadPoolExecutor(2) as pool:
         sent = pool.map(
             lambda at: (first, second)[at % 2].post(documents[at]).status_code, range(len(documents))

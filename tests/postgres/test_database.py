@@ -1,3 +1,5 @@
+"""What only the PostgreSQL store has: roles, moving in and out, and faults of the network and the server."""
+
 import gc
 import json
 import shutil
@@ -119,7 +121,8 @@ def test_a_stricter_default_isolation_refuses_no_call(url):
     name = url.rpartition("/")[2]
     sql(url, f"ALTER DATABASE {name} SET default_transaction_isolation = 'serializable'")
     with Recorder("billing") as recorder, psycopg.connect(url) as other, ThreadPoolExecutor() as pool:
-        (tool := record_tool(abs, recorder=recorder))(1)
+        tool = record_tool(abs, recorder=recorder)
+        tool(1)
         other.execute("SELECT FROM arcaeon.tip('billing', '')")
         waiting = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
         first = pool.submit(record, url)
@@ -127,14 +130,16 @@ def test_a_stricter_default_isolation_refuses_no_call(url):
         second = pool.submit(lambda: [tool(n) for n in range(20)])
         eventually(lambda: len(sql(url, waiting)) >= 2)
         other.commit()
-        first.result(), second.result()
+        first.result()
+        second.result()
     assert len(calls(url, status="ok")) == 23 and verdict(url)
 
 
 def test_a_database_holds_any_text_or_is_refused(server, keys):
     for encoding in ("SQL_ASCII", "LATIN1"):
         sql(server.url(), f"CREATE DATABASE {encoding} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
-    with Recorder("billing", store=(url := server.url("sql_ascii")), principal="agent://中") as recorder:
+    url = server.url("sql_ascii")
+    with Recorder("billing", store=url, principal="agent://中") as recorder:
         record_tool(abs, recorder=recorder)(1)
     assert len(calls(url, principal="agent://中")) == 1 and verdict(url)
     assert "ENCODING 'UTF8'" in cli("verify", "--store", server.url("latin1")).stderr
@@ -143,7 +148,8 @@ def test_a_database_holds_any_text_or_is_refused(server, keys):
 def test_each_role_can_do_its_job_and_no_more(server, url, monkeypatch):
     assert cli("database", "create").returncode == 0
     sql(url, cli("database", "roles").stdout)
-    name, users = url.rpartition("/")[2], {}
+    name = url.rpartition("/")[2]
+    users = {}
     for role in ("agent", "signer", "auditor", "eraser"):
         sql(url, f"CREATE USER {role}_{name} PASSWORD '{PASSWORD}' IN ROLE arcaeon_{role}")
         users[role] = server.url(name, f"{role}_{name}")
@@ -181,11 +187,8 @@ def test_without_keys_it_records_and_says_what_is_missing(url, monkeypatch, capl
         record_tool(abs, recorder=recorder)(1)
     assert "ARCAEON_SIGNING_KEY" in caplog.text and "ARCAEON_SUBJECT_KEY" in caplog.text
     done = cli("verify")
-    assert (done.returncode, "Not signed" in done.stdout, "ARCAEON_SUBJECT_KEY" in done.stdout) == (
-        0,
-        True,
-        True,
-    )
+    assert done.returncode == 3
+    assert "no checkpoint signs it" in done.stdout and "ARCAEON_SUBJECT_KEY" in done.stdout
     assert sql(url, "SELECT subject_key FROM arcaeon.store") == [(None,)] and cli("key").returncode == 1
 
 
@@ -213,9 +216,10 @@ def test_a_newer_schema_is_refused(url):
 
 @contextmanager
 def faulty_network(server, url, *, stalls=False):
-    """Gives a URL, and a switch: after `cut.append(mark)`, the answer to what has that mark is lost.
+    """Yield a URL that goes through a relay, and a list that switches a fault on.
 
-    With `stalls`, the request itself stops short, and the connection stays open.
+    After `cut.append(mark)`, the answer to the next request that contains the mark is lost. With `stalls`,
+    that request stops short instead, and the connection stays open.
     """
     cut = []
 
@@ -236,7 +240,8 @@ def faulty_network(server, url, *, stalls=False):
     def accept():
         with suppress(OSError):
             while client := listener.accept()[0]:
-                upstream, doomed = socket.create_connection(("127.0.0.1", server.port)), []
+                upstream = socket.create_connection(("127.0.0.1", server.port))
+                doomed = []
                 for ends in ((client, upstream, doomed, True), (upstream, client, doomed, False)):
                     threading.Thread(target=pump, args=ends, daemon=True).start()
 
@@ -252,7 +257,8 @@ def faulty_network(server, url, *, stalls=False):
 )
 def test_a_commit_whose_answer_never_came_is_neither_lost_nor_doubled(server, url, mark, is_overtaken):
     with faulty_network(server, url) as (through, cut), Recorder("billing", store=through) as recorder:
-        (tool := record_tool(abs, recorder=recorder))(1)
+        tool = record_tool(abs, recorder=recorder)
+        tool(1)
         record(url, int(is_overtaken))
         cut.append(mark)
         tool(2)
@@ -272,7 +278,8 @@ def test_a_paused_client_holds_only_its_own_namespace_and_not_for_long(url):
         real = writer.encode_entries
         def pausing(*args, **options):
             writer.encode_entries = real
-            print(flush=True), os.kill(os.getpid(), signal.SIGSTOP)
+            print(flush=True)
+            os.kill(os.getpid(), signal.SIGSTOP)
             return real(*args, **options)
         writer.encode_entries = pausing
         record_tool(abs, recorder=Recorder("billing"))(7)
@@ -289,7 +296,7 @@ def test_a_paused_client_holds_only_its_own_namespace_and_not_for_long(url):
     assert outline(url).count(("abs", "ok")) == 1 and verdict(url, require=["complete"])
 
 
-def test_a_client_that_stalls_in_mid_statement_loses_its_turn(server, url):
+def test_a_client_that_stalls_in_mid_statement_loses_its_lock(server, url):
     record(url)
     with (
         faulty_network(server, url, stalls=True) as (through, cut),
@@ -304,10 +311,10 @@ def test_a_client_that_stalls_in_mid_statement_loses_its_turn(server, url):
     assert len(calls(url, status="ok")) == 3 and verdict(url, require=["complete"])
 
 
-def test_the_server_watches_for_a_receiver_that_is_cut_off_in_its_turn(url):
+def test_the_server_watches_for_a_receiver_that_is_cut_off_while_it_holds_the_inbox(url):
     record(url)
-    with open_store(url).inbox() as turn:
-        settings = [turn.column(f"SHOW tcp_{name}")[0] for name in ("user_timeout", "keepalives_idle")]
+    with open_store(url).inbox() as inbox:
+        settings = [inbox.column(f"SHOW tcp_{name}")[0] for name in ("user_timeout", "keepalives_idle")]
     assert settings == ["30000", "10"]
 
 
@@ -320,7 +327,7 @@ def test_a_search_ends_when_the_server_falls_silent(server, url, monkeypatch):
             calls(through)
 
 
-def test_a_receiver_that_lost_its_turn_writes_nothing(url):
+def test_a_receiver_that_lost_its_lock_writes_nothing(url):
     record(url)
     opened = open_store(url)
     with pytest.raises(StoreUnavailableError, match="lost its lock"), opened.inbox():
@@ -336,10 +343,12 @@ def test_a_receiver_that_lost_its_turn_writes_nothing(url):
 def test_while_it_is_down_on_failure_decides(keys, monkeypatch, fault):
     monkeypatch.setenv("ARCAEON_DATABASE_WAIT_SECONDS", "1")
     with Server() as own:
-        ran, url = [], own.url()
+        ran = []
+        url = own.url()
         recorders = [Recorder(each, store=url, on_failure=each) for each in ("raise", "continue")]
         stopping, going_on = (record_tool(ran.append, recorder=each) for each in recorders)
-        stopping(1), going_on(2)
+        stopping(1)
+        going_on(2)
         own.kill() if fault == "killed" else own.signal(signal.SIGSTOP)
         with pytest.raises(RecordingError):
             stopping(3)

@@ -295,7 +295,8 @@ def test_an_agent_cannot_lock_others_out_with_a_subject_key(server, url, monkeyp
 
 
 def test_an_agent_changes_only_its_own_key_values_and_heartbeats(server, url, agent):
-    other, signer = new_user(server, url, "agent", "2"), new_user(server, url, "signer")
+    other = new_user(server, url, "agent", "2")
+    signer = new_user(server, url, "signer")
     tables = {
         "shelf_pauses": "'n', ''",
         "shelf_hooks": "'n', ''",
@@ -339,8 +340,10 @@ def stored_records(url):
 def test_schema_1_migrates_with_its_records_and_its_grants(server, url, monkeypatch):
     sql(url, (SAMPLE / "dump.sql").read_text("utf-8"))
     sql(url, (SAMPLE / "roles.sql").read_text("utf-8"))
-    agent, auditor = new_user(server, url, "agent"), new_user(server, url, "auditor")
-    records, calls_before = stored_records(url), calls(auditor)
+    agent = new_user(server, url, "agent")
+    auditor = new_user(server, url, "auditor")
+    records = stored_records(url)
+    calls_before = calls(auditor)
     namespace = calls_before[0]["namespace"]
     verify = ("verify", "--store", auditor, "--trust", SAMPLE / "policy.txt")
     assert cli(*verify).returncode == 0

@@ -1,3 +1,5 @@
+"""A folder store under concurrent writers, crashes and damage."""
+
 import os
 import shutil
 import stat

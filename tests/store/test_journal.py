@@ -13,7 +13,7 @@ from faults.machine import Agent, Power, assert_sound, recorded
 from helpers import API_KEY, DATA, cli, content_of, ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context, record_tool
-from arcaeon_instrument.proof.notary import sign_if_possible
+from arcaeon_instrument.proof.signing import sign_if_possible
 from arcaeon_instrument.store.folder.journal import JOURNAL_BYTES, SYNCS_BEFORE_A_JOURNAL
 from arcaeon_instrument.store.opening import open_store
 
@@ -28,7 +28,7 @@ def power(monkeypatch, store):
 
 @pytest.fixture
 def agent(store, power):
-    """Each further call of its goes through the journal."""
+    """Return an agent that is busy enough for each further call to go through the journal."""
     agent = Agent(store)
     with agent.recorder:
         agent.act(BUSY)
@@ -67,7 +67,8 @@ def test_a_checkpoint_does_not_cost_a_busy_writer_its_journal(store, agent, powe
 
 def test_calls_after_another_writers_checkpoint_are_brought_back(store, agent, power):
     agent.act(3)
-    sign_if_possible(other := open_store(store), other.ledgers())
+    other = open_store(store)
+    sign_if_possible(other, other.ledgers())
     agent.act(10)
     restarted = power.cut("restarted")
     assert verdict(restarted).ok is not False
@@ -79,7 +80,10 @@ def test_a_quiet_writer_makes_none(store, power):
     assert not (store / "private" / "journal").exists()
 
 
-def test_verify_is_bounded_until_the_journal_is_replayed(agent, after_a_cut):
+def test_verify_is_bounded_until_the_journal_is_replayed(agent, power):
+    agent.recorder.flush()  # A ledger that was never signed would be bounded for that reason too.
+    agent.act(12)
+    after_a_cut = power.cut("restarted")
     before = stored_bytes(after_a_cut)
     assert agent.effects[-1].encode() not in content_of(after_a_cut).read_bytes()
     assert verdict(after_a_cut).verified_scope == "bounded_journal_unreplayed"
@@ -96,7 +100,7 @@ def test_rows_or_content_alone_are_brought_back(store, agent, after_a_cut, kept)
     assert verdict(after_a_cut).ok is None
     assert_sound(after_a_cut, agent.effects)
     lost = {digest for row in rows(after_a_cut) for digest in row.get("lost", ())}
-    assert lost <= {rows(store)[-1]["artefact"]["digest"]}  # nothing has synced the last end
+    assert lost <= {rows(store)[-1]["artefact"]["digest"]}  # Nothing has synced the last end row.
 
 
 def test_a_journal_that_an_earlier_release_left_is_replayed():
@@ -107,7 +111,8 @@ def test_a_journal_that_an_earlier_release_left_is_replayed():
 
 def test_holes_are_filled(store, agent, after_a_cut):
     for file in (ledger_of, content_of):
-        whole, synced = file(store).read_bytes(), file(after_a_cut).stat().st_size
+        whole = file(store).read_bytes()
+        synced = file(after_a_cut).stat().st_size
         file(after_a_cut).write_bytes(whole[: synced + 100] + bytes(512) + whole[synced + 612 :])
     assert verdict(after_a_cut).verified_scope == "bounded_journal_unreplayed"
     assert_sound(after_a_cut, agent.effects)
@@ -116,7 +121,8 @@ def test_holes_are_filled(store, agent, after_a_cut):
 def test_a_power_cut_during_the_replay_loses_nothing(agent, after_a_cut, monkeypatch):
     with closing(Power(monkeypatch, after_a_cut.absolute())) as power:
         for path in [after_a_cut, *after_a_cut.rglob("*")]:
-            os.fsync(fd := os.open(path, os.O_RDONLY))
+            fd = os.open(path, os.O_RDONLY)
+            os.fsync(fd)
             os.close(fd)
         cuts = []
         power.before_sync = lambda: cuts.append(power.cut(f"cut-{len(cuts)}", random.Random(len(cuts))))
@@ -127,7 +133,8 @@ def test_a_power_cut_during_the_replay_loses_nothing(agent, after_a_cut, monkeyp
 
 
 def test_the_journal_wraps_around_and_large_calls_pass_it_by(store, agent, power):
-    (journal,), written = journals(store), 0
+    (journal,) = journals(store)
+    written = 0
     for number, padding in enumerate([20_000] * 55 + [100, 50_000, 100, 100, 100, 7000, 100]):
         agent.act(padding=padding)
         written += padding
@@ -164,7 +171,8 @@ def test_what_is_signed_is_in_the_files_themselves(agent, power):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_damaged_bytes_cost_only_the_calls_from_there_on(agent, after_a_cut, seed):
-    rng, (journal,) = random.Random(seed), journals(after_a_cut)
+    rng = random.Random(seed)
+    (journal,) = journals(after_a_cut)
     whole = journal.read_bytes()
     spared = rng.randrange(BUSY + 1, len(agent.effects) - 1)
     at = whole.index(agent.effects[spared].encode())
@@ -186,7 +194,8 @@ def test_damaged_bytes_cost_only_the_calls_from_there_on(agent, after_a_cut, see
 )
 def test_litter_among_the_journals_stops_nothing(store, power, litter):
     record(store)
-    (folder := store / "private" / "journal" / "billing").mkdir(parents=True)
+    folder = store / "private" / "journal" / "billing"
+    folder.mkdir(parents=True)
     litter(folder / "litter")
     assert verdict(store)
     agent = Agent(store)
@@ -196,7 +205,9 @@ def test_litter_among_the_journals_stops_nothing(store, power, litter):
 
 
 def test_a_journal_that_cannot_be_read_is_neither_passed_nor_dropped(agent, after_a_cut, monkeypatch):
-    (journal,), real, failures = journals(after_a_cut), Path.open, []
+    (journal,) = journals(after_a_cut)
+    real = Path.open
+    failures = []
 
     def failing(path, *arguments, **options):
         if path.name == journal.name and failures:
@@ -272,7 +283,8 @@ def test_erased_content_is_in_no_byte_of_a_journal(store, agent, power, when):
     erased = [b"customer-812", *(agent.effects.pop().encode() for _ in range(3))]
     agent.act(2)
     assert all(each in journals(store)[0].read_bytes() for each in erased)
-    erase(target := store if when == "live" else power.cut("restarted"))
+    target = store if when == "live" else power.cut("restarted")
+    erase(target)
     if when == "live":
         agent.act(BUSY + 3)
     assert_sound(target, agent.effects)
@@ -282,7 +294,8 @@ def test_erased_content_is_in_no_byte_of_a_journal(store, agent, power, when):
 def test_erasure_finds_content_that_only_a_torn_journal_has(agent, power):
     with context(subject="customer-812"):
         agent.act()
-    (journal,) = journals(restarted := power.cut("restarted"))
+    restarted = power.cut("restarted")
+    (journal,) = journals(restarted)
     journal.write_bytes(bytes(512) + journal.read_bytes()[512:])
     assert b"customer-812" in stored_bytes(restarted)
     erase(restarted)

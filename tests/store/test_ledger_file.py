@@ -1,3 +1,5 @@
+"""Appending to a single ledger file through the Arcaeon API."""
+
 import fcntl
 import os
 from concurrent.futures import ThreadPoolExecutor

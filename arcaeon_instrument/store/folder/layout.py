@@ -277,7 +277,7 @@ class Layout:
             raise InvalidInputError(f"{self._identity} is damaged ({error}); restore it") from None
 
     def _has_traces(self, name: LedgerName) -> bool:
-        """Return whether a ledger has rows or checkpoints. Its checkpoint file is created first, and empty."""
+        """Return whether a ledger has rows or checkpoints. An empty checkpoint file is no trace of one."""
         try:
             return self.ledger(name).exists() or self.checkpoints(name).stat().st_size > 0
         except (FileNotFoundError, NotADirectoryError):

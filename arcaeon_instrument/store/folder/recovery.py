@@ -9,7 +9,8 @@ Rows that have been signed were synced first, so recovery never touches them. An
 
 import math
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +35,7 @@ from arcaeon_instrument.store.files import (
 from arcaeon_instrument.store.folder.journal import JournalRecord, records_in
 from arcaeon_instrument.store.folder.layout import Keys, Layout
 from arcaeon_instrument.store.ledger_file import ChainFile, snapshot_of
-from arcaeon_instrument.store.protocol import Identity, WouldBlock
+from arcaeon_instrument.store.protocol import Identity, Snapshot, WouldBlock
 from arcaeon_instrument.store.queries import first_row
 from arcaeon_instrument.store.rules import LedgerState, next_opening
 
@@ -107,10 +108,14 @@ def needs_recovery(layout: Layout, name: LedgerName) -> bool:
     return _is_unreplayed(layout, name) or bool(first_holed_row(layout, name))
 
 
-def end_of_intact_part(layout: Layout, name: LedgerName) -> int | None:
-    """Return the offset of the first row that recovery would change, if there is one."""
+@contextmanager
+def intact_part(layout: Layout, name: LedgerName) -> Iterator[Snapshot]:
+    """Open a ledger up to the first row that recovery would change."""
     offsets = (_first_lacking_row(layout, name), first_holed_row(layout, name))
-    return min(filter(None, offsets), default=None)
+    with snapshot_of(layout.ledger(name)) as snapshot:
+        for offset in filter(None, offsets):
+            snapshot.end_at(offset)
+        yield snapshot
 
 
 def replay(layout: Layout, name: LedgerName) -> bool:

@@ -120,13 +120,8 @@ class FolderStore:
     def needs_recovery(self, name: LedgerName) -> bool:
         return recovery.needs_recovery(self._layout, name)
 
-    @contextmanager
-    def intact_part(self, name: LedgerName) -> Iterator[Snapshot]:
-        end = recovery.end_of_intact_part(self._layout, name)
-        with snapshot_of(self._layout.ledger(name)) as snapshot:
-            if end:
-                snapshot.end_at(end)
-            yield snapshot
+    def intact_part(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
+        return recovery.intact_part(self._layout, name)
 
     # StoreWriter
 

@@ -83,7 +83,7 @@ class FolderWriter:
                     self._sync_files()
 
     def settle(self) -> Settled:
-        settled = self._batcher.run_alone(self._with_files, Appender.settle)
+        settled: Settled = self._batcher.run_alone(self._with_files, Appender.settle)
         self.sync()
         return settled
 
@@ -95,7 +95,7 @@ class FolderWriter:
         self._batcher.run_alone(reopen)
 
     def rotate(self, sign: Callable[[Settled], object]) -> Settled:
-        closed = self._batcher.run_alone(self._with_files, Appender.end_generation, (sign,))
+        closed: Settled = self._batcher.run_alone(self._with_files, Appender.end_generation, (sign,))
         self.settle()
         return closed
 
@@ -251,7 +251,7 @@ class Appender:
         self._syncer.finish()
 
     def _sync_files(self) -> None:
-        """Sync both files. A power cut in between may lose a row's envelope, which the next writer records."""
+        """Sync both files. If a power cut in between loses an envelope, the next writer records that."""
         self._ledger.file.start_sync()
         if self._content:
             self._content.sync()

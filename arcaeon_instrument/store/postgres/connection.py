@@ -139,7 +139,7 @@ class Database:
 
     @contextmanager
     def locked(self, what: str, idle_seconds: int) -> Iterator[Connection]:
-        """Run a transaction that holds the lock `what`. A client that is silent for `idle_seconds` loses it."""
+        """Run a transaction with the lock `what`. A client loses it after `idle_seconds` of silence."""
         self.rows("SELECT")  # This waits out an outage, and discards a connection that has died.
         with self.connection() as connection:
             # During a COPY or a long answer the session is not idle, so only TCP can tell that the client has

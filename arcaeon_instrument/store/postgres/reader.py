@@ -176,9 +176,9 @@ def _links(chain_before: bytes | None, text: bytes) -> bool:
 
 def index_fault(database: Database, name: LedgerName) -> str | None:
     """Describe the first row whose position or search columns disagree with its text."""
-    count = offset = 0
-    for start, number, text, *columns in Lines(database, "entries", *name).records(f"line, text, {COLUMNS}"):
-        count += 1
+    records = Lines(database, "entries", *name).records(f"line, text, {COLUMNS}")
+    offset = 0
+    for count, (start, number, text, *columns) in enumerate(records, 1):
         if (start, number) != (offset, count) or columns != columns_in(text):
             return f"line {count}: the columns by which a search finds it disagree with its text"
         offset += len(text) + 1

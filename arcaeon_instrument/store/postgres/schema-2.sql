@@ -78,8 +78,9 @@ BEGIN
         END IF;
         body := replace(regexp_replace(body, 'e[+-][0-9]+(?=[],}])', '', 'g'), '-0.0', '-1.0');
     END IF;
-    -- 3. Let jsonb check the rest. It prints canonical JSON, except that it sorts short keys first. With every
-    -- key padded to one length, it also shows whether the keys were sorted, and whether one was repeated.
+    -- 3. Let jsonb check the rest. It prints canonical JSON, except that it sorts short keys first. With
+    -- every key padded to one length, it also shows whether the keys were sorted, and whether one was
+    -- repeated.
     SELECT string_agg(
             -- A piece does not end in a key if the separator is the start of a string such as ": ".
             CASE WHEN right(key, 1) IN ('', ' ', '[', '}') THEN piece

@@ -73,15 +73,16 @@ class CollectionSql(NamedTuple):
     @staticmethod
     def of(collection: str, own_tables: Collection[str]) -> "CollectionSql":
         """Use the table `shelf_<collection>` if there is one, and otherwise the shared table."""
-        update = "DO UPDATE SET data = excluded.data"
         if checked_collection(collection) in own_tables:
             table = f"arcaeon.shelf_{collection}"
-            return CollectionSql(
-                f"{table} WHERE true", f"INSERT INTO {table} VALUES (%s, %b) ON CONFLICT (name) {update}"
-            )
+            source, values, key = f"{table} WHERE true", "%s, %b", "name"
+        else:
+            table = "arcaeon.key_values"
+            source = f"{table} WHERE collection = '{collection}'"
+            values, key = f"'{collection}', %s, %b", "collection, name"
         return CollectionSql(
-            f"arcaeon.key_values WHERE collection = '{collection}'",
-            f"INSERT INTO arcaeon.key_values VALUES ('{collection}', %s, %b) ON CONFLICT (collection, name) {update}",
+            source,
+            f"INSERT INTO {table} VALUES ({values}) ON CONFLICT ({key}) DO UPDATE SET data = excluded.data",
         )
 
 
@@ -186,7 +187,7 @@ def _copy_into(connection: Connection, table: str, rows: Iterable[tuple[object, 
 
 
 def _with_offsets(chunks: Iterable[bytes], ledger: str | None) -> Iterator[tuple[int, bytes]]:
-    """Yield each whole line with its offset. A torn last line is refused in a ledger, and otherwise dropped."""
+    """Yield each whole line with its offset. Refuse a ledger's torn last line, and drop any other."""
     start = 0
     for line in (line for lines in split_lines(chunks) for line in lines):
         if isinstance(line, Unterminated):
