@@ -24,7 +24,7 @@ from arcaeon_instrument.recording.artefacts import bind_artefact
 from arcaeon_instrument.recording.runs import RUN_VARIABLE, OwnRun
 from arcaeon_instrument.store.files import write_all
 from arcaeon_instrument.store.protocol import Store
-from arcaeon_instrument.store.run_rows import end_of_whole_rows, run_rows
+from arcaeon_instrument.store.queries import end_of_whole_rows, run_rows
 
 _FORWARDED_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _KEYBOARD_SIGNALS = ("SIGINT", "SIGQUIT")

@@ -23,9 +23,10 @@ from arcaeon_instrument.ledger.chain import ChainWalk
 from arcaeon_instrument.search.filters import Filter, window
 from arcaeon_instrument.search.finder import searching
 from arcaeon_instrument.store.folder import store_around
+from arcaeon_instrument.store.ledger_file import snapshot_of
 from arcaeon_instrument.store.opening import is_url, open_store
 from arcaeon_instrument.store.protocol import Store
-from arcaeon_instrument.store.snapshots import first_row, snapshot_of
+from arcaeon_instrument.store.queries import first_row
 
 
 @click.command()

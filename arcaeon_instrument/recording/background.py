@@ -100,9 +100,6 @@ class DelayedJobs:
                     job()
 
 
-Later = DelayedJobs  # FORWARDING
-
-
 class _WaitingThreads:
     """A thread pool that a forked child can use too."""
 

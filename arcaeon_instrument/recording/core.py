@@ -271,7 +271,7 @@ class PolicyEnforcer:
             return
         self._recorded_on[namespace] = day
         # A hook is a new process for every call, so the store also has to remember what was written.
-        written = store.shelf("policies")
+        written = store.key_values("policies")
 
         def state() -> bytes:
             return f"{self._policy.digest} {day} {store.newest(namespace)}\n".encode()

@@ -53,7 +53,7 @@ def save_pauses(core: RecorderCore, key: str, pauses: Sequence[PausedCall]) -> N
     try:
         subject_key = core.store.subject_key()
         saved = [_without_subject_id(pause, subject_key) for pause in pauses]
-        core.store.shelf("pauses").write(opaque_name(key), msgspec.json.encode(saved))
+        core.store.key_values("pauses").write(opaque_name(key), msgspec.json.encode(saved))
     except (OSError, ArcaeonError) as error:
         logger.error("A pause cannot be linked to its resumption: %s", error)
 
@@ -61,7 +61,7 @@ def save_pauses(core: RecorderCore, key: str, pauses: Sequence[PausedCall]) -> N
 def load_pauses(core: RecorderCore, key: str, kind: type[Pause]) -> list[Pause]:
     """Return the pauses that were saved under `key`. A failure is only logged."""
     try:
-        saved = msgspec.json.decode(core.store.shelf("pauses").read(opaque_name(key)) or b"[]")
+        saved = msgspec.json.decode(core.store.key_values("pauses").read(opaque_name(key)) or b"[]")
         return [msgspec.convert(pause, kind) for pause in saved]
     except _UNREADABLE as error:
         logger.error("A resumption cannot be linked to its pause: %s", error)
@@ -89,7 +89,7 @@ class StartedCalls:
 
     def __init__(self, core: RecorderCore, session: str) -> None:
         self._core = core
-        self._notes = core.store.shelf("hooks")
+        self._notes = core.store.key_values("hooks")
         self._prefix = f"{opaque_name(core.namespace, session, length=24)}-"
 
     def add(self, call: "Call") -> None:

@@ -27,7 +27,8 @@ from arcaeon_instrument import (
     find_runs,
     record_tool,
 )
-from arcaeon_instrument.recording import events
+from arcaeon_instrument.adapters.mcp.session import McpSession
+from arcaeon_instrument.recording import events, rows
 
 
 @pytest.fixture(autouse=True)
@@ -220,6 +221,28 @@ def test_a_schema_that_is_changed_in_place_gets_a_new_hash(store, recorder):
 def test_the_names_that_a_schema_accepts(recorder, more, accepted):
     call = recorder.call("add", {}, via="kit", schema={"properties": {"a": {}}, **more})
     assert call.request.accepted_names == accepted
+
+
+def test_the_decorator_and_the_proxy_tell_the_masker_what_a_tool_accepts(recorder, monkeypatch):
+    accepted = []
+    real = rows.envelope_data
+
+    def watched(values, masker, **options):
+        if "arguments" in values:
+            accepted.append(masker.accepted)
+        return real(values, masker, **options)
+
+    monkeypatch.setattr(rows, "envelope_data", watched)
+    with pytest.raises(TypeError):
+        record_tool(lambda command, *rest: None, recorder=recorder)("ls", password="ls")
+    record_tool(lambda command, **more: None, recorder=recorder)("ls", password="ls")
+
+    session = McpSession(recorder, server=None, session=None, max_frame=1000)
+    listing = {"tools": [{"name": "run", "inputSchema": {"properties": {"command": {}}}}]}
+    session.from_client(b'{"id": 1, "method": "tools/list"}')
+    session.from_server(json.dumps({"id": 1, "result": listing}).encode())
+    session.from_client(b'{"id": 2, "method": "tools/call", "params": {"name": "run"}}')
+    assert accepted == [{"command", "rest"}, None, {"command"}]
 
 
 def test_injected_values_are_left_out_and_masked_where_they_come_back(store, recorder):

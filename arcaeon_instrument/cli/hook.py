@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.cli.record import hook as hook
-
-__all__ = ["hook"]

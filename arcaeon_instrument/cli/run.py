@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.cli.record import run as run
-
-__all__ = ["run"]
