@@ -108,7 +108,7 @@ class LedgerSpanProcessor(SpanProcessor):
             return
         node = LiveNode(sdk_span, self.recorder)
         if node.parent and node.parent.inner_call:
-            # A span with a second child is more than a description of its first child's call.
+            # The parent has a second child, so it does not just describe its first child's call.
             self._end_call(node.parent.inner_call)
             node.parent.inner_call = None
         if node.is_named_call:
@@ -132,11 +132,8 @@ class LedgerSpanProcessor(SpanProcessor):
         request = call.request()
         parent = node.enclosing_execution()
         seen = described_execution(node) or _adopt(request, parent)
-        if (
-            not seen
-            and span.name in span_matcher.decorated
-            and (span.name, span.emitter_hash) not in self._namesakes
-        ):
+        is_namesake = (span.name, span.emitter_hash) in self._namesakes
+        if not seen and span.name in span_matcher.decorated and not is_namesake:
             return  # The decorator is about to write a better start: it has the arguments and can refuse.
         by_span[span.span_id] = call.execution = seen or execution_for(call, request, parent)
         self.recorder.internal.observe(call.execution, request)
