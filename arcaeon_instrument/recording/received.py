@@ -19,9 +19,9 @@ from arcaeon_instrument.ledger.runs import Ending, Event, RunSoFar, Usage, secon
 from arcaeon_instrument.recording.events import VIA_SPANS, Outcome, Request
 from arcaeon_instrument.recording.recorder import Recorder
 from arcaeon_instrument.recording.runs import Run, start_row
-from arcaeon_instrument.store.protocol import Receipt
+from arcaeon_instrument.store.protocol import RecordedState
 
-Recorded = Mapping[str, Receipt]  # This is what the ledgers hold of some calls and runs, by id.
+Recorded = Mapping[str, RecordedState]  # This is what the ledgers hold of some calls and runs, by id.
 
 _decode_values = msgspec.json.Decoder(dict[str, Any]).decode
 

@@ -14,7 +14,7 @@ from arcaeon_instrument.adapters.receiver import intake as intake_module
 from arcaeon_instrument.adapters.receiver.intake import InboxFull, Intake, Sender
 from arcaeon_instrument.adapters.receiver.otlp import decode_json
 from arcaeon_instrument.errors import LedgerWriteError
-from arcaeon_instrument.store.protocol import Parcel
+from arcaeon_instrument.store.protocol import PendingSpans
 
 ROOT = made(1, name="invoke_agent a", start=0, end=500)
 MODEL = made(2, 1, gen_ai__operation__name="chat", gen_ai__usage__input_tokens=10)
@@ -106,7 +106,7 @@ def test_spans_keep_their_content_when_a_failed_write_is_repeated(store, intake,
 def test_what_release_0_3_1_left_in_the_inbox_is_recorded_under_the_same_ids(store, recorder, intake):
     saved = json.loads((DATA / "inbox-0.3.1.json").read_bytes())
     with recorder.store.inbox() as inbox:
-        inbox.add([Parcel(*row[:-1], json.dumps(row[-1]).encode()) for row in saved["inbox"]])
+        inbox.add([PendingSpans(*row[:-1], json.dumps(row[-1]).encode()) for row in saved["inbox"]])
     while intake.sweep(saved["inbox"][0][1] + 60):
         pass
     call = only_call(store)

@@ -35,7 +35,7 @@ from arcaeon_instrument.recording.received import (
 from arcaeon_instrument.recording.recorder import Recorder
 from arcaeon_instrument.recording.rows import is_plain_id, row_label
 from arcaeon_instrument.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, scope_in
-from arcaeon_instrument.store.protocol import Inbox, Parcel, Store
+from arcaeon_instrument.store.protocol import Inbox, PendingSpans, Store
 
 MAX_WAITING_BYTES = 512 << 20
 SPANS_PER_SAVE = 1000
@@ -194,7 +194,7 @@ class Intake:
         namespaces = {namespace for trace in traces for namespace in trace.namespaces}
 
         def look_up(some: Iterable[PendingTrace]) -> Recorded:
-            return inbox.receipts(namespaces, list(chain.from_iterable(trace.ids for trace in some)))
+            return inbox.recorded(namespaces, list(chain.from_iterable(trace.ids for trace in some)))
 
         recorded = look_up(traces)
         claimed: set[str] = set()
@@ -322,11 +322,11 @@ def _erase_from_trace(spans: list[ParsedSpan], subject: str, pseudonym: str) -> 
             span.pseudonym = pseudonym
 
 
-def _pack(name: str, spans: list[ParsedSpan], due: float, *, is_rooted: bool = False) -> Parcel:
+def _pack(name: str, spans: list[ParsedSpan], due: float, *, is_rooted: bool = False) -> PendingSpans:
     """Encode spans for the inbox. They count towards its limit only while they wait for their root."""
     encoded = _encode_spans(spans)
     is_waiting = not is_rooted and not all(span.was_overdue for span in spans)
-    return Parcel(name, due, is_rooted, len(encoded) if is_waiting else 0, encoded)
+    return PendingSpans(name, due, is_rooted, len(encoded) if is_waiting else 0, encoded)
 
 
 def _in_chunks(names: Iterable[str]) -> Iterator[list[str]]:

@@ -39,18 +39,18 @@ def add_key(store: Store, namespace: str, principal: str | None) -> str:
     key_id = secrets.token_hex(4)
     key = f"ark_{key_id}_{secrets.token_hex(24)}"
     grant = Grant(key_id, namespace, principal, _digest(key))
-    store.shelf("access").write(key_id, msgspec.json.encode(grant))
+    store.key_values("access").write(key_id, msgspec.json.encode(grant))
     return key
 
 
 def revoke_key(store: Store, key_id: str) -> None:
     if _grant(store, key_id) is None:
         raise InvalidInputError("no key has that id; `serve keys` lists them")
-    store.shelf("access").remove(key_id)
+    store.key_values("access").remove(key_id)
 
 
 def grants(store: Store) -> list[Grant]:
-    return [grant for name in store.shelf("access").names() if (grant := _grant(store, name))]
+    return [grant for name in store.key_values("access").names() if (grant := _grant(store, name))]
 
 
 def authenticate(store: Store, authorization: str) -> Sender:
@@ -63,7 +63,7 @@ def authenticate(store: Store, authorization: str) -> Sender:
 
 
 def _grant(store: Store, key_id: str) -> Grant | None:
-    saved = store.shelf("access").read(key_id) if _ID.fullmatch(key_id) else None
+    saved = store.key_values("access").read(key_id) if _ID.fullmatch(key_id) else None
     try:
         return msgspec.json.decode(saved, type=Grant) if saved else None
     except (ValueError, msgspec.MsgspecError):
