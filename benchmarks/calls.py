@@ -28,7 +28,7 @@ from arcaeon_instrument import (
 
 
 def _results() -> dict[str, tuple[Any, int]]:
-    """Each with the number of calls in a block."""
+    """Return each kind of result, with the number of calls in a block."""
     rng = random.Random(1)
     words = Path(json.__file__).read_text(encoding="utf-8").split()
     orders = [
@@ -74,6 +74,9 @@ def run(folder: Path) -> None:
             report("default / cendor", ratio := added["ours, disk"] / added["cendor"], "below 1", ratio < 1)
             ratio = added["ours, os"] / added["forgesight"]
             report("os / forgesight", ratio, "at most 0.5", ratio <= 0.5)
+        if label == "100 KB of text":
+            ratio = added["ours, disk"] / added["arcaeon"]
+            report("default / arcaeon", ratio, "at most 1", ratio <= 1)
         with asyncio.Runner() as runner:
             _show("LangChain ainvoke", _awaiting(runner, result, handlers), repeats, settle)
         added = _show("spans", _spanning(result, recorders, halo_spans), repeats, settle)
@@ -106,7 +109,7 @@ def _large_results(folder: Path, recorder: Recorder) -> None:
             tool = record_tool(lambda result=result: result, recorder=recorder, name="large")
             contenders = {
                 "floor": lambda data=data: (sha256(data).digest(), file.write(data), os.fsync(file.fileno())),
-                "ours": lambda tool=tool: (tool(), recorder.channels[0].flush()),
+                "ours": lambda tool=tool: (tool(), recorder.internal.writers[0].flush()),
             }
             times = interleaved(contenders, 2)
             print(f"  {label}: floor {times['floor'] / 1000:.1f} | ours {times['ours'] / 1000:.1f}")

@@ -1,10 +1,10 @@
-"""Copying a call's values as JSON, with the secrets in them masked."""
+"""Copying a call's values as JSON, with the secrets in them masked. `masker.py` describes the stages."""
 
-from arcaeon_instrument.masking.masker import Masker, texts_in
+from arcaeon_instrument.masking.masker import Masker
+from arcaeon_instrument.masking.names import BUILT_IN, Rule, Rules
 from arcaeon_instrument.masking.payloads import envelope_data, fingerprint
-from arcaeon_instrument.masking.rules import BUILT_IN, Rule, Rules
 from arcaeon_instrument.masking.text import Found, marker, masked
-from arcaeon_instrument.masking.values import Copier
+from arcaeon_instrument.masking.values import Copier, texts_in
 
 __all__ = [
     "BUILT_IN",

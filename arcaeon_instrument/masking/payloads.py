@@ -1,4 +1,4 @@
-"""What an envelope keeps of a call's values: masked, and within a size."""
+"""What an envelope keeps of a call's values: a masked copy within a size limit, or only digests."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import msgspec
 from arcaeon_instrument.ledger.canonical import c14n
 from arcaeon_instrument.ledger.digests import JSON_C14N, RAW_BYTES, digest_bytes
 from arcaeon_instrument.masking.masker import Masker
-from arcaeon_instrument.masking.values import Copier
 
 MAX_VALUE_BYTES = 1 << 20
 KEPT_START_BYTES = 64 << 10
@@ -16,13 +15,12 @@ _encode = msgspec.json.Encoder().encode
 
 
 def envelope_data(values: dict[str, Any], masker: Masker, *, content: bool) -> bytes:
-    """The JSON of an envelope's `data`. Without `content`, each value is replaced by its digest."""
+    """Return the JSON of an envelope's `data`. Without `content`, each value is replaced by its digest."""
     if content and _is_small_and_plain(values) and masker.can_pass(encoded := _encode(values)):
+        if "arguments" in values:
+            masker.shown = encoded
         return encoded
-    copier = Copier(masker.binary)
-    copies = copier.copy_each(values)
-    masker.remember(copier.secrets, "secret")
-    data = masker.mask(copies, copier.texts)
+    data = masker.mask(values)
     if not content:
         return _encode({name: fingerprint(value)[1] for name, value in data.items()})
     if len(encoded := _encode(data)) > MAX_VALUE_BYTES:
@@ -31,7 +29,7 @@ def envelope_data(values: dict[str, Any], masker: Masker, *, content: bool) -> b
 
 
 def _is_small_and_plain(members: dict[Any, Any], depth: int = 2) -> bool:
-    """Most arguments and many results are JSON as they stand, and need no copy."""
+    """Return whether a dict is short ASCII JSON as it stands. Most arguments are, and need no copy."""
     if len(members) > 16:
         return False
     for key, value in members.items():
@@ -40,12 +38,10 @@ def _is_small_and_plain(members: dict[Any, Any], depth: int = 2) -> bool:
             plain = len(value) < 2048 and value.isascii()
         elif kind is int:
             plain = -(10**12) < value < 10**12
+        elif kind is dict:
+            plain = depth > 1 and _is_small_and_plain(value, depth - 1)
         else:
-            plain = (
-                depth > 1 and _is_small_and_plain(value, depth - 1)
-                if kind is dict
-                else value is None or kind is bool
-            )
+            plain = value is None or kind is bool
         if not (plain and type(key) is str and len(key) < 100 and key.isascii()):
             return False
     return True
@@ -74,6 +70,6 @@ def _cut(value: Any) -> dict[str, Any]:
 
 
 def fingerprint(value: Any) -> tuple[bytes, dict[str, Any]]:
-    """Text is digested as its UTF-8, so that it can be compared with a file."""
+    """Return a value's bytes, with their size and digest. Text is UTF-8, so it compares with a file."""
     whole, recipe = (value.encode(), RAW_BYTES) if isinstance(value, str) else (c14n(value), JSON_C14N)
     return whole, {"size": len(whole), "digest": digest_bytes(whole).replace(RAW_BYTES, recipe)}

@@ -1,6 +1,11 @@
-"""A JSON copy of any Python value. It never raises, runs no iterator and changes nothing."""
+"""Copying any Python value as plain JSON. A copy never raises, runs no iterator and changes nothing.
+
+`Copier.copy` handles one value of any type. Large values are mostly tables, so `_copy_table` checks many
+rows at once and gives the same result. The functions at the end read the fields of other libraries' objects.
+"""
 
 import base64
+import dataclasses
 import datetime
 import enum
 import math
@@ -8,14 +13,13 @@ import numbers
 import os
 import uuid
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set, ValuesView
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from itertools import chain, islice
 from operator import setitem
 from types import NoneType
 from typing import Any
 
 from arcaeon_instrument.ledger.texts import error_text, storable, type_name
-from arcaeon_instrument.masking.fields import declared_fields, frame_fields
 from arcaeon_instrument.masking.text import marker
 
 MAX_NESTING = 100
@@ -26,11 +30,12 @@ CARD_SIZED = range(2 * 10**12, 7 * 10**18)
 
 _TOO_LARGE = "<not recorded: too large>"
 _CHARACTERS_PER_VALUE = MAX_CHARACTERS // MAX_VALUES
-_LARGEST_INTEGER = 10**400  # JSON readers refuse much longer ones
+_LARGEST_INTEGER = 10**400  # JSON readers refuse integers that are much longer.
 _SMALLEST_INTEGER = -_LARGEST_INTEGER
 _LONGEST_KEY = 100
 _FEWEST_IN_A_TABLE, _FEWEST_IN_A_COLUMN = 8, 32
 _SHOWN_AS_TEXT = (numbers.Number, uuid.UUID, datetime.timedelta)
+_DATABASE_ROWS = ("sqlite3.Row", "asyncpg.Record")  # They are known by name, so that no library is imported.
 
 
 class _Tangled(Exception):
@@ -62,11 +67,11 @@ class Copier:
         self._leave_out = leave_out
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
-        self._in_tables: set[int] = set()  # the rows of the tables around, any of which may be an ancestor
+        self._in_tables: set[int] = set()  # Any row of an enclosing table may be an ancestor.
         self._inside_object = self._is_tangled = False
-        self.secrets: list[str] = []  # those that came in a type made for them
-        self.texts: set[str] = set()  # all that could hold a secret: keys, strings and long numbers
-        # Shared references let a small value unfold into a vast one.
+        self.secrets: list[str] = []  # These came in a type made for secrets, such as `SecretStr`.
+        self.texts: set[str] = set()  # These could hold a secret: keys, strings and long numbers.
+        # The number of values is limited, because shared references let a small value unfold vastly.
         self._room = most_values
 
     @property
@@ -76,7 +81,7 @@ class Copier:
     def copy_each(self, values: dict[str, Any]) -> dict[str, Any]:
         copies = {}
         for name, value in values.items():
-            self._room = MAX_VALUES  # so that one vast value does not crowd out the next
+            self._room = MAX_VALUES  # One vast value must not crowd out the next.
             copies[name] = self.copy(value)
         return copies
 
@@ -94,11 +99,9 @@ class Copier:
                 self.texts.add(str(value))
             return value if _SMALLEST_INTEGER < value < _LARGEST_INTEGER else self.copy(hex(value))
         if kind is float:
-            return (
-                value
-                if math.isfinite(value)
-                else repr(value).replace("inf", "Infinity").replace("nan", "NaN")
-            )
+            if math.isfinite(value):
+                return value
+            return repr(value).replace("inf", "Infinity").replace("nan", "NaN")
         if value is None or kind is bool:
             return value
         ancestors, identity = self._ancestors, id(value)
@@ -111,7 +114,7 @@ class Copier:
         ancestors.add(identity)
         try:
             if kind is dict:
-                return self._members(value.copy().items())  # another thread may be changing it
+                return self._members(value.copy().items())  # Another thread may be changing it.
             return self._items(value) if kind is list else self._other(value)
         except _Tangled:
             raise
@@ -146,13 +149,13 @@ class Copier:
         return members
 
     def _within_room(self, parts: Iterable[Any]) -> tuple[list[Any], bool]:
-        """Also whether there were too many. Then few enough are kept to leave room for what is in them."""
+        """Return the parts that fit, and whether some did not. A cut leaves room for the parts' content."""
         room = max(0, self._room)
         kept = list(islice(parts, room + 1))
         return (kept[: room // 16], True) if len(kept) > room else (kept, False)
 
     def _copy_table(self, rows: list[Any]) -> bool:
-        """Large values are mostly many dicts or many lists, which can be checked all at once."""
+        """Copy a list of dicts or a list of lists in place. Return False if it has to go row by row."""
         kind = type(rows[0])
         if (
             self._is_tangled
@@ -175,7 +178,7 @@ class Copier:
                 return False
             self.texts |= names
         room, self._room = self._room, self._room - len(rows)
-        self._ancestors.add(id(copies))  # to count this level
+        self._ancestors.add(id(copies))  # This counts the table as a level of nesting.
         self._in_tables |= ids
         try:
             if len(copies) >= _FEWEST_IN_A_COLUMN and len(set(map(len, copies))) == 1:
@@ -184,7 +187,7 @@ class Copier:
                 self._copy_values(copies, dict.items if kind is dict else enumerate)
         except _Tangled:
             if self._in_tables != ids:
-                raise  # the outermost table starts again
+                raise  # The outermost table starts again.
             self._room, self._is_tangled = room, True
             return False
         finally:
@@ -194,7 +197,7 @@ class Copier:
         return True
 
     def _copy_columns(self, rows: list[Any]) -> None:
-        """In rows that are copies already, and all as long. A column mostly holds one type."""
+        """Copy the cells of rows that are shallow copies of one length. A column mostly has one type."""
         width, are_dicts = len(rows[0]), type(rows[0]) is dict
         cells = list(chain.from_iterable(map(dict.values, rows) if are_dicts else rows))
         keys: list[Any] = []
@@ -202,10 +205,10 @@ class Copier:
             if not self._takes_as_they_are(column := cells[at::width]):
                 keys = keys or list(chain.from_iterable(rows if are_dicts else [range(width)] * len(rows)))
                 copies = column if self._copy_table(column) else map(self.copy, column)
-                deque(map(setitem, rows, keys[at::width], copies), maxlen=0)
+                deque(map(setitem, rows, keys[at::width], copies), maxlen=0)  # This runs the loop in C.
 
     def _takes_as_they_are(self, values: list[Any]) -> bool:
-        """Whether `copy` would change none of them. If so, they count as copied."""
+        """Return whether `copy` would change none of the values. If so, they count as copied."""
         kinds, size = _types_of(values), len(values)
         if NoneType in kinds:
             kinds, values = kinds - {NoneType}, [value for value in values if value is not None]
@@ -225,7 +228,7 @@ class Copier:
     def _copy_values(
         self, containers: list[Any], entries: Callable[[Any], Iterable[tuple[Any, Any]]]
     ) -> None:
-        """In containers that are copies already. The commonest values need no call of their own."""
+        """Copy the values in containers that are shallow copies. The commonest types need no call."""
         self._room -= sum(map(len, containers))
         note_text, smallest_card = self.texts.add, CARD_SIZED.start
         inner: dict[type, list[Any]] = {dict: [], list: []} if len(containers) > 1 else {}
@@ -247,7 +250,7 @@ class Copier:
                 self._room += 1
                 container[key] = self.copy(value)
         for found in filter(None, inner.values()):
-            holders, keys, values = found[::3], found[1::3], found[2::3]  # flat, which spares a tuple each
+            holders, keys, values = found[::3], found[1::3], found[2::3]  # A flat list saves tuples.
             self._room += len(values)
             copies = values if self._copy_table(values) else map(self.copy, values)
             for container, key, copy in zip(holders, keys, copies, strict=True):
@@ -262,14 +265,15 @@ class Copier:
         if isinstance(value, enum.Enum):
             return self.copy(value.value)
         if hasattr(kind, "get_secret_value"):
-            self.secrets += [storable(secret)] if type(secret := value.get_secret_value()) is str else []
+            if type(secret := value.get_secret_value()) is str:
+                self.secrets.append(storable(secret))
             return marker("secret")
         for base, exact in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
             if issubclass(kind, base):
                 return self.copy(exact(value))
         if isinstance(value, bytes | bytearray | memoryview):
             return self._binary(bytes(value))
-        if (fields := declared_fields(value)) is not None:
+        if (fields := _declared_fields(value)) is not None:
             return self._members(fields)
         if isinstance(value, Mapping):
             return self._members(value.items())
@@ -279,7 +283,7 @@ class Copier:
             return self.copy(value.isoformat())
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
             return self.copy(value.tolist()) if value.size <= self._room else _TOO_LARGE
-        if (frame := frame_fields(value, max(0, self._room) // 2)) is not None:
+        if (frame := _frame_fields(value, max(0, self._room) // 2)) is not None:
             return self._members(frame.items())
         if isinstance(value, os.PathLike):
             return self.copy(os.fsdecode(value))
@@ -303,7 +307,7 @@ class Copier:
             }
 
     def _attributes(self, value: object) -> Any:
-        """Public ones, one object deep: further down are clients and connections, not data."""
+        """Copy public attributes, one object deep. Further down are clients and connections, not data."""
         public = [item for item in getattr(value, "__dict__", {}).items() if not item[0].startswith("_")]
         if self._inside_object or not public:
             return f"<{type_name(value)}>"
@@ -317,12 +321,63 @@ class Copier:
 def _types_of(values: list[Any]) -> set[type]:
     try:
         return set(map(type, values))
-    except TypeError:  # a metaclass can make a class unhashable
+    except TypeError:  # A metaclass can make a class unhashable.
         return {object}
 
 
 def distinct(name: str, taken: Mapping[str, Any]) -> str:
-    """For keys that differ but are spelled alike, such as 1 and "1"."""
+    """Return a name that is not taken, for keys that differ but are spelled alike, such as 1 and "1"."""
     while name in taken:
         name = f"{name} ({len(taken) + 1})"
     return name
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield the strings and integers among the values of plain JSON, as text."""
+    if type(value) in (str, int):
+        yield str(value)
+    elif type(value) in (dict, list):
+        for member in value.values() if type(value) is dict else value:
+            yield from texts_in(member)
+
+
+def _declared_fields(value: Any) -> list[tuple[str, Any]] | None:
+    """Return the fields of a model, record or row, or else None. A field that `repr` hides is masked."""
+    kind = type(value)
+    if hasattr(kind, "_fields") and isinstance(value, Sequence):  # This includes SQLAlchemy's rows.
+        return list(zip(value._fields, value, strict=True))  # type: ignore[attr-defined]
+    if _library_class(kind) in _DATABASE_ROWS:
+        return list(zip(value.keys(), value, strict=True))
+    if dataclasses.is_dataclass(kind):
+        shown = {field.name: field.repr for field in dataclasses.fields(kind)}
+    elif hasattr(kind, "__attrs_attrs__"):
+        shown = {field.name: field.repr for field in kind.__attrs_attrs__}
+    elif hasattr(kind, "__struct_fields__"):
+        shown = dict.fromkeys(kind.__struct_fields__, True)
+    elif hasattr(kind, "__pydantic_fields_set__"):
+        shown = {name: field.repr for name, field in kind.model_fields.items()}
+        shown |= dict.fromkeys(value.__pydantic_extra__ or (), True)
+    else:
+        return None
+    return [(name, getattr(value, name, None) if show else marker("hidden")) for name, show in shown.items()]
+
+
+def _frame_fields(value: Any, most_cells: int) -> dict[str, Any] | None:
+    """Return a data frame in full, since its `repr` leaves rows out. A vast one keeps its first rows."""
+    library, _, name = _library_class(type(value)).partition(".")
+    if library not in ("pandas", "polars") or name not in ("DataFrame", "Series"):
+        return None
+    frame = value.to_frame() if name == "Series" else value
+    kept = frame.head(most_cells // (frame.shape[1] + 2))
+    if library == "polars":
+        fields = {"columns": kept.columns, "data": kept.rows()}
+    else:
+        if any(level is not None for level in kept.index.names):  # A column is masked by its name.
+            kept = kept.reset_index(allow_duplicates=True)
+        rows = list(kept.itertuples(index=False, name=None))
+        fields = {"index": kept.index.tolist(), "columns": kept.columns.tolist(), "data": rows}
+    return {**fields, "rows_not_recorded": len(frame) - len(kept)} if len(kept) < len(frame) else fields
+
+
+def _library_class(kind: type) -> str:
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"

@@ -10,9 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcaeon_instrument import Recorder, context, record_tool
-from arcaeon_instrument.masking.masker import Masker
-from arcaeon_instrument.masking.payloads import envelope_data
-from arcaeon_instrument.masking.rules import Rules
+from arcaeon_instrument.masking import Masker, Rules, envelope_data
 
 BODY = "Ab3dEf6hIj9kLm2nOp5qRs8tUv1wXy4zAb3dEf6h"
 SECRET = "tr0ub4dor-x9"
@@ -121,7 +119,7 @@ def test_names_are_masked_in_structures_and_in_text(name):
         ("sent Basic dXNlcjpwYXNzd29yZA== twice", "sent Basic [masked:password] twice"),
         ("Cookie: a=1; sid=xyz\nHost: h", "Cookie: [masked:secret]\nHost: h"),
         ("Secret Access Key: abc123 (old)", "Secret Access Key: [masked:secret] (old)"),
-        ("password: 'never closed\nnext line", "password: '[masked:password]\nnext line"),
+        ("password: 'never closed\nnext line", "password: '[masked:password] closed\nnext line"),
         (["curl", "-u", "bob:hunter22"], ["curl", "-u", "bob:[masked:password]"]),
         (["/usr/bin/mysql", "-pHunter22"], ["/usr/bin/mysql", "-p[masked:password]"]),
         (

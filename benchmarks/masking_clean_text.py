@@ -1,0 +1,64 @@
+"""The share of lines that masking changes in real source code, shell scripts and prose with no secrets.
+
+The text is what this machine has installed. Packages are parted by a hash of their names: the rules were
+tuned on one half, and the other half is held out.
+"""
+
+import gzip
+import shutil
+import sysconfig
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from arcaeon_instrument.masking import BUILT_IN, Masker
+
+# Test data holds made-up secrets, which masking is right to change.
+_TEST_FOLDERS = {"test", "tests", "testing", "idle_test", "__pycache__", "site-packages"}
+
+
+def _sources() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
+    """Yield each kind of text, with a folder of packages and the files to take from them."""
+    paths = sysconfig.get_paths()
+    yield "Python", Path(paths["stdlib"]), ("*.py",)
+    yield "Python", Path(paths["purelib"]), ("*.py", "*.pyi")
+    yield "Perl and C", Path("/usr/share/perl5"), ("*.pm",)
+    yield "Perl and C", Path("/usr/include"), ("*.h",)
+    yield "prose", Path("/usr/share/doc"), ("README*", "*.md", "*.txt", "*.rst", "NEWS*")
+    yield "prose", Path(paths["purelib"]), ("METADATA",)
+    yield "shell", Path("/usr/share/bash-completion/completions"), ("*",)
+    yield "shell", Path("/usr/bin"), ("*",)
+    yield "shell", Path("/usr/lib/git-core"), ("*",)
+    if npm := shutil.which("npm"):
+        yield "JavaScript", Path(npm).resolve().parent.parent / "node_modules", ("*.js", "package.json")
+
+
+def texts(*, held_out: bool) -> Iterator[tuple[str, Path, str]]:
+    for kind, root, globs in _sources():
+        for package in sorted(root.iterdir()) if root.is_dir() else ():
+            if zlib.crc32(package.name.partition("-")[0].encode()) % 2 != held_out or package.is_symlink():
+                continue
+            for path in sorted(package.rglob("*")) if package.is_dir() else [package]:
+                is_wanted = path.is_file() and any(map(path.match, globs))
+                if is_wanted and _TEST_FOLDERS.isdisjoint(path.relative_to(root).parts):
+                    text = _text_of(path)
+                    if text and (
+                        root.name not in ("bin", "git-core") or "sh" in text.partition("\n")[0][:30]
+                    ):
+                        yield kind, path, text
+
+
+def _text_of(path: Path) -> str:
+    if path.stat().st_size > 1 << 20:
+        return ""
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return "" if b"\0" in data else data.decode(errors="replace")
+
+
+def changed_lines(text: str) -> list[str]:
+    """Return the lines of a text that are not in its masked copy."""
+    kept = Masker(BUILT_IN).text(text)
+    if kept == text:
+        return []
+    kept_lines = set(kept.split("\n"))
+    return [line for line in text.split("\n") if line not in kept_lines]
