@@ -256,8 +256,7 @@ def authority(
     tool_schema: Any = None,
     time_source: str = "local",
 ) -> Row:
-    """Return the block for `Ledger.append` that says who acted, with which permissions and which tool
-    interface.
+    """Return the block for `Ledger.append` that says who acted, and with which permissions and tool.
 
     The block is a claim in the row. It is not a signature.
     """

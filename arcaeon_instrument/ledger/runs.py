@@ -42,8 +42,9 @@ class Event(msgspec.Struct, array_like=True):
 
 
 class Usage(msgspec.Struct):
-    """The tokens and cost of a run's model calls. A total is unknown (None) if any part is, or if there is no
-    part.
+    """The tokens and cost of a run's model calls.
+
+    A total is unknown (None) if any part is, or if there is no part.
     """
 
     tokens: int | None = 0

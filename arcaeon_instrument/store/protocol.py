@@ -257,6 +257,9 @@ class StoreReader(Protocol):
 
     def key_values(self, collection: str) -> KeyValueReader: ...
 
+    def subject_key(self) -> bytes | None:
+        """Return the key from which pseudonyms are made, if this host has it. Refuse another store's key."""
+
     def unrecognised(self) -> list[str]:
         """Describe everything that lies among the store's records, but that no listing includes."""
 
@@ -301,15 +304,12 @@ class StoreWriter(Protocol):
 
 
 class StoreKeys(Protocol):
-    """Finds the secrets that this host has for the store."""
+    """Finds the secrets with which this host writes to the store."""
 
     makes_keys: bool  # If this is false, a host has only the keys that it is given.
 
     def check_keys(self) -> None:
         """Refuse a supplied key that cannot be used, before a call depends on it."""
-
-    def subject_key(self) -> bytes | None:
-        """Return the key from which pseudonyms are made. Refuse a key that is not this store's."""
 
     def signing_seed(self, *, create: bool = False) -> bytes | None:
         """Return the secret from which each ledger's signing key is derived."""

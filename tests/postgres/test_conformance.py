@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from copy import copy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from days import record_runs
@@ -27,6 +28,8 @@ from arcaeon_instrument import (
 )
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument.store.protocol import StoreReader
+from arcaeon_instrument.verify.store import Verifier
 
 BILLING = LedgerName("billing")
 
@@ -98,6 +101,17 @@ def test_any_collection_of_key_values_can_be_used_and_is_copied(store):
     for collection in ("", "../up", "a'b", "Capital", "owners"):
         with pytest.raises(ValueError, match="cannot name a collection"):
             opened.key_values(collection)
+
+
+def test_the_verifier_needs_only_the_read_only_role(store):
+    record_runs(store, days_ago=2)
+    ran("seal")
+    ran("rotate", "billing")
+    opened = open_store(store)
+    members = [name for name in vars(StoreReader) if not name.startswith("_")]
+    reader = SimpleNamespace(**{name: getattr(opened, name) for name in members})
+    verdicts = [report.verdict.ok for report in Verifier(strict=True).store(reader)]
+    assert verdicts == [True] * 3
 
 
 def test_threads_tasks_forks_and_processes_make_one_chain(store):

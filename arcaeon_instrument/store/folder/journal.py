@@ -161,10 +161,10 @@ class _Stretch:
 
 
 class Syncer:
-    """Makes one writer's appends durable: through the journal if that covers them, and otherwise in both
-    files.
+    """Makes one writer's appends durable.
 
-    One thread at a time may append, and one thread at a time may sync.
+    It syncs the journal if that covers them, and otherwise both files. One thread at a time may append, and
+    one thread at a time may sync.
     """
 
     def __init__(self, sync_files: Callable[[], None], make_journal: Callable[[], Journal]) -> None:

@@ -67,6 +67,8 @@ class _Saved(msgspec.Struct):
 
 
 class Layout:
+    """The paths of one store, and the small files that say which ledgers and keys it has."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.ledgers = root / "ledgers"

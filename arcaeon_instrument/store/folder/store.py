@@ -111,6 +111,9 @@ class FolderStore:
     def content_days(self, namespace: str) -> list[str]:
         return [path.stem for path in self._layout.days(namespace)]
 
+    def subject_key(self) -> bytes | None:
+        return self._layout.subject_key()
+
     def unrecognised(self) -> list[str]:
         return self._layout.unrecognised()
 
@@ -171,9 +174,6 @@ class FolderStore:
     def check_keys(self) -> None:
         if os.environ.get(SIGNING_KEY_VARIABLE):
             self.signing_seed()
-
-    def subject_key(self) -> bytes | None:
-        return self._layout.subject_key()
 
     def signing_seed(self, *, create: bool = False) -> bytes | None:
         return self._layout.signing_seed(create=create)
@@ -302,8 +302,9 @@ class CheckpointFile:
 
 
 class OwnerLocks:
-    """Knows which processes are alive. A process that starts runs keeps one file locked for as long as it
-    lives.
+    """Knows which processes are alive.
+
+    A process that starts runs keeps one file locked for as long as it lives.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -62,8 +62,7 @@ class FolderWriter:
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        # The lock is re-entrant, because a signal handler or a finalizer may record while its thread holds
-        # it.
+        # A signal handler or a finalizer may record while its thread holds this lock, so it is re-entrant.
         self._sync_lock = threading.RLock()
         self._appended = self._synced = 0
         self._drop_files()
@@ -311,8 +310,9 @@ class Appender:
             raise
 
     def _write(self, entries: Sequence[Entry], content: AppendFile, chain: str, ts: str) -> None:
-        """Append the envelopes and then the rows. After a failure, `is_stored` says whether the rows were
-        written.
+        """Append the envelopes and then the rows.
+
+        After a failure, `is_stored` says whether the rows were written.
         """
         offset = content.size
         rows, envelopes, chain = encode_entries(

@@ -87,8 +87,10 @@ BEGIN
             ELSE piece || repeat(' ', 32 - octet_length(key)) END, '": '),
         bool_or(octet_length(key) > 32 AND right(key, 1) NOT IN (' ', '[', '}'))
         INTO padded, has_long_key
-        FROM (SELECT piece, split_part(piece, '"', -1) AS key FROM string_to_table(body, '": ') AS piece OFFSET 0)
-            AS pieces;
+        FROM (
+            SELECT piece, split_part(piece, '"', -1) AS key FROM string_to_table(body, '": ') AS piece
+            OFFSET 0  -- This keeps the planner from computing `key` again for each use.
+        ) AS pieces;
     RETURN NOT has_long_key AND padded::jsonb::text = padded;
 END $$;
 
@@ -96,7 +98,8 @@ END $$;
 CREATE FUNCTION arcaeon.binding(ts text, digest text, size bigint, start bigint)
 RETURNS text LANGUAGE sql STABLE
     RETURN format(
-        '{"artefact": {"bound_at": "%1$s", "digest": "sha256:raw-bytes:v1:%2$s", "recipe": "sha256:raw-bytes:v1", '
+        '{"artefact": {"bound_at": "%1$s", "digest": "sha256:raw-bytes:v1:%2$s", '
+        '"recipe": "sha256:raw-bytes:v1", '
         '"source_meta": {"content_length": %3$s, "day": "%5$s", "kind": "envelope", "offset": %4$s}, '
         '"subject": {"digest": {"sha256": "%2$s"}, "name": null}}, ',
         ts, digest, size, start, left(ts, 10));
@@ -192,7 +195,8 @@ DECLARE
 BEGIN
     SELECT * INTO store FROM arcaeon.store;
     expected := jsonb_build_object(
-        'op', 'ledger.open', 'format', 1, 'store', store.id, 'namespace', of_namespace, 'generation', newest + 1,
+        'op', 'ledger.open', 'format', 1, 'store', store.id,
+        'namespace', of_namespace, 'generation', newest + 1,
         'subject_key', CASE WHEN opening->>'subject_key' IS NOT NULL
             THEN coalesce(store.subject_key, opening->>'subject_key') END);
     IF newest > 0 THEN
@@ -266,7 +270,8 @@ BEGIN
     IF fences <> '[]' THEN
         IF EXISTS (SELECT FROM jsonb_array_elements_text(fences) AS fence
                    WHERE pg_xact_status(fence::xid8) IS DISTINCT FROM 'in progress') THEN
-            RAISE 'this process has lost its lock on the inbox' USING ERRCODE = 'object_not_in_prerequisite_state';
+            RAISE 'this process has lost its lock on the inbox'
+                USING ERRCODE = 'object_not_in_prerequisite_state';
         END IF;
     END IF;
 
@@ -311,7 +316,8 @@ BEGIN
             arcaeon.as_text(fields->'subject'),
             arcaeon.as_text(fields->'authority'->'principal')
         FROM (
-            SELECT *, arcaeon.parsed(line) AS fields, sum(octet_length(line) + 1) OVER (ORDER BY number) AS ends_at
+            SELECT *, arcaeon.parsed(line) AS fields,
+                sum(octet_length(line) + 1) OVER (ORDER BY number) AS ends_at
             FROM unnest(lines) WITH ORDINALITY AS each (line, number)
         ) AS parsed;
     INSERT INTO arcaeon.content
@@ -336,7 +342,8 @@ $$;
 CREATE OR REPLACE FUNCTION arcaeon.claim_subject_key(fingerprint text)
 RETURNS text LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     UPDATE arcaeon.store SET subject_key = fingerprint
-        WHERE subject_key IS NULL AND (arcaeon.is_administrator() OR NOT EXISTS (SELECT FROM arcaeon.ledgers));
+        WHERE subject_key IS NULL
+            AND (arcaeon.is_administrator() OR NOT EXISTS (SELECT FROM arcaeon.ledgers));
     SELECT subject_key FROM arcaeon.store;
 $$;
 
@@ -368,7 +375,7 @@ DO $$
 DECLARE
     guarded text;
 BEGIN
-    FOREACH guarded IN ARRAY ARRAY['key_values', 'shelf_hooks', 'shelf_pauses', 'shelf_policies', 'owners'] LOOP
+    FOREACH guarded IN ARRAY '{key_values, shelf_hooks, shelf_pauses, shelf_policies, owners}'::text[] LOOP
         EXECUTE format('ALTER TABLE arcaeon.%I ADD COLUMN writer name', guarded);
         EXECUTE format(
             'CREATE TRIGGER guard_writer BEFORE INSERT OR UPDATE OR DELETE ON arcaeon.%I '
@@ -386,7 +393,8 @@ DECLARE
     statement text;
 BEGIN
     FOR statement IN
-        SELECT format('GRANT %s ON %s TO %s', privilege_type, new_object, coalesce(quote_ident(rolname), 'PUBLIC'))
+        SELECT format(
+            'GRANT %s ON %s TO %s', privilege_type, new_object, coalesce(quote_ident(rolname), 'PUBLIC'))
         FROM (
             SELECT 'FUNCTION arcaeon.append(text, integer, bigint, text, bigint, bytea, bytea, jsonb)', proacl
             FROM pg_proc WHERE pronamespace = 'arcaeon'::regnamespace AND proname = 'append' AND pronargs = 10

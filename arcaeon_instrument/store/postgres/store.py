@@ -126,6 +126,13 @@ class PostgresStore:
             days.append(day)
         return days[1:]
 
+    def subject_key(self) -> bytes | None:
+        if find_key(SUBJECT_KEY_VARIABLE, None) is None:
+            return None
+        with suppress(NoSchema):
+            return self._schema.subject_key(self.identity())
+        return find_key(SUBJECT_KEY_VARIABLE, None)
+
     def unrecognised(self) -> list[str]:
         try:
             self._schema.state()
@@ -191,13 +198,6 @@ class PostgresStore:
     def check_keys(self) -> None:
         for variable in (SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE):
             find_key(variable, None)
-
-    def subject_key(self) -> bytes | None:
-        if find_key(SUBJECT_KEY_VARIABLE, None) is None:
-            return None
-        with suppress(NoSchema):
-            return self._schema.subject_key(self.identity())
-        return find_key(SUBJECT_KEY_VARIABLE, None)
 
     def signing_seed(self, *, create: bool = False) -> bytes | None:
         return find_key(SIGNING_KEY_VARIABLE, None)
@@ -320,8 +320,10 @@ class TableKeyValues:
 
 
 class CheckpointTable:
-    """A ledger's checkpoints. They are written on the connection that holds the signing lock, so a signer
-    that has lost the lock adds nothing.
+    """A ledger's checkpoints.
+
+    They are written on the connection that holds the signing lock, so a signer that has lost the lock adds
+    nothing.
     """
 
     def __init__(self, database: Database, connection: Connection, name: LedgerName) -> None:
