@@ -31,6 +31,9 @@ DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 SEAL_NAMES = {"days": rf"index\.json|{DATE}\.(json|ots|tsr)", "openings": rf"{DATE}\.json"}
 # These two hold the sealer's progress and the receiver's access keys. They are not copied with a store.
 LOCAL_COLLECTIONS = ("spool", "access")
+# This one has the size of each day of content that was erased, under the name `NAMESPACE.DAY`. A host whose
+# clock is slow continues that day from there, so that its envelopes do not land where older rows point.
+DAY_ENDS = "day_ends"
 
 Opener = Callable[[LedgerName], AbstractContextManager[Snapshot]]
 

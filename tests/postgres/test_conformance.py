@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from days import record_runs
+from days import earlier, record_runs
 from helpers import PROJECT, calls, cli, outline, record, reports, start_python, verdict
 from traces import Receiver, assert_as_expected, single_spans
 
@@ -112,6 +112,22 @@ def test_the_verifier_needs_only_the_read_only_role(store):
     reader = SimpleNamespace(**{name: getattr(opened, name) for name in members})
     verdicts = [report.verdict.ok for report in Verifier(strict=True).store(reader)]
     assert verdicts == [True] * 3
+
+
+def test_a_slow_clock_does_not_write_where_an_erased_day_was(store):
+    with earlier(40):
+        record(store)
+    record(store, 510)  # A folder's writer looks for the day's end only in the last thousand rows.
+    ran("erase", "--older-than", "30d", "--reason", "retention")
+    ran("export", "--out", "before")
+    for place in (store, "before"):
+        with earlier(40):
+            record(place)
+    ran("export", "--out", "after")
+    for place in (store, "before", "after"):
+        (report,) = reports(place)
+        assert report.verdict.ok is True
+        assert +report.findings.content == {"erased": 2, "intact": 1023}
 
 
 def test_threads_tasks_forks_and_processes_make_one_chain(store):

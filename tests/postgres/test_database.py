@@ -23,6 +23,7 @@ from arcaeon_instrument.ledger.entries import Entry
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.postgres.connection import Database
+from arcaeon_instrument.store.queries import COLUMNS
 
 pytestmark = pytest.mark.extended
 
@@ -206,6 +207,17 @@ def test_no_message_has_the_password(server, url, monkeypatch):
         done = cli(*command)
         assert done.returncode == 1 and PASSWORD not in done.stdout + done.stderr
     assert PASSWORD not in repr(Recorder("billing"))
+
+
+def test_two_rows_that_are_stored_as_one_are_found(url):
+    record(url)
+    (first,), (second,) = sql(url, "SELECT text FROM arcaeon.entries WHERE line IN (2, 3) ORDER BY line")
+    cleared = ", ".join(f"{column} = NULL" for column in COLUMNS.split(", "))
+    sql(url, f"UPDATE arcaeon.entries SET text = %s, {cleared} WHERE line = 2", first + b"\n" + second)
+    sql(url, "DELETE FROM arcaeon.entries WHERE line = 3")
+    sql(url, "UPDATE arcaeon.entries SET line = line - 1 WHERE line > 3")
+    assert open_store(url).index_fault(LedgerName("billing")).startswith("line 2: ")
+    assert verdict(url).ok is False
 
 
 def test_a_newer_schema_is_refused(url):

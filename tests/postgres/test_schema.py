@@ -1,6 +1,8 @@
 """What the database accepts from an agent's user, and the migration from schema 1."""
 
 import json
+import subprocess
+import sys
 from contextlib import closing
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ import psycopg
 import pytest
 from databases import PASSWORD, sql
 from days import earlier
-from helpers import DATA, calls, cli, record, reports, verdict
+from helpers import DATA, PROJECT, calls, cli, record, reports, verdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from psycopg.errors import InsufficientPrivilege, InvalidParameterValue
@@ -19,6 +21,7 @@ from arcaeon_instrument.ledger.canonical import chain_body
 from arcaeon_instrument.ledger.chain import GENESIS, seal
 from arcaeon_instrument.ledger.entries import Entry, encode_entries, opening_row
 from arcaeon_instrument.ledger.names import LedgerName
+from arcaeon_instrument.ledger.runs import leaf_of
 from arcaeon_instrument.store.opening import open_store
 
 pytestmark = pytest.mark.extended
@@ -120,7 +123,7 @@ def test_an_agent_cannot_open_a_ledger_that_is_not_what_it_says(url, agent):
 
 def test_an_agent_cannot_write_an_administrative_row(url, agent):
     administrative = ("erased", "retired", "chain_break_declared", "recovered", "ledger.close", "ledger.open")
-    for op in (*administrative, "key", "unheard.of", None, ["gap"]):
+    for op in (*administrative, "key", "sealed", "unheard.of", None, ["gap"]):
         with pytest.raises(InsufficientPrivilege):
             append_row(agent, tip_of(agent), {"op": op})
     with closing(open_store(agent).writer("billing")) as writer:
@@ -177,6 +180,39 @@ def test_an_agent_cannot_write_a_row_that_would_not_verify(url, agent):
         with pytest.raises(REFUSED):
             append(agent, tip, line)
     assert_unharmed(url)
+
+
+def test_an_agent_cannot_write_what_would_break_a_verdict_or_a_reader(url, agent):
+    run = "a" * 32
+    honest = {"run_id": run, "agent": "a, b: c", "ended": 1.5}
+    of_another_run = {**honest, "run_id": "b" * 32}
+    rows = [
+        {"op": "run.end", "run": run},
+        {"op": "run.end", "run": run, "record": honest, "leaf": "0" * 64},
+        {"op": "run.end", "run": run, "record": of_another_run, "leaf": leaf_of(of_another_run)},
+        {"op": "tool.start", "policy": 7},
+        {"op": "tool.start", "policy": {"digest": [1]}},
+        *({"op": "gap", "calls": calls} for calls in ("1", -1, 1.5, True, [1])),
+        *(
+            {"op": "gap", field: value}
+            for field in ("since", "until", "call", "run", "parent", "owner", "subject", "digest")
+            for value in (5, ["x"], {})
+        ),
+    ]
+    tip = tip_of(agent)
+    for row in rows:
+        with pytest.raises(InvalidParameterValue, match=r"wrong type|its leaf"):
+            append_row(agent, tip, row)
+    assert_unharmed(url)
+    assert append_row(
+        agent, tip_of(agent), {"op": "run.end", "run": run, "record": honest, "leaf": leaf_of(honest)}
+    )
+
+
+def test_an_agent_that_leaves_its_transaction_open_loses_the_lock(url, agent):
+    with closing(psycopg.connect(agent)) as idle:
+        idle.execute("SELECT arcaeon.tip('billing', '2020-01-01')")
+        assert_unharmed(url)
 
 
 def test_an_agents_row_binds_exactly_its_own_envelope(url, agent):
@@ -241,7 +277,7 @@ def test_the_database_and_python_agree_on_the_search_columns(url, agent):
     @settings(max_examples=80)
     @given(fields, st.sampled_from(["tool.start", "run.end"]))
     def accept(row, op):
-        assert append_row(agent, tip_of(agent), {**row, "op": op})
+        assert append_row(url, tip_of(url), {**row, "op": op})
 
     accept()
     assert open_store(url).index_fault(BILLING) is None
@@ -249,16 +285,21 @@ def test_the_database_and_python_agree_on_the_search_columns(url, agent):
 
 def test_an_agent_records_everything_that_agents_do(url, keyless):
     with Recorder("support", store=keyless, principal='agent://"中"') as recorder, context(subject="x"):
-        with recorder.run("job") as run:
+        with recorder.run('job, "x": \0\\u0000\\u005f 中') as run:
             record_tool(abs, recorder=recorder, name="a\0\\u0000")(-1)
             run.add_usage(tokens=5, cost=1.5e-7)
             run.add_evidence({"checked": True})
         with closing(open_store(keyless).writer("support")) as writer:
-            writer.append([Entry({"op": "sealed", "date": "2020-01-01"}), Entry({"op": "policy"})])
+            writer.append(
+                [
+                    Entry({"op": "gap", "calls": 2, "since": clock.now(), "until": None}),
+                    Entry({"op": "policy"}),
+                ]
+            )
     ops = [
         op for (op,) in sql(url, "SELECT op FROM arcaeon.entries WHERE namespace = 'support' ORDER BY line")
     ]
-    assert ops == ["ledger.open", "run.start", "tool.start", "tool.end", "run.end", "sealed", "policy"]
+    assert ops == ["ledger.open", "run.start", "tool.start", "tool.end", "run.end", "gap", "policy"]
     assert not any(report.faults for report in reports(url))
 
 
@@ -282,6 +323,18 @@ def test_an_agent_starts_the_generation_that_is_due(url, keyless, edit, reason):
     opening = json.loads(sql(url, "SELECT text FROM arcaeon.entries WHERE generation = 2 AND line = 1")[0][0])
     assert opening["reason"] == reason and opening["previous"]
     assert sql(url, "SELECT count(*) FROM arcaeon.entries WHERE generation = 2") == [(3,)]
+
+
+def test_an_agent_records_policies_and_decisions_and_an_eraser_erases_days(server, url, keyless, monkeypatch):
+    monkeypatch.setenv("ARCAEON_STORE", keyless)
+    subprocess.run([sys.executable, PROJECT / "examples/spending_limit.py"], check=True, capture_output=True)
+    ops = {op for (op,) in sql(url, "SELECT op FROM arcaeon.entries")}
+    assert {"policy", "decision", "run.end"} <= ops
+    with earlier(40):
+        record(keyless)
+    eraser = new_user(server, url, "eraser")
+    assert cli("erase", "--older-than", "30d", "--reason", "age", "--store", eraser).returncode == 0
+    assert len(sql(url, "SELECT FROM arcaeon.shelf_day_ends")) == 1
 
 
 def test_an_agent_cannot_lock_others_out_with_a_subject_key(server, url, monkeypatch):

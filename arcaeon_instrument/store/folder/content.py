@@ -126,6 +126,7 @@ def erase(layout: Layout, namespace: str, places: Sequence[Place], days: Collect
                 write_all(file.fileno(), b" " * min(place.length, size - place.offset))
             sync_file(file.fileno())
     for day in days:
+        layout.keep_day_end(namespace, day)
         layout.day(namespace, day).unlink(missing_ok=True)
     if days:
         sync_folder(layout.content / namespace)

@@ -37,6 +37,7 @@ from arcaeon_instrument.store.ledger_file import snapshot_of
 from arcaeon_instrument.store.protocol import Identity
 from arcaeon_instrument.store.rules import (
     DATE,
+    DAY_ENDS,
     LOCAL_COLLECTIONS,
     SEAL_NAMES,
     SIGNING_KEY_VARIABLE,
@@ -112,6 +113,20 @@ class Layout:
         if collection == "openings":
             return self.ledgers / "days"
         return (self.private if collection in LOCAL_COLLECTIONS else self.spool) / collection
+
+    def keep_day_end(self, namespace: str, day: str) -> None:
+        """Remember the size of a day's content, which is about to be erased."""
+        if is_file(self.day(namespace, day)):
+            size = self.day(namespace, day).stat().st_size
+            for folder in (self.spool, self.collection(DAY_ENDS)):
+                make_folder(folder, PRIVATE_FOLDER)
+            write_whole(self.collection(DAY_ENDS) / f"{namespace}.{day}", b"%d" % size, PRIVATE_FILE)
+
+    def day_end(self, namespace: str, day: str) -> int:
+        """Return the size that a day's content had when it was erased, or 0."""
+        path = self.collection(DAY_ENDS) / f"{namespace}.{day}"
+        size = path.read_bytes() if is_file(path) else b""
+        return int(size) if re.fullmatch(rb"[0-9]{1,12}", size) else 0
 
     def writing(self, namespace: str) -> AbstractContextManager[None]:
         """Hold the lock that a namespace's writers hold for each append."""

@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING
 from arcaeon_instrument import forks
 from arcaeon_instrument.errors import InvalidInputError
 from arcaeon_instrument.forks import cached_property, reset_after_fork
-from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
 from arcaeon_instrument.ledger.entries import Place
 from arcaeon_instrument.ledger.lines import CheckpointRecord, is_holed_record, newest_signed, parse_record
 from arcaeon_instrument.ledger.names import LedgerName, with_predecessors
 from arcaeon_instrument.store import locks
 from arcaeon_instrument.store.files import (
+    CHUNK,
     PRIVATE_FILE,
     PRIVATE_FOLDER,
     SHARED_FILE,
@@ -66,6 +66,10 @@ from arcaeon_instrument.store.rules import (
 
 if TYPE_CHECKING:
     from arcaeon_instrument.store.folder.inbox import FolderInbox
+
+
+# A copy does not fill a larger gap in a day's content, which can only be a false offset.
+_LARGEST_GAP = 64 << 30
 
 
 def store_around(ledger: Path) -> tuple[Store, LedgerName] | None:
@@ -371,8 +375,9 @@ def _in_place(lines: Iterable[StoredLine]) -> Iterator[bytes]:
     """Yield a day's content, with spaces for each missing envelope, so that the others keep their offsets."""
     size = 0
     for _, offset, line in lines:
-        if 0 < offset - size <= MAX_ROW_BYTES:
-            yield b" " * (offset - size - 1) + b"\n"
+        if offset - size <= _LARGEST_GAP:
+            for start in range(size, offset, CHUNK):
+                yield b" " * (min(CHUNK, offset - start) - 1) + b"\n"
         yield line + b"\n"
         size = offset + len(line) + 1
 

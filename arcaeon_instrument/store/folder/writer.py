@@ -355,7 +355,7 @@ class Appender:
         try:
             if not content.size:
                 self._layout.sync_way_to_content(namespace)
-            bound = self._end_of_bound_content(day)
+            bound = max(self._end_of_bound_content(day), self._layout.day_end(namespace, day))
             gone = content.size < bound
             if lost or gone:
                 batches = [lost[at : at + _LOST_PER_ROW] for at in range(0, len(lost) or 1, _LOST_PER_ROW)]

@@ -79,7 +79,8 @@ class Lines:
         yield b""
         before, most = self.size, 4
         while page := self._select("start, text", f"AND start < %s ORDER BY start DESC LIMIT {most}", before):
-            yield from (text for _, text in page)
+            for _, text in page:
+                yield from reversed(text.split(b"\n"))  # An edit may have put several lines into one row.
             before, most = page[-1][0], min(most * 4, 1024)
 
     def records(self, columns: str) -> Iterator[tuple[Any, ...]]:
@@ -181,6 +182,8 @@ def index_fault(database: Database, name: LedgerName) -> str | None:
     for count, (start, number, text, *columns) in enumerate(records, 1):
         if (start, number) != (offset, count) or columns != columns_in(text):
             return f"line {count}: the columns by which a search finds it disagree with its text"
+        if b"\n" in text:
+            return f"line {count}: it is stored together with the next line, which a search cannot find"
         offset += len(text) + 1
     return None
 

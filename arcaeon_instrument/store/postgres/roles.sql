@@ -28,8 +28,9 @@ GRANT INSERT ON arcaeon.checkpoints TO arcaeon_signer, arcaeon_eraser;
 GRANT SELECT, INSERT, UPDATE, DELETE ON arcaeon.shelf_days, arcaeon.shelf_openings, arcaeon.shelf_spool,
     arcaeon.shelf_access, arcaeon.parcels TO arcaeon_signer;
 
-GRANT SELECT ON arcaeon.content, arcaeon.key_values, arcaeon.shelf_erasures, arcaeon.shelf_pauses
-    TO arcaeon_auditor, arcaeon_eraser;
+GRANT SELECT ON arcaeon.content, arcaeon.key_values, arcaeon.shelf_day_ends, arcaeon.shelf_erasures,
+    arcaeon.shelf_pauses TO arcaeon_auditor, arcaeon_eraser;
 
 GRANT UPDATE (text), DELETE ON arcaeon.content TO arcaeon_eraser;
-GRANT SELECT, INSERT, UPDATE, DELETE ON arcaeon.shelf_erasures, arcaeon.parcels TO arcaeon_eraser;
+GRANT SELECT, INSERT, UPDATE, DELETE ON arcaeon.shelf_day_ends, arcaeon.shelf_erasures, arcaeon.parcels
+    TO arcaeon_eraser;

@@ -104,6 +104,22 @@ RETURNS text LANGUAGE sql STABLE
         '"subject": {"digest": {"sha256": "%2$s"}, "name": null}}, ',
         ts, digest, size, start, left(ts, 10));
 
+-- This returns whether a `run.end` row's record, id and leaf agree, as `runs.holds_its_leaf` does. `body` is
+-- canonical, so the record's compact form is its text without the spaces between tokens.
+CREATE FUNCTION arcaeon.holds_its_leaf(body text, fields jsonb) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    record_text text;
+BEGIN
+    -- PostgreSQL cannot read an escaped NUL, so two escapes that are never canonical stand in meanwhile.
+    body := replace(replace(body, E'\\\\', E'\\u005c'), E'\\u0000', E'\\u005f');
+    record_text := regexp_replace((body::json->'record')::text, $re$("(?:[^"\\]|\\.)*")| $re$, E'\\1', 'g');
+    record_text := replace(replace(record_text, E'\\u005f', E'\\u0000'), E'\\u005c', E'\\\\');
+    RETURN (
+        fields->'record'->'run_id' = fields->'run' AND fields->>'run' ~ '^[0-9a-f]+$'
+        AND fields->'leaf' = to_jsonb(encode(sha256(convert_to(record_text, 'UTF8')), 'hex'))
+    ) IS TRUE;
+END $$;
+
 -- This raises unless an agent may append these rows after the value `chain`, with these envelopes. `chain` is
 -- NULL if the last row is too damaged to have one.
 CREATE FUNCTION arcaeon.check_rows(
@@ -111,7 +127,13 @@ CREATE FUNCTION arcaeon.check_rows(
 ) RETURNS void LANGUAGE plpgsql STABLE AS $$
 DECLARE
     ordinary CONSTANT text[] :=
-        '{tool.start, tool.end, decision, policy, gap, run.start, run.usage, run.end, sealed}';
+        '{tool.start, tool.end, decision, policy, gap, run.start, run.usage, run.end}';
+    -- Readers compute with these fields. Each is null, or else a string, an object or a whole number.
+    wrong_type CONSTANT text :=
+        '"(?:agent|at|call|digest|owner|parent|principal|reason|resumes|run|since|source|status|subject|tool'
+        '|until|verdict|via)": [^"n]'
+        '|"(?:authority|policy|record)": [^{n]'
+        '|"calls": (?:[^0-9n]|[0-9]+[.e])';
     line text;
     bytes bytea;
     ending bytea;
@@ -165,6 +187,9 @@ BEGIN
                 OR fields @? 'strict $.** ? (@ > 1e4000 || @ < -1e4000)'
             ) THEN 'is too large, or too deeply nested'
             WHEN fields ? 'chain' OR NOT arcaeon.is_canonical(body) THEN 'is not canonical JSON'
+            WHEN body ~ wrong_type THEN 'has a field of the wrong type'
+            WHEN fields->>'op' = 'run.end' AND NOT arcaeon.holds_its_leaf(body, fields)
+                THEN 'ends a run with a record that does not match its leaf'
             WHEN fields ? 'artefact' AND ts IS NULL THEN 'has an artefact that is not an envelope'
             WHEN (
                 fields->>'ts' = coalesce(ts, fields->>'ts') AND starts_with(fields->>'ts', of_day)
@@ -227,6 +252,34 @@ BEGIN
 END $$;
 
 -- Appending ------------------------------------------------------------------------------------------------
+
+-- This is the collection `rules.DAY_ENDS`. Agents cannot write to it, because it decides a position.
+CREATE TABLE arcaeon.shelf_day_ends (name text PRIMARY KEY, data bytea NOT NULL);
+
+-- This locks a namespace until the transaction ends, and returns where its next row and envelope go.
+CREATE OR REPLACE FUNCTION arcaeon.tip(
+    of_namespace text, of_day text,
+    OUT newest integer, OUT size bigint, OUT lines bigint, OUT last_row bytea, OUT content_size bigint
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- An agent that leaves its transaction open loses the lock, unless it changes this setting again.
+    IF NOT arcaeon.is_administrator() THEN
+        PERFORM set_config('idle_in_transaction_session_timeout', '2s', true);
+    END IF;
+    PERFORM pg_advisory_xact_lock(hashtextextended('arcaeon ledger ' || lower(of_namespace), 0));
+    SELECT coalesce(max(generation), 0) INTO newest FROM arcaeon.ledgers WHERE namespace = of_namespace;
+    SELECT start + length(text) + 1, line, text INTO size, lines, last_row FROM arcaeon.entries
+        WHERE namespace = of_namespace AND generation = newest ORDER BY start DESC LIMIT 1;
+    SELECT start + length(text) + 1 INTO content_size FROM arcaeon.content
+        WHERE namespace = of_namespace AND day = of_day ORDER BY start DESC LIMIT 1;
+    IF content_size IS NULL THEN
+        SELECT convert_from(data, 'UTF8')::bigint INTO content_size FROM arcaeon.shelf_day_ends
+            WHERE name = of_namespace || '.' || of_day;
+    END IF;
+    size := coalesce(size, 0);
+    lines := coalesce(lines, 0);
+    content_size := coalesce(content_size, 0);
+END $$;
 
 CREATE FUNCTION arcaeon.as_text(value jsonb) RETURNS text LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN jsonb_typeof(value) = 'string' THEN value #>> '{}' END;
@@ -400,6 +453,8 @@ BEGIN
             FROM pg_proc WHERE pronamespace = 'arcaeon'::regnamespace AND proname = 'append' AND pronargs = 10
             UNION ALL
             SELECT 'arcaeon.key_values', relacl FROM pg_class WHERE oid = 'arcaeon.shelf_pauses'::regclass
+            UNION ALL
+            SELECT 'arcaeon.shelf_day_ends', relacl FROM pg_class WHERE oid = 'arcaeon.shelf_erasures'::regclass
         ) AS old (new_object, grants), aclexplode(grants) LEFT JOIN pg_roles ON pg_roles.oid = grantee
     LOOP
         EXECUTE statement;

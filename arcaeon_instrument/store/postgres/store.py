@@ -38,6 +38,7 @@ from arcaeon_instrument.store.protocol import (
 )
 from arcaeon_instrument.store.queries import recorded_in
 from arcaeon_instrument.store.rules import (
+    DAY_ENDS,
     SIGNING_KEY_VARIABLE,
     SUBJECT_KEY_VARIABLE,
     checked_collection,
@@ -237,6 +238,8 @@ class PostgresStore:
             some = places[at : at + _ERASED_AT_ONCE]
             self._database.rows(query, namespace, [each.day for each in some], [each.offset for each in some])
         for day in days:
+            if size := reader.Lines(self._database, "content", namespace, day).size:
+                self.key_values(DAY_ENDS).write(f"{namespace}.{day}", b"%d" % size)
             self._database.rows(
                 "DELETE FROM arcaeon.content WHERE namespace = %s AND day = %s", namespace, day
             )
