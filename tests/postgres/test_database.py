@@ -348,7 +348,7 @@ def test_a_receiver_that_lost_its_lock_writes_nothing(url):
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE backend_xid IS NOT NULL",
         )
         opened.writer("billing").append([Entry({"op": "note"})])
-    assert not sql(url, "SELECT FROM arcaeon.entries WHERE op = 'note'")
+    assert not sql(url, "SELECT 1 FROM arcaeon.entries WHERE op = 'note'")
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen"])

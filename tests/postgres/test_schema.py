@@ -334,7 +334,7 @@ def test_an_agent_records_policies_and_decisions_and_an_eraser_erases_days(serve
         record(keyless)
     eraser = new_user(server, url, "eraser")
     assert cli("erase", "--older-than", "30d", "--reason", "age", "--store", eraser).returncode == 0
-    assert len(sql(url, "SELECT FROM arcaeon.shelf_day_ends")) == 1
+    assert len(sql(url, "SELECT 1 FROM arcaeon.shelf_day_ends")) == 1
 
 
 def test_an_agent_cannot_lock_others_out_with_a_subject_key(server, url, monkeypatch):
@@ -367,7 +367,7 @@ def test_an_agent_changes_only_its_own_key_values_and_heartbeats(server, url, ag
     sql(signer, "DELETE FROM arcaeon.owners")
     sql(url, f"DROP USER agent_{url.rpartition('/')[2]}")
     sql(other, "DELETE FROM arcaeon.shelf_pauses")
-    assert not sql(url, "SELECT FROM arcaeon.owners UNION ALL SELECT FROM arcaeon.shelf_pauses")
+    assert not sql(url, "SELECT 1 FROM arcaeon.owners UNION ALL SELECT 1 FROM arcaeon.shelf_pauses")
 
 
 def test_an_agent_can_write_to_no_other_table_and_run_no_other_privileged_function(url, agent):
