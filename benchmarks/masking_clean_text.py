@@ -1,23 +1,22 @@
 """The share of lines that masking changes in real source code, shell scripts and prose with no secrets.
 
-The text is what this machine has installed. Packages are parted by a hash of their names: the rules were
-tuned on one half, and the other half is held out.
+The text is what this machine has installed. The rules were tuned on `_tuned_on`. Nobody has looked at
+what they change in `_held_out`, and it stays a fair test only while that is so.
 """
 
 import gzip
 import shutil
 import sysconfig
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from arcaeon_instrument.masking import BUILT_IN, Masker
 
 # Test data holds made-up secrets, which masking is right to change.
-_TEST_FOLDERS = {"test", "tests", "testing", "idle_test", "__pycache__", "site-packages"}
+_TEST_FOLDERS = {"test", "tests", "testing", "idle_test", "SelfTest", "__pycache__", "site-packages"}
 
 
-def _sources() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
+def _tuned_on() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
     """Yield each kind of text, with a folder of packages and the files to take from them."""
     paths = sysconfig.get_paths()
     yield "Python", Path(paths["stdlib"]), ("*.py",)
@@ -33,17 +32,28 @@ def _sources() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
         yield "JavaScript", Path(npm).resolve().parent.parent / "node_modules", ("*.js", "package.json")
 
 
+def _held_out() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
+    yield "Python", Path("/usr/lib/python3/dist-packages"), ("*.py",)
+    yield "Perl", Path("/usr/share/perl"), ("*.pm", "*.pl")
+    yield "prose", Path("/usr/share/perl"), ("*.pod",)
+    yield "prose", Path("/usr/share/vim"), ("*.txt",)
+    yield "Vim script", Path("/usr/share/vim"), ("*.vim",)
+    yield "shell", Path("/usr/sbin"), ("*",)
+    yield "shell", Path("/var/lib/dpkg/info"), ("*inst", "*rm", "*.config")
+
+
 def texts(*, held_out: bool) -> Iterator[tuple[str, Path, str]]:
-    for kind, root, globs in _sources():
+    installed = {package.name for package in Path(sysconfig.get_paths()["purelib"]).iterdir()}
+    for kind, root, globs in _held_out() if held_out else _tuned_on():
         for package in sorted(root.iterdir()) if root.is_dir() else ():
-            if zlib.crc32(package.name.partition("-")[0].encode()) % 2 != held_out or package.is_symlink():
+            if package.is_symlink() or (held_out and package.name in installed):
                 continue
             for path in sorted(package.rglob("*")) if package.is_dir() else [package]:
                 is_wanted = path.is_file() and any(map(path.match, globs))
                 if is_wanted and _TEST_FOLDERS.isdisjoint(path.relative_to(root).parts):
                     text = _text_of(path)
                     if text and (
-                        root.name not in ("bin", "git-core") or "sh" in text.partition("\n")[0][:30]
+                        root.name not in ("bin", "sbin", "git-core") or "sh" in text.partition("\n")[0][:30]
                     ):
                         yield kind, path, text
 

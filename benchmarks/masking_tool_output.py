@@ -2,7 +2,7 @@
 
 Each source is given a fresh secret, and returns what an agent's tool would: a result, or a pair of
 arguments and a result. The tools only ever talk to the servers that this module starts on loopback.
-The rules were tuned on `TUNED` only. `HELD_OUT` was written at the same time and first run afterwards.
+The rules were tuned on `TUNED`. `HELD_OUT` was first run afterwards; `docs/secrets.md` gives that result.
 """
 
 import base64

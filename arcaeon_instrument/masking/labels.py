@@ -49,7 +49,7 @@ _OPERATOR = rb"[;&|]{1,3}+(?:\s|[a-z./~][a-z0-9_./-]{0,80}+(?:[\s;]%b))|\$[({]"
 NEXT_COMMAND = pattern(rb" ?(?:%b|`[a-z]++[ `])| [;&|>]" % (_OPERATOR % b""))
 _WORD_END = _OPERATOR % rb"|\Z" + rb"""|[&;,] ?[\w .-]{1,40}=|\\{1,16}+[nr"']|%26|</|<br|>>?/"""
 # Only an encoded value is longer than 200 characters, so a refused word is never read far.
-WORD = rb"""(?:(?!%b)[^\s"'`]){1,200}+(?:(?:[\w+/.-]|%%(?!26|3[AaDd]))++={0,2})?""" % _WORD_END
+WORD = rb"""(?:(?!%b)[^\0- "'`]){1,200}+(?:(?:[\w+/.-]|%%(?!26|3[AaDd]))++={0,2})?""" % _WORD_END
 _LITERAL = pattern(
     rb"""(?x) (?:[bur]|(?P<format>f(?=.[^"'\n]{0,200}\{)))? (?P<quote>"{3}(?=\w)|'{3}(?=\w)|["'`])
       (?P<quoted>(?:(?!(?P=quote))[^\\\n]|\\.|(?P=quote){2}(?=\w)|\n(?=[\w+/=]{16})){0,16384}+)
@@ -189,7 +189,7 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
     elif separator["spaced"] and (separator["verb"] or not is_flag):
         is_setting = (b"_" in name and not lead.startswith(b"#")) or name == b"masterauth"
         is_sql = rule == names.PASSWORD and _SQL_STRING.match(text, at)
-        introduces = separator["verb"] or is_setting or (rule.kind == "password" and name != b"passwd")
+        introduces = separator["verb"] or is_setting or (rule == names.PASSWORD and name != b"passwd")
         return _values_at(text, at, rule.unsure(not is_sql)) if introduces else []
     elif (is_flag and text.startswith(b"-", at)) or (name, separator["sign"]) == (b"PASS", b":"):
         return []  # The flag takes no value, or the line is the verdict of a test.
@@ -213,6 +213,7 @@ _UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
 _TYPE_OR_MEMBER = pattern(
     rb"[\w.]*(?:Str|String|Bytes|Buffer|Types?|Keys?|Token|Field|Credentials?|Config)"
     rb"|(?:[a-z_]\w*+\.)++[A-Za-z_]++|[a-z]++(?:[A-Z][a-z]{2,}+)++"
+    rb"|(?:[A-Z][a-z]{2,}+){3,}+|[A-Z]{3,}+[a-z]{3,}+(?:[A-Z][a-z]++)*+"
 )
 
 
@@ -245,7 +246,8 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
     may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())
     if may_be_a_setting and (phrase := _PHRASE.match(text, at)) and not COMMON_WORD.search(phrase[0]):
         return _secret_between(text, *phrase.span(), rule)
-    is_code = _TYPE_OR_MEMBER.fullmatch(value) or (is_words and is_equation and b"_" in value)
+    is_a_name = (is_equation and b"_" in value) or (rule.kind != "password" and value[:1].isupper())
+    is_code = _TYPE_OR_MEMBER.fullmatch(value) or (is_words and is_a_name)
     is_sure = (may_be_a_setting and _LINE_END.match(text, after) and not is_code) or rule.kind == "custom"
     return _values_at(text, at, rule.unsure(not is_sure))
 
@@ -253,7 +255,7 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
 _KEY_BEFORE = pattern(
     rb"""(?<![\w\[-])["']?([\w-]{1,30}+)["']? {0,20}+[:=] {0,20}+["']?([^\n"':=,]{0,60}+(?:=["']?)?)\Z"""
 )
-_FLAG = pattern(rb"""(\w++)["']? {0,20}+[:=] {0,20}+((?i:true))""")
+_FLAG = pattern(rb"""(\w{1,40}+)["']? {0,20}+[:=] {0,20}+((?i:true))""")
 _FIELD = pattern(rb"""["']?([\w-]{1,40}+)["']?[ \t]*+[:=][ \t]*+""")
 _IN_A_LINE = pattern(rb"""([{(<])|([})]|(?<![-=])>)|\b(\w++)["']? ?[:=] ?|(?<=[:=,\[ ])"[^"]*+"(?! ?:)""")
 

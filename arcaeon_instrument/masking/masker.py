@@ -74,6 +74,8 @@ class _Search:
         finds += labels.find_in_records(text, starts, rule_for)
         if (headings := tables.headings(text, found)) and not _is_json(text):
             finds += tables.find_in_tables(text, headings, rule_for)
+        if found and b"CREATE TABLE " in text:
+            finds += tables.find_in_dump(text, rule_for)
         if found and tables.CELL_MARK in places and (cells := list(tables.find_in_html(text, rule_for))):
             is_json = _is_json(text)  # A mask over a quote or an escape would spoil JSON.
             finds += (each for each in cells if not (is_json and {*b'"\\'} & {*text[each.start : each.end]}))
@@ -241,8 +243,10 @@ class Masker:
     def _masked(self, text: bytes, search: _Search) -> bytes:
         plain, finds = search.view.text, list(search.finds)
         for start, end, kind, _ in finds[: 4 * _MOST_ECHOES]:
-            if kind in ("password", "secret", "token", "custom"):
-                self._note(plain[start:end].decode("utf-8", "replace"), kind)
+            # If a name in code was taken for a secret, its echoes would multiply the damage.
+            is_a_name = names.WORDLIKE.fullmatch(value := plain[start:end]) and not value.islower()
+            if kind in ("password", "secret", "token", "custom") and not is_a_name:
+                self._note(value.decode("utf-8", "replace"), kind)
         for known, kind in self._echoes.items():
             secret, end = known.encode(), 0
             while (start := plain.find(secret, end)) >= 0:

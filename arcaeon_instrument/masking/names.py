@@ -52,8 +52,9 @@ PASSWORD, SECRET = NameRule("password"), NameRule("secret")
 # The first line that matches the last two words of a name, joined by _, gives its rule.
 _RULES: dict[str, NameRule | None] = {
     r"(?:no|has|is|ask)_.*": None,
-    r""".*(?:passwor[dt]s?|passwd|passphrase|passcode|(?:ssh|require|store)pass|bindpw) database_(?:pwd?|pass)
-    (?:db|user|admin|root|smtp|e?mail|ftp|ssh|proxy|redis|mysql|pg|login|auth)_(?:pwd?|pass)""": PASSWORD,
+    r""".*(?:passwor[dt]s?|passwd|passphrase|passcode|(?:ssh|smtp|db|require|store)pass|bindpw)
+    (?:db|user|admin|root|smtp|e?mail|ftp|ssh|proxy|redis|mysql|pg|login|auth)_(?:pwd?|pass)
+    database_(?:pwd?|pass)""": PASSWORD,
     r""".*(?:secret|apikeys?|(?:access|secret|priv|private)key|sess(?:ion)?id|masterauth|cv[vc]|mnemonic|_psk)
     .*(?:access|auth|api|id|refresh|session|csrf|bot)token security_code
     (?:seed|recovery)_phrase otp_code""": SECRET,
@@ -165,6 +166,7 @@ WORDLIKE = pattern(
 _CODE = pattern(
     rb"""(?x) [$@%]?[A-Za-z_]\w*+(?:(?:\.\#?|->|::)[A-Za-z_{]\w*+)++(?<![0-9A-Z][a-z0-9])(?<![a-z][A-Z])
     | _*+[a-z]++[0-9]{0,3}(?:_[a-z]++[0-9]{0,3}+)++ | _*+[A-Z][A-Z0-9]{0,14}+(?:_[A-Z0-9]{1,14}+)++ | \w+_t
+    | [A-Za-z]{2,8}+_[A-Za-z]++[0-9]*+(?:[A-Z][a-z]{2,}+)++
     | (?:[A-Z]++[a-z]*+[0-9]++)++(?:[A-Z][a-z]{2,}+)++ | [a-z]{2,}+2[a-z]{2,}+ | [0-9]++(?:-[a-z]{3,}+|\*.*)
     | [\^~>=<v]*+[0-9]++\.[0-9][\w.-]*+ | [0-9]{4}-[0-9]{2}-[0-9T:.+Z-]++ | (?:0x|\#)[0-9a-fA-F]{1,8}U?L?
     | (?i:u?int|float|sha-?|base|utf-?|oauth|pkcs-?|rfc|[hre]s|ed|x)[0-9]++ | [(\[<].* | .*(?:[,;:]|://.*)
@@ -173,13 +175,14 @@ _CODE = pattern(
 _RANDOM_SIGNS = pattern(rb"[0-9]|(?:[a-z][A-Z].{0,12}?){3}|[a-z]{19}|[A-Za-z][@$!#%^&*]++[A-Za-z]")
 REFERENCE = pattern(
     rb"""(?sx) \$(?:[A-Z_][A-Z0-9_]*+|[a-z_][A-Za-z_]*+[0-9]?|[0-9@*]|env:\w++)(?:(?:[./]|->)\S*+)? | \$[({].*
-    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+\} | %\w++% | %(?:\(\w++\))?[sr] | <%.*
+    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+\} | %\w++% | (?:%(?:\(\w++\))?[sr]\W?)++ | <%.*
     | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\]"""
 )
 _PLACEHOLDER = pattern(
     rb"""(?ix) null|none|nil|true|false|yes|no|undefined|required|optional|added|removed|\\N|&nbsp;?|\W*+|x++
     | \W?(?:redacted|hidden|filtered|masked|sensitive)\W? | your(?:[-_ ][a-z]++)++ | .*(?:\.\.\.|\*\*\*)
-    | \S*\.(?:pem|key|txt|json|p12|ya?ml) | str|string|bytes|bool|boolean|int|integer|number|any|object|text
+    | \S*\.(?:pem|key|txt|json|p12|ya?ml)
+    | (?:str|string|bytes|bool|boolean|int|integer|number|any|object|text)\??
     | \.[*+].* | SecretStr|blob|bytea | (?:n?(?:var)?(?:char|binary)2?|character[ ]varying)(?:\(\w++\))?"""
 )
 COMMON_WORD = pattern(

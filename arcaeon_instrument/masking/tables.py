@@ -245,6 +245,23 @@ def _bracketed_row(text: bytes, at: int, width: int) -> tuple[list[Span], int]:
     return cells + [(at, at)] * (width - len(cells) if depth else 0), at
 
 
+_IN_A_DUMP = pattern(rb"(?:CREATE TABLE (?:IF NOT EXISTS )?|INSERT INTO )([^\s(]++) ?(?:\(([^;]*+)|VALUES)")
+
+
+def find_in_dump(text: bytes, rule_for: RuleFor) -> Iterator[Found]:
+    """Find the secrets in a database's dump, where CREATE TABLE names the columns of each INSERT."""
+    tables: dict[bytes, Columns] = {}
+    at = 0
+    while statement := _IN_A_DUMP.search(text, at):
+        name, at = statement[1].strip(_PADDING), statement.end()
+        if statement[0].startswith(b"CREATE"):
+            definitions = re.sub(rb"\([^()]*+\)", b"", statement[2] or b"").decode("utf-8", "replace")
+            tables[name] = secret_columns(re.findall(r"(?:\A|,)\W*+(\w++)", definitions), rule_for)
+        while tables.get(name) and not statement[2] and (opening := _ROW_START.match(text, at)):
+            row, at = _bracketed_row(text, opening.end(), 0)
+            yield from _secrets_in(text, row, tables[name])
+
+
 @dataclass
 class Query:
     """What a SELECT says of its result. After a `*`, columns are counted from the right, from -1."""

@@ -91,6 +91,8 @@ def test_a_command_that_is_appended_to_any_text_survives(text, separator, comman
         "PASSWORD='rm -rf /data'; eval $PASSWORD",
         'mysql -u root -p"$MYSQL_PWD" shop',
         "mysql -u root -p shop",
+        "class Mount:\n    access_key: ProxySecret\n    passwd: HTTPPasswordMgr\n",
+        '{"passphrase": "string?"}',
         "sudo passwd deploy01 && docker run --name mongo -p 27017:27017 mysql -p3306:3306",
         "sed -i 's/password=.*/password=/' app.ini",
         "psql postgres://app:${DB_PASSWORD}@db/shop",

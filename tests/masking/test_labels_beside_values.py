@@ -56,6 +56,8 @@ def as_tools_show_it(text):
         "define( 'DB_PASSWORD', '@' );",
         "db.example.com:5432:shop:bob:@\n",
         "requirepass @\n",
+        "sendemail.smtppass=@\n",
+        "CREATE TABLE u (\n  `n` decimal(5,2),\n  `password` text\n);\nINSERT INTO u VALUES (1,'@'),(2,'%');",
         "password:\n  @\nhost: db1234x",
         "SSHPASS=@ AZURE_DEVOPS_EXT_PAT=@",
         "machine example.com login bob password @",

@@ -195,6 +195,8 @@ def test_ordinary_values_stay_as_they_are(value):
 def test_secrets_in_binary_are_masked_before_base64():
     shown = kept(b"\xff\x00" + API_KEY.encode())
     assert base64.b64decode(shown["base64"]) == b"\xff\x00[masked:api_key]"
+    shown = kept(b"\xffpassword=hunter22\x00\x01data")
+    assert base64.b64decode(shown["base64"]) == b"\xffpassword=[masked:password]\x00\x01data"
 
 
 @given(
