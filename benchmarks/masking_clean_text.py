@@ -1,7 +1,7 @@
 """The share of lines that masking changes in real source code, shell scripts and prose with no secrets.
 
-The text is what this machine has installed. The rules were tuned on `_tuned_on`. Nobody has looked at
-what they change in `_held_out`, and it stays a fair test only while that is so.
+The text is what this machine has installed. The rules were tuned on `_tuned_on`. `_held_out` was first run
+afterwards, and `docs/secrets.md` gives that result.
 """
 
 import gzip

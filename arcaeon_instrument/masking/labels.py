@@ -20,7 +20,10 @@ _NAME_BYTES = bytes(byte for byte in range(256) if byte > 127 or chr(byte).isaln
 _REST = rb"[\w.\x80-\xff-]{0,40}(?<![.-])(?: (?i:code|phrase|number)(?=[\s:*]*[:=|,\n<0-9]))?"
 # Some common words have a stem but no built-in rule. They are quicker to pass over than to look up.
 _ENDINGS = "|".join(sorted({word[-2:] for word in names.KEY_KINDS.split()})).encode()
-_ORDINARY = rb"(?!(?i:keyw|author(?!i)|ping|(?<!%b)(?<!(?:%b)[ ._-])keys))" % (_ENDINGS, _ENDINGS)
+_ORDINARY = (
+    rb"(?!key(?:w|s(?<![A-Z].{4})(?<![A-Z].{5})(?<!(?:%b)keys)(?<!(?:%b)[ ._-]keys))|author(?!i)|ping)"
+)
+_ORDINARY %= (_ENDINGS, _ENDINGS)
 _NAME_END, _QUICK_NAME_END = pattern(_REST), pattern(_ORDINARY + _REST)
 _WORD_BEFORE = pattern(rb"(?:[A-Za-z]{1,12}+ |[?&])\Z")
 
@@ -72,7 +75,7 @@ def literal_at(text: bytes, at: int) -> tuple[int, int, int]:
         return at, at, at
     if word := match["word"]:
         is_code = _EXPRESSION.match(word) or names.REFERENCE.fullmatch(word)
-        end = match.start("word") + (0 if is_code else len(word.rstrip(b",;.)}]>")))
+        end = match.start("word") + (0 if is_code else len(word.removesuffix(b"):").rstrip(b",;.)}]>")))
         return match.start("word"), end, end
     start, end = match.span("quoted")
     if match["format"] or (match["quote"] == b"`" and not names.looks_random(match["quoted"])):

@@ -79,7 +79,7 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
     ("api_key", b"7Q~|8Q~", rb"(?<![\w~.-])([\w~.-]{3}[78]Q~[\w~.-]{31,34}+)", 3),  # Microsoft Entra
     ("token", b"Bearer|bearer", rb"\w{6}(?:[ \t]{1,8}|%20)([\w.~+/=:-]{6,}(?:\|\w{20,})?)(?<![.:])", 0),
     ("password", b"Basic |basic ", rb"\w{5} " + _BASE64, 0),
-    ("password", b":543|:6432:|:*:", rb":(?:[0-9]{4}|\*):[\w*-]{1,64}+:[\w*.@-]{1,64}+:()", 0),  # .pgpass
+    ("password", b":543|:6432:|:*:", rb":(?:\d{4}|\*):(?!\d)[\w*-]{1,64}+:[\w*.@-]{1,64}+:()", 0),  # .pgpass
     ("secret", b"\tFALSE\t|\tTRUE\t", rb"\t\w++\t[0-9]{1,12}\t\S{1,100}+\t()", 0),  # a cookie jar
     ("secret", b"Added cookie |Replaced cookie ", rb"\w++ cookie [^\s=]{1,100}+=()", 0),  # curl -v
     ("secret", b"SecureString", rb"\w{12}(?:\t| *+\|++(?:\n\|++ ++Value *+\|)? ++)()", 0),  # AWS's tables
@@ -124,7 +124,7 @@ def _is_real(value: bytes, kind: str, mark: bytes) -> bool:
 
 _CARD = pattern(
     rb"(?:(?<![\w-])|(?<=\\[nrt]))(?<![0-9]\.)[0-9]{4}(?:[0-9]{9,15}|([ -])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}"
-    rb"|[0-9]{6}\1[0-9]{4,5}))(?!\w|[.-][0-9](?![0-9]/)|-[a-f])"
+    rb"(?<![0-9A-F]{4} .{19})(?!(?: [0-9A-F]{4}){2})|[0-9]{6}\1[0-9]{4,5}))(?!\w|[.-][0-9](?![0-9]/)|-[a-f])"
 )
 _ISSUED = pattern(rb"4.{12}(?:...){0,2}|(?:5[0-8]|2[2-7]|35|6[02-7]).{14}|3[47].{13}|3[0689].{12}|62.{15,17}")
 _DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")

@@ -41,7 +41,9 @@ def inserted(rows):
 
 
 def selected(rows):
-    cells = lambda row: ", ".join(f"'{cell}' AS \"{name}\"" for name, cell in zip(rows[0], row, strict=True))  # noqa: E731
+    def cells(row):
+        return ", ".join(f"'{cell}' AS \"{name}\"" for name, cell in zip(rows[0], row, strict=True))
+
     return " UNION ALL ".join(f"SELECT {cells(row)}" for row in rows[1:])
 
 

@@ -241,6 +241,19 @@ def test_users_add_names_patterns_and_functions():
     }
 
 
+def test_a_name_of_the_user_counts_even_if_it_is_a_common_word():
+    assert (
+        kept("author=Ann7 sort_keys=b", ["author", "keys"])
+        == "author=[masked:custom] sort_keys=[masked:custom]"
+    )
+
+
+def test_one_secret_in_a_long_list_of_records_is_masked():
+    rows = [{"id": n, "tags": ["a"]} for n in range(2000)]
+    rows[1500]["tags"] = [{"password": SECRET}]
+    assert json.dumps(kept(rows)) == json.dumps(rows).replace(SECRET, "[masked:password]")
+
+
 def test_a_rule_that_raises_masks_everything_that_it_was_given():
     assert kept("private", [lambda text: 1 / 0]) == "[masked:custom]"
 
@@ -271,4 +284,6 @@ def test_one_secret_among_many_texts_is_masked_and_nothing_else(secret, filler):
     rows = [{"note": f"{filler} {n}", "tags": [n, filler]} for n in range(300)]
     rows[200]["tags"][1] = secret
     shown = kept(rows)
-    assert "[masked:" in shown[200]["tags"].pop() and rows[200]["tags"].pop() and shown == rows
+    assert "[masked:" in shown[200]["tags"][1]
+    shown[200]["tags"][1] = secret
+    assert shown == rows
