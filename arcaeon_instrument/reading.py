@@ -16,7 +16,7 @@ from arcaeon_instrument.ledger.canonical import RAW_BYTES, Row
 from arcaeon_instrument.ledger.entries import Place, erased_by, place_of_envelope, pseudonym
 from arcaeon_instrument.ledger.names import LedgerName
 from arcaeon_instrument.store.protocol import Content, Store
-from arcaeon_instrument.store.snapshots import first_row
+from arcaeon_instrument.store.queries import first_row
 
 MISSING_LEDGER = "the ledger's file is missing"
 
@@ -38,7 +38,7 @@ def ledgers_of(store: Store, namespace: str | None = None) -> list[LedgerName]:
 def recovered_ledgers(store: Store, namespace: str | None = None) -> list[LedgerName]:
     """Returns the same ledgers, after putting back any rows that a power cut left only in a journal."""
     names = ledgers_of(store, namespace)
-    for name in filter(store.is_unreplayed, names):
+    for name in filter(store.needs_recovery, names):
         with closing(store.writer(name.namespace)) as writer:
             writer.settle()
     return names
@@ -136,7 +136,7 @@ class ErasurePlan(msgspec.Struct):
 
 def unfinished_erasures(store: Store) -> Iterator[tuple[str, ErasurePlan]]:
     """Yields each saved plan that has not been finished, with the name that it is saved under."""
-    plans = store.shelf("erasures")
+    plans = store.key_values("erasures")
     for name in plans.names():
         # A file that does not parse is a draft that a crash left behind.
         with suppress(ValueError, msgspec.MsgspecError):

@@ -25,8 +25,8 @@ from arcaeon_instrument.ledger.lines import is_wide_text, without_bom
 from arcaeon_instrument.ledger.names import newest_of_each
 from arcaeon_instrument.reading import ledgers_of
 from arcaeon_instrument.store import ledger_file
+from arcaeon_instrument.store.ledger_file import snapshot_of
 from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.snapshots import snapshot_of
 from arcaeon_instrument.verify.results import worst
 
 _FILE = click.Path(path_type=Path, dir_okay=False)

@@ -38,9 +38,9 @@ from arcaeon_instrument.proof.trust import TrustFile
 from arcaeon_instrument.reading import ledgers_of
 from arcaeon_instrument.search.filters import FilterOptions, filter_of
 from arcaeon_instrument.store.files import read_whole
+from arcaeon_instrument.store.folder.store import FolderKeyValues
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.protocol import Store
-from arcaeon_instrument.store.shelves import FolderShelf
 from arcaeon_instrument.verify.proofs import (
     UNKNOWN_KEY,
     AnchorTrust,
@@ -219,7 +219,7 @@ def _own_checks(store: Store, proof: CallProof | RunProof, anchors: AnchorTrust)
     )
     if isinstance(proof, CallProof):
         return check_call_proof(proof, trust)
-    days = store.shelf("days")
+    days = store.key_values("days")
     day = DayFile(days.read(f"{proof.date}.json") or b"", days) if proof.sealed else None
     return check_run_proof(proof, day, trust, anchors if day else AnchorTrust())
 
@@ -253,7 +253,7 @@ def verify_proof(
         raise click.UsageError("only a pack can be --complete")
     data += proof.read(MAX_ROW_BYTES)
     if "run_id" in read_proof(data, dict):
-        day = DayFile(read_whole(day_file), FolderShelf(day_file.parent)) if day_file else None
+        day = DayFile(read_whole(day_file), FolderKeyValues(day_file.parent)) if day_file else None
         if (headers or tsa_root) and not day:
             raise click.UsageError("an anchor is of a day, so give DAY_FILE too")
         return _print_checks(
@@ -272,7 +272,7 @@ def verify_proof(
 @json_option
 def verify_anchor(file: Path, headers: tuple[str, ...], tsa_root: Path | None, as_json: bool) -> int:
     """Check the .ots and .tsr beside FILE, offline."""
-    beside = FolderShelf(file.parent)
+    beside = FolderKeyValues(file.parent)
     ots, tsr = (
         beside.read(f"{file.name}.{kind}") or beside.read(f"{file.stem}.{kind}") for kind in ("ots", "tsr")
     )

@@ -71,6 +71,8 @@ def seal(
             say(f"The run {run_id} is recorded as {status}.")
         for each in sealed.still_open:
             say(f"The run {each.run} of {each.agent} is still open.")
+        if index and not sealed.days:
+            say("No new day is due.")
         for date in [day.date for day in sealed.days] or list(index)[-1:]:
             say(_described(index[date]))
         if not index:

@@ -32,15 +32,15 @@ from arcaeon_instrument.packs.prove import newest_cosigned
 from arcaeon_instrument.proof import merkle
 from arcaeon_instrument.proof.day_files import Opening, days_on
 from arcaeon_instrument.proof.ledger_tree import with_tree
-from arcaeon_instrument.proof.notes import Checkpoint, to_base64
+from arcaeon_instrument.proof.notes import Checkpoint, Origin, to_base64
 from arcaeon_instrument.proof.signing import newest_record, sign_if_possible
 from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.reading import pseudonym_in
+from arcaeon_instrument.reading import MISSING_LEDGER, opening_of, pseudonym_in
 from arcaeon_instrument.search.filters import Filter
 from arcaeon_instrument.search.finder import Search, searching
 from arcaeon_instrument.search.records import LoadedRow
 from arcaeon_instrument.store.protocol import Store
-from arcaeon_instrument.store.run_rows import end_of_whole_rows
+from arcaeon_instrument.store.queries import end_of_whole_rows
 
 # Rows with these ops are not part of a call, but a reader needs them to judge the calls.
 _CONTEXT_OPS = ("ledger.open", "gap", "erased", "policy", "retired", "chain_break_declared")
@@ -68,7 +68,7 @@ def make_excerpt(
     with searching(store, wanted.namespace) as search:
         chosen.choose(search, wanted, alias, every_ledger=every_ledger)
     # 4. Prove them.
-    ledgers, breaks = [], search.breaks[:]
+    ledgers, breaks = [], [*search.breaks, *_missing_ledgers(store, wanted, trust)]
     for name, by_position in sorted(chosen.rows.items()):
         ledger = LedgerExcerpt(str(name), [by_position[position] for position in sorted(by_position)], [])
         ledgers.append(ledger)
@@ -91,6 +91,21 @@ def make_excerpt(
     )
 
 
+def _missing_ledgers(store: Store, wanted: Filter, trust: TrustFile | None) -> list[str]:
+    """Describes each ledger that the trust file lists for this store, and that is newer than any here."""
+    if trust is None:
+        return []
+    names = store.ledgers()
+    ids = {str(opening_of(store, name).get("store")) for name in names}
+    newest = {name.namespace: name.generation for name in names}
+    listed = (origin.ledger for origin in map(Origin.parse, trust.logs) if origin and origin.store in ids)
+    return [
+        f"{name}: {MISSING_LEDGER}"
+        for name in listed
+        if wanted.namespace in (None, name.namespace) and name.generation > newest.get(name.namespace, 0)
+    ]
+
+
 def _size_of(store: Store, name: LedgerName) -> int:
     with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
         return end_of_whole_rows(snapshot)
@@ -105,11 +120,11 @@ class _ChosenRows:
 
     def choose(self, search: Search, wanted: Filter, alias: str | None, *, every_ledger: bool) -> None:
         """If `alias` is given, only the content of the subject with that pseudonym is taken."""
-        runs, policies, erased = set[str](), set[object](), set[tuple[str, str]]()
+        runs, policies, erased = set[str](), set[str](), set[tuple[str, str]]()
         for call, rows in search.calls_with_rows(wanted):
             if call["run"]:
                 runs.add(call["run"])
-            policies.add((call["policy"] or {}).get("digest"))
+            policies.add(str((call["policy"] or {}).get("digest")))
             for found in rows:
                 self._add(found, with_content=alias is None or found.row.get("subject") in (None, alias))
                 if found.state == "erased" and (place := place_of_envelope(found.row)):
@@ -128,8 +143,8 @@ class _ChosenRows:
                 if any((namespace, key) in erased for key in erased_by(row)):
                     self._add(found, with_content=False)
             elif row["op"] == "policy":
-                if row.get("digest") in policies:
-                    policies.remove(row["digest"])
+                if str(row.get("digest")) in policies:
+                    policies.remove(str(row.get("digest")))
                     self._add(found, with_content=alias is None)  # A policy's rules may name other subjects.
             elif row["op"] != "gap" or wanted.overlaps(row):
                 self._add(found, with_content=False)
@@ -169,7 +184,7 @@ def proofs_for(
 
 def _seal_proofs(store: Store, origin: str, rows: list[ExcerptRow]) -> Iterator[RowsProof]:
     """Puts each row under the first day that sealed it. The proofs still lack their hashes."""
-    saved, sealed = store.shelf("openings"), set(days_on(store.shelf("days")))
+    saved, sealed = store.key_values("openings"), set(days_on(store.key_values("days")))
     for date in days_on(saved):
         if not rows:
             return
@@ -213,7 +228,7 @@ def _members(store: Store, excerpt: Excerpt) -> Iterator[tuple[str, Iterable[byt
     yield REPORT, [rendered(excerpt)]
     yield EVIDENCE, [msgspec.json.encode(excerpt)]
     for name in sorted(excerpt.day_files()):
-        if found := store.shelf("days").read(name.removeprefix("days/")):
+        if found := store.key_values("days").read(name.removeprefix("days/")):
             yield name, [found]
     for ledger in excerpt.ledgers if excerpt.opening else ():
         whole = LedgerName.parse(ledger.name)

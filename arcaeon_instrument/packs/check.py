@@ -6,6 +6,7 @@ test runs all three on the same forgeries.
 
 import zlib
 from collections.abc import Iterator
+from lzma import LZMAError
 from typing import BinaryIO
 from zipfile import BadZipFile, ZipFile
 
@@ -41,7 +42,9 @@ from arcaeon_instrument.verify.results import Check
 NO_CALLS = Check(None, "the pack has calls: 0")
 
 _MAX_MEMBER_BYTES = 2 * MAX_EXCERPT_BYTES
-_UNREADABLE = (BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, msgspec.MsgspecError)
+# A damaged zip file raises one of the first group, and damaged evidence one of the second.
+_BAD_ZIP = (BadZipFile, zlib.error, LZMAError, OSError, EOFError, RuntimeError)
+_BAD_EVIDENCE = (ValueError, OverflowError, msgspec.MsgspecError)
 
 
 class ExcerptCheck:
@@ -173,7 +176,7 @@ def check_pack(
             check = _PackCheck(pack, trust, anchors)
             checks = list(dict.fromkeys(check.checks(must_be_complete=must_be_complete)))
             return checks, list(dict.fromkeys(check.notes))
-    except _UNREADABLE as error:
+    except (*_BAD_ZIP, *_BAD_EVIDENCE) as error:
         return [Check(False, f"this is a whole pack from `pack`: {error}")], []
 
 
@@ -199,7 +202,7 @@ class _PackCheck:
             yield from completeness.checks(self._excerpt)
         else:
             self.notes.append(
-                "It was made without --complete, so it does not show that no call was left out."
+                "It was made without --complete, so a call, or the end of one or a decision on it, may be left out."
             )
         # 6. Every other file in the pack is the one that `pack` would write for this evidence.
         yield from self._check_other_files()

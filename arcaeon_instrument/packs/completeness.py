@@ -170,7 +170,7 @@ class CompletenessCheck:
             yield Check(False, "the pack shows every gap in that time")
         if not (owed.calls or owed.at_other_times):
             yield Check(
-                None, f"whether there are calls of {subject}: an opening that matches no row proves nothing"
+                None, f"whether there are calls of {subject}: no row has the pseudonym that the pack gives"
             )
         elif self._calls_in_excerpt() - owed.calls.keys():
             yield Check(False, f"the pack has only the calls of {subject} in that time")

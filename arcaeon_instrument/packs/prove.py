@@ -54,7 +54,7 @@ def prove_run(store: Store, run: str, *, namespace: str | None = None, base_url:
 
 def _add_seal(store: Store, proof: RunProof, base_url: str) -> None:
     """Completes the proof from the day file that lists its run, if the run has been sealed."""
-    days = store.shelf("days")
+    days = store.key_values("days")
     for date in days_on(days):
         data = (days.read(f"{date}.json") or b"") if date >= proof.date else b""
         if f'"{proof.run_id}"'.encode() not in data:

@@ -21,7 +21,7 @@ from arcaeon_instrument.ledger.canonical import c14n
 from arcaeon_instrument.ledger.lines import without_bom
 from arcaeon_instrument.ledger.runs import seconds
 from arcaeon_instrument.proof import merkle
-from arcaeon_instrument.store.protocol import Shelf
+from arcaeon_instrument.store.protocol import KeyValueStore
 
 NOTHING_BEFORE = "0" * 64
 SPEC = (
@@ -173,7 +173,7 @@ class Day(msgspec.Struct, omit_defaults=True):
         return same_bytes and self.prev == earlier.chain_hash and earlier.date < self.date
 
 
-def days_on(shelf: Shelf) -> list[str]:
+def days_on(shelf: KeyValueStore) -> list[str]:
     """Returns the dates of the day files that are there, oldest first."""
     return [found[1] for name in shelf.names() if (found := _DAY_FILE.fullmatch(name))]
 
@@ -215,20 +215,20 @@ class _Index(msgspec.Struct):
     days: list[Listed]
 
 
-def read_index(shelf: Shelf) -> dict[str, Listed]:
+def read_index(shelf: KeyValueStore) -> dict[str, Listed]:
     """Returns the index by date. One that is absent or damaged reads as empty, and is written again."""
     with suppress(ValueError, msgspec.MsgspecError):
         return {day.date: day for day in msgspec.json.decode(shelf.read(INDEX) or b"", type=_Index).days}
     return {}
 
 
-def write_index(shelf: Shelf, index: dict[str, Listed]) -> None:
+def write_index(shelf: KeyValueStore, index: dict[str, Listed]) -> None:
     encoded = msgspec.json.encode(_Index(list(index.values()))) + b"\n"
     if index and encoded != shelf.read(INDEX):
         shelf.write(INDEX, encoded)
 
 
-def listed_for(shelf: Shelf, date: str) -> Listed:
+def listed_for(shelf: KeyValueStore, date: str) -> Listed:
     data = shelf.read(f"{date}.json") or b""
     day = Day.parse(data)
     late_runs = sum(each.late for each in day.leaves)

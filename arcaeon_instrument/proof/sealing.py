@@ -27,8 +27,7 @@ from arcaeon_instrument.proof.ledger_tree import with_tree
 from arcaeon_instrument.proof.notes import Checkpoint
 from arcaeon_instrument.proof.signing import CheckpointSigner, has_unsigned_rows, newest_record
 from arcaeon_instrument.store.protocol import Snapshot, Store
-from arcaeon_instrument.store.run_rows import run_rows
-from arcaeon_instrument.store.snapshots import first_row
+from arcaeon_instrument.store.queries import first_row, run_rows
 
 # More empty days than this, with no activity after them, look like a clock that has jumped forward.
 MOST_EMPTY_DAYS = 7
@@ -78,7 +77,7 @@ def seal(store: Store, abandon: Collection[str] = ()) -> Sealed:
         result.days = _write_days(store, state, _days_to_seal(store, state, today), today, checkpoints)
         state.save(store)
         # 6. Note the newest day in the ledgers, so that removing the day files does not go unnoticed.
-        if _note_in_ledgers(store, state, skip=unread):
+        if _note_in_ledgers(store, state, today, skip=unread):
             state.save(store)
         store.owners().forget(dead_owners - {run.owner for run in state.open_runs.values()})
         result.still_open = list(state.open_runs.values())
@@ -87,7 +86,7 @@ def seal(store: Store, abandon: Collection[str] = ()) -> Sealed:
 
 def first_open_day(store: Store) -> str | None:
     """Returns the first day that is not sealed, or None for a store with no ledger."""
-    if sealed := days_on(store.shelf("days")):
+    if sealed := days_on(store.key_values("days")):
         return day_after(sealed[-1])
     opened = []
     for name in store.ledgers():
@@ -107,17 +106,17 @@ class _State(msgspec.Struct):
     open_runs: dict[str, RunSoFar] = {}
     waiting: dict[str, tuple[str, str]] = {}  # This has the leaf and day of each run that is to be sealed.
     written_off: set[str] = set()  # A second end of one of these runs makes no second leaf.
-    active_days: set[str] = set()  # Rows were written on these days, and no seal has followed them.
+    active_days: set[str] = set()  # These days have rows, and are still to be sealed.
     noted: dict[str, str] = {}  # This has the date in each namespace's newest `sealed` row.
 
     @staticmethod
     def load(store: Store) -> "_State":
         with suppress(ValueError, msgspec.MsgspecError):
-            return msgspec.json.decode(store.shelf("spool").read(_STATE_FILE) or b"", type=_State)
+            return msgspec.json.decode(store.key_values("spool").read(_STATE_FILE) or b"", type=_State)
         return _State()
 
     def save(self, store: Store) -> None:
-        store.shelf("spool").write(_STATE_FILE, msgspec.json.encode(self))
+        store.key_values("spool").write(_STATE_FILE, msgspec.json.encode(self))
 
     def read(self, store: Store, lengths: dict[LedgerName, int]) -> None:
         """Takes in the rows of each ledger that it has not read yet, up to that length."""
@@ -139,7 +138,7 @@ class _State(msgspec.Struct):
 
     def drop_sealed(self, store: Store) -> None:
         """Forgets the runs that are in a day file, which after a crash may be newer than this state."""
-        days = store.shelf("days")
+        days = store.key_values("days")
         sealed = days_on(days)
         if lost := {self.sealed_through, *read_index(days)} - {"", *sealed}:
             raise InvalidInputError(
@@ -229,15 +228,16 @@ def _days_to_seal(store: Store, state: _State, today: str) -> list[str]:
     if first is None:
         return []
     active = {day for day in (*state.active_days, *(day for _, day in state.waiting.values())) if day < today}
+    if not state.sealed_through:
+        # The ledgers' first rows may have come from a wrong clock, so the days with rows decide too.
+        earliest = day_after(max(active, default=today), -_LONGEST_FIRST_STRETCH_DAYS)
+        first = min(day for day in (first, today, *active) if day >= earliest)
     if first > today:
         # Days that have not come yet are sealed already, so some clock was wrong. New runs go into the next
         # open day, marked as late. That happens only every second day, so that the calendar catches up.
         return [first] if min(active, default=today) < yesterday else []
 
     last_active = max(active, default=day_after(first, -1))
-    if not state.sealed_through:
-        earliest = day_after(last_active, -_LONGEST_FIRST_STRETCH_DAYS)
-        first = first if first >= earliest else min(day for day in active if day >= earliest)
     last = yesterday
     if yesterday > day_after(max(last_active, day_after(first, -1)), MOST_EMPTY_DAYS):
         # This clock may be far ahead. The empty days are sealed later, together with the next active one.
@@ -254,7 +254,7 @@ def _write_days(
 ) -> list[Day]:
     if not days:
         return []
-    files = store.shelf("days")
+    files = store.key_values("days")
     previous_file = files.read(f"{state.sealed_through}.json") if state.sealed_through else None
     leaves = defaultdict(list)
     for run, (leaf, ended) in state.waiting.items():
@@ -262,7 +262,7 @@ def _write_days(
     sealed = []
     for date in days:
         openings = [Opening(os.urandom(16).hex(), str(checkpoint)) for checkpoint in checkpoints]
-        store.shelf("openings").write(f"{date}.json", msgspec.json.encode(openings) + b"\n")
+        store.key_values("openings").write(f"{date}.json", msgspec.json.encode(openings) + b"\n")
         day = Day.sealing(date, leaves[date], previous_file, openings)
         previous_file = day.encoded()
         files.write(f"{date}.json", previous_file)
@@ -274,7 +274,7 @@ def _write_days(
     return sealed
 
 
-def _note_in_ledgers(store: Store, state: _State, skip: Collection[str]) -> bool:
+def _note_in_ledgers(store: Store, state: _State, today: str, skip: Collection[str]) -> bool:
     """Appends and signs a `sealed` row in each ledger that has been active since its last one.
 
     An idle ledger gets none, so it does not grow. Returns whether any row was written.
@@ -282,7 +282,7 @@ def _note_in_ledgers(store: Store, state: _State, skip: Collection[str]) -> bool
     date, has_written = state.sealed_through, False
     if not date:
         return False
-    digest = sha256(store.shelf("days").read(f"{date}.json") or b"").hexdigest()
+    digest = sha256(store.key_values("days").read(f"{date}.json") or b"").hexdigest()
     for name in newest_of_each(store.ledgers()):
         noted = state.noted.get(name.namespace, "")
         if noted >= date or name.namespace in skip:
@@ -290,7 +290,8 @@ def _note_in_ledgers(store: Store, state: _State, skip: Collection[str]) -> bool
         try:
             with store.snapshot(name) as snapshot:
                 last_active = max(_days_of([_last_activity(snapshot)]), default="")
-            if last_active <= noted:
+            # A row that a wrong clock dated in the future must not count as new activity day after day.
+            if last_active <= noted or (noted and last_active > today):
                 continue
             with closing(store.writer(name.namespace)) as writer:
                 notary = CheckpointSigner(store, writer)

@@ -95,13 +95,13 @@ def _is_a_torn_piece(line: bytes, marks: list[bytes], *, has_header: bool) -> bo
 
 def carry_out(store: Store, plans: list[ErasurePlan]) -> None:
     for plan in plans:
-        store.shelf("erasures").write(os.urandom(16).hex(), msgspec.json.encode(plan))
+        store.key_values("erasures").write(os.urandom(16).hex(), msgspec.json.encode(plan))
     finish_erasures(store)
 
 
 def finish_erasures(store: Store) -> int:
     """Does steps 3 and 4 for each saved plan, and returns how many there were. Each step can be repeated."""
-    saved = store.shelf("erasures")
+    saved = store.key_values("erasures")
     if not any(unfinished_erasures(store)):
         return 0
     with store.sealing():

@@ -43,7 +43,7 @@ from arcaeon_instrument.search.records import (
 from arcaeon_instrument.store import queries
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.protocol import Index, Store
-from arcaeon_instrument.store.run_rows import end_of_whole_rows
+from arcaeon_instrument.store.queries import end_of_whole_rows
 
 _MOST_BREAKS = 100
 _CALL_OPS = ("tool.start", "tool.end")
@@ -202,7 +202,8 @@ class Search:
         retired_through: dict[str, int] = defaultdict(int)
         for each in self.rows_with_op("retired"):
             generation, namespace = each.row.get("generation"), each.name.namespace
-            if type(generation) is int:
+            # `retire` signs its rows before it removes anything, so an unsigned one excuses nothing.
+            if type(generation) is int and each.line <= self._rows_signed_in(each.name):
                 retired_through[namespace] = max(generation, retired_through[namespace])
         broken = self._index.breaks()
         for closing in self.rows_with_op("ledger.close"):
@@ -217,6 +218,12 @@ class Search:
             except FileNotFoundError:
                 if name.generation > retired_through[name.namespace]:
                     self._add_break(f"{name}: {MISSING_LEDGER}")
+
+    def _rows_signed_in(self, name: LedgerName) -> int:
+        record = newest_record(self._store, name)
+        with suppress(BadNote):
+            return Checkpoint.in_note(record.checkpoint).size if record else 0
+        return 0
 
     def _fault_against_checkpoint(self, name: LedgerName) -> str | None:
         """Compares a ledger with its newest checkpoint. Only `verify` checks who signed that."""

@@ -22,8 +22,7 @@ from arcaeon_instrument.ledger.canonical import Row, c14n, digest_bytes
 from arcaeon_instrument.ledger.chain import ChainWalk, VerifyResult, body_of_record
 from arcaeon_instrument.ledger.names import checked_namespace
 from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
-from arcaeon_instrument.store.ledger_file import Ledger, declare_break
-from arcaeon_instrument.store.snapshots import snapshot_of
+from arcaeon_instrument.store.ledger_file import Ledger, declare_break, snapshot_of
 
 MOST_EVENTS = 10_000
 _LONGEST_KEPT_ARGUMENTS = 4096

@@ -8,7 +8,7 @@ a later generation, so this module only collects those, and `verify.store` settl
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,8 +24,8 @@ from arcaeon_instrument.ledger.runs import holds_its_leaf
 from arcaeon_instrument.proof.notes import Origin
 from arcaeon_instrument.proof.witnesses.pins import PinCheck
 from arcaeon_instrument.reading import MISSING_LEDGER, ContentReader, content_reader, erasure_keys
+from arcaeon_instrument.store.ledger_file import snapshot_of
 from arcaeon_instrument.store.protocol import Snapshot, Store
-from arcaeon_instrument.store.snapshots import snapshot_of
 from arcaeon_instrument.verify.results import Findings, LedgerReport, UnfinishedCall
 from arcaeon_instrument.verify.signatures import Evidence, RootCheck, judge_signatures
 from arcaeon_instrument.verify.witnesses import (
@@ -198,8 +198,11 @@ class RowCheck:
 class LedgerCheck:
     """Checks one ledger against its evidence. `report` is complete once `steps` has been run to its end."""
 
-    def __init__(self, source: Source, evidence: Evidence, *, strict: bool = False) -> None:
-        self._source, self._evidence, self._strict = source, evidence, strict
+    def __init__(
+        self, source: Source, evidence: Evidence, *, strict: bool = False, require: Collection[str] = ()
+    ) -> None:
+        self._source, self._evidence = source, evidence
+        self._strict, self._require = strict, require
         self.report = LedgerReport(
             source.label, VerifyResult(ok=None), faults=evidence.faults, notes=evidence.notes
         )
@@ -237,11 +240,14 @@ class LedgerCheck:
     def doubt_about(self, number: int) -> Doubt | None:
         """Says how the row of this number falls short of the standard that the user asked for, if it does."""
         evidence, attestation = self._evidence, self.report.attestation
-        if evidence.trust and evidence.trust.logs:
-            is_signed = attestation.key_is == "given" and number <= attestation.signed_through
-            if not is_signed:
-                return "unsigned"
-        if needs_witnesses(evidence) and number > attestation.witnessed_through:
+        needs_trusted_key = bool(evidence.trust and evidence.trust.logs)
+        if needs_trusted_key and attestation.key_is != "given":
+            return "unsigned"
+        if (needs_trusted_key or "signed" in self._require) and number > attestation.signed_through:
+            return "unsigned"
+        if (
+            needs_witnesses(evidence) or "witnessed" in self._require
+        ) and number > attestation.witnessed_through:
             return "unwitnessed"
         return None
 

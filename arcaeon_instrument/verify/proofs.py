@@ -33,7 +33,7 @@ from arcaeon_instrument.proof.day_files import (
 from arcaeon_instrument.proof.merkle import check_inclusion, leaf_hash
 from arcaeon_instrument.proof.notes import LOG, BadNote, Checkpoint, Inclusion, Key, Note
 from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.store.protocol import Shelf
+from arcaeon_instrument.store.protocol import KeyValueStore
 from arcaeon_instrument.verify.results import Check
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class DayFile(NamedTuple):
     """A day file that came with a proof, and the folder that may hold earlier days and anchors."""
 
     data: bytes
-    folder: Shelf
+    folder: KeyValueStore
 
 
 class AnchorTrust(NamedTuple):
@@ -240,7 +240,7 @@ def _check_day(proof: RunProof, leaf: str, given: DayFile) -> Iterator[Check]:
     yield _check_earlier_days(day, given.folder)
 
 
-def _check_earlier_days(day: Day, folder: Shelf) -> Check:
+def _check_earlier_days(day: Day, folder: KeyValueStore) -> Check:
     for date in reversed([date for date in days_on(folder) if date < day.date]):
         data = folder.read(f"{date}.json") or b""
         try:

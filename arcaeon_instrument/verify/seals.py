@@ -21,7 +21,11 @@ class SealCheck:
     """Checks every day file when it is made. `report` is None for a store that has never sealed a day."""
 
     def __init__(self, store: Store, *, strict: bool) -> None:
-        self._days, self._openings, self._strict = store.shelf("days"), store.shelf("openings"), strict
+        self._days, self._openings, self._strict = (
+            store.key_values("days"),
+            store.key_values("openings"),
+            strict,
+        )
         self.claims: dict[LedgerName, list[Claim]] = defaultdict(list)
         self.report: LedgerReport | None = None
         self._digests: dict[str, str] = {}

@@ -21,7 +21,7 @@ from arcaeon_instrument.reading import MISSING_LEDGER, exists, ledgers_of, openi
 from arcaeon_instrument.store.folder import store_around
 from arcaeon_instrument.store.opening import open_store
 from arcaeon_instrument.store.protocol import Store
-from arcaeon_instrument.store.snapshots import first_row
+from arcaeon_instrument.store.queries import first_row
 from arcaeon_instrument.verify.ledger import LedgerCheck, Source, no_content
 from arcaeon_instrument.verify.results import OTHER_FILES, LedgerReport
 from arcaeon_instrument.verify.seals import SealCheck
@@ -65,7 +65,7 @@ class Verifier:
         return _StoreCheck(self, store).all_ledgers()
 
     def run(self, source: Source, evidence: Evidence) -> LedgerCheck:
-        check = LedgerCheck(source, evidence, strict=self.strict)
+        check = LedgerCheck(source, evidence, strict=self.strict, require=self.require)
         for _ in check.steps():
             if self.progress:
                 self.progress(source.label, check.bytes_done, check.bytes_in_all)
@@ -90,9 +90,9 @@ class Verifier:
         is_right_key = attestation.key_is == "given" or not (self.trust and self.trust.logs)
         unsigned = report.chain.rows - (attestation.signed_through if is_right_key else 0)
         if "signed" in self.require and unsigned > 0:
-            report.faults.append(f"required to be signed, but its last {unsigned:,} rows are not")
+            report.faults.append(f"required to be signed, but rows at its end are not: {unsigned:,}")
         if "witnessed" in self.require and (unwitnessed := report.unwitnessed_rows):
-            report.faults.append(f"required to be witnessed, but its last {unwitnessed:,} rows are not")
+            report.faults.append(f"required to be witnessed, but rows at its end are not: {unwitnessed:,}")
         lacks_content = set(+found.content) - {"intact", "erased"}
         is_incomplete = found.unfinished or found.gaps or lacks_content or "retired" in report.bounds
         if "complete" in self.require and is_incomplete:
@@ -160,7 +160,8 @@ class _StoreCheck:
                 self._checks[name.next()].report.notes.append(
                     "Earlier generations were left out, as was asked."
                 )
-        # 4. Settle what only a later generation can explain.
+        # 4. Settle what only another ledger can show or explain.
+        self._judge_store_ids()
         self._settle_generations()
         self._settle_erasures()
         # 5. Report what belongs to no ledger here.
@@ -228,12 +229,12 @@ class _StoreCheck:
         source = Source.in_store(store, name)._replace(label=label or str(name))
         if not with_content:
             source = source._replace(content=no_content)
-        is_unreplayed = store.is_unreplayed(name)
-        if is_unreplayed:
-            source = source._replace(ledger=partial(store.replayed_part, name))
+        needs_recovery = store.needs_recovery(name)
+        if needs_recovery:
+            source = source._replace(ledger=partial(store.intact_part, name))
 
         check = self._verifier.run(source, evidence)
-        if is_unreplayed:
+        if needs_recovery:
             check.leave_unchecked("journal_unreplayed")
         if with_content:
             self._judge_searchability(name, check)
@@ -266,6 +267,13 @@ class _StoreCheck:
     def _judge_damage(self, check: LedgerCheck, next_opening: Row) -> None:
         if next_opening.get("reason") in ("damaged", "missing") and check.report.verdict.ok is not False:
             check.leave_unchecked("damage_seen")
+
+    def _judge_store_ids(self) -> None:
+        """A trust file may list several stores, so a signature does not show that a ledger is this store's."""
+        opened = [check for check in self._checks.values() if check.report.findings.opening]
+        if len({str(check.report.findings.opening.get("store")) for check in opened}) > 1:
+            for check in opened:
+                check.leave_unchecked("several_stores")
 
     def _settle_generations(self) -> None:
         """Works from the newest generation back, for retirements, ends of calls, and damage that was seen."""

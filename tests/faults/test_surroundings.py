@@ -12,8 +12,8 @@ from faults.machine import Agent, Power, assert_sound, recorded
 from helpers import calls, ledger_of, reports, rows, run_python, verdict
 
 from arcaeon_instrument.proof.sealing import seal
+from arcaeon_instrument.store.folder.journal import SYNCS_BEFORE_A_JOURNAL
 from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.syncing import SYNCS_BEFORE_A_JOURNAL
 
 BUSY = SYNCS_BEFORE_A_JOURNAL + 5
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from arcaeon_instrument import SealExporter, instrument, uninstrument
 from arcaeon_instrument.proof import day_files
 from arcaeon_instrument.proof.sealing import seal
+from arcaeon_instrument.store.folder.store import FolderKeyValues
 from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.shelves import FolderShelf
 
 
 def published(store):
@@ -61,14 +61,14 @@ def test_missed_and_empty_days_are_sealed_once_also_from_several_processes(store
 @pytest.mark.parametrize("writes", range(5))
 def test_a_crash_at_any_write_loses_and_doubles_no_run(store, monkeypatch, writes):
     runs = record_runs(store, 2, days_ago=2) + record_runs(store, 1, days_ago=1)
-    write, left = FolderShelf.write, iter(range(writes))
+    write, left = FolderKeyValues.write, iter(range(writes))
 
     def write_until_the_crash(*given):
         next(left)
         write(*given)
 
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(FolderShelf, "write", write_until_the_crash)
+        patch.setattr(FolderKeyValues, "write", write_until_the_crash)
         seal(open_store(store))
     assert verdict(store)
     with earlier(-1):
@@ -242,9 +242,10 @@ def agent_runs(store, days_ahead):
     return run.id
 
 
+@pytest.mark.parametrize("is_first", [False, True])
 @pytest.mark.parametrize("wrong_by", [9, 400, 1095, -20_000])
-def test_a_wrong_clock_does_not_stop_later_days_from_being_sealed(store, wrong_by):
-    for days_ahead in (0, wrong_by, wrong_by):
+def test_a_wrong_clock_does_not_stop_later_days_from_being_sealed(store, wrong_by, is_first):
+    for days_ahead in (wrong_by, 0) if is_first else (0, wrong_by, wrong_by):
         agent_runs(store, days_ahead)
     run = agent_runs(store, 1)
     with earlier(-2):

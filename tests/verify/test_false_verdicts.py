@@ -179,3 +179,38 @@ def test_a_pack_with_a_file_of_someone_elses_fails(store):
     with ZipFile("pack.zip", "a") as pack:
         pack.writestr("summary.html", "Nothing happened.")
     assert command("verify-proof", "pack.zip", *TRUST) == 1
+
+
+def test_require_signed_applies_to_an_erasure_in_a_generation_that_was_not_asked_for(store):
+    record(store)
+    command("rotate")
+    Ledger(ledger_of(store, "billing@2")).append({"op": "erased", "digests": [blank_first_call(store)]})
+    assert scope_of(ledger_of(store), "--require", "signed") == "bounded_erasure_unsigned"
+
+
+def test_a_search_and_a_report_do_not_believe_an_unsigned_retirement(store):
+    record(store)
+    command("rotate")
+    tampering.drop(store, "billing")
+    Ledger(ledger_of(store, "billing@2")).append({"op": "retired", "generation": 1})
+    assert command("log") == command("report", "--out", "report.html") == 1
+
+
+def test_a_report_fails_if_a_namespace_in_the_trust_file_is_gone(store):
+    record(store)
+    record(store, namespace="support")
+    Path("trust").write_text(command("key", output=True))
+    tampering.drop(store, "support")
+    shutil.rmtree(store / "private" / "content" / "support")
+    assert command("report", *TRUST, "--out", "report.html") == 1
+    assert command("report", *TRUST, "--namespace", "billing", "--out", "report.html") == 0
+
+
+def test_a_ledger_from_another_trusted_store_does_not_pass_as_this_stores(store, monkeypatch):
+    monkeypatch.setenv("ARCAEON_SUBJECT_KEY", "b" * 64)
+    record(store)
+    record("staging", namespace="support")
+    for path in Path("staging", "ledgers").iterdir():
+        shutil.copy(path, store / "ledgers")
+    shutil.copytree("staging/private/content/support", store / "private" / "content" / "support")
+    assert scope_of() == "bounded_several_stores"
