@@ -49,7 +49,7 @@ build/frameworks/%/ready: integrations/%/requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
-.venv-bench/ready: pyproject.toml benchmarks/peers.txt
+.venv-bench/ready: pyproject.toml benchmarks/peers.txt benchmarks/masking.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable ".[postgres,server]" --requirement benchmarks/peers.txt
+	.venv-bench/bin/python -m pip install --quiet --editable ".[postgres,server]" --requirement benchmarks/peers.txt --requirement benchmarks/masking.txt
 	touch $@

@@ -7,10 +7,55 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from arcaeon_instrument.adapters.decorator import record_tool as record_tool
-    from arcaeon_instrument.adapters.langchain.handler import LedgerCallbackHandler as LedgerCallbackHandler
-    from arcaeon_instrument.adapters.otel.exporter import LedgerSpanExporter as LedgerSpanExporter
-    from arcaeon_instrument.adapters.otel.processor import LedgerSpanProcessor as LedgerSpanProcessor
+    from arcaeon_instrument._internal.adapters.decorator import record_tool as record_tool
+    from arcaeon_instrument._internal.adapters.langchain.handler import (
+        LedgerCallbackHandler as LedgerCallbackHandler,
+    )
+    from arcaeon_instrument._internal.adapters.otel.exporter import LedgerSpanExporter as LedgerSpanExporter
+    from arcaeon_instrument._internal.adapters.otel.processor import (
+        LedgerSpanProcessor as LedgerSpanProcessor,
+    )
+    from arcaeon_instrument._internal.exporters.sealing import SealExporter as SealExporter
+    from arcaeon_instrument._internal.exporters.verification import Break as Break
+    from arcaeon_instrument._internal.exporters.verification import (
+        VerificationExporter as VerificationExporter,
+    )
+    from arcaeon_instrument._internal.exporters.witnessing import WitnessExporter as WitnessExporter
+    from arcaeon_instrument._internal.install import instrument as instrument
+    from arcaeon_instrument._internal.install import uninstrument as uninstrument
+    from arcaeon_instrument._internal.ledger.canonical import (
+        SUPPORTED_RECIPE_VERSIONS as SUPPORTED_RECIPE_VERSIONS,
+    )
+    from arcaeon_instrument._internal.ledger.canonical import digest_bytes as digest_bytes
+    from arcaeon_instrument._internal.ledger.canonical import digest_json as digest_json
+    from arcaeon_instrument._internal.ledger.chain import Head as Head
+    from arcaeon_instrument._internal.ledger.chain import VerifyResult as VerifyResult
+    from arcaeon_instrument._internal.ledger.entries import authority as authority
+    from arcaeon_instrument._internal.proof.witnesses.c2sp import WitnessQuorum as WitnessQuorum
+    from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness as HostedWitness
+    from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore as WitnessStore
+    from arcaeon_instrument._internal.proof.witnesses.pins import WitnessVerdict as WitnessVerdict
+    from arcaeon_instrument._internal.proof.witnesses.pins import publish_head as publish_head
+    from arcaeon_instrument._internal.proof.witnesses.pins import (
+        verify_against_witness as verify_against_witness,
+    )
+    from arcaeon_instrument._internal.recording.artefacts import bind_artefact as bind_artefact
+    from arcaeon_instrument._internal.recording.artefacts import verify_artefact as verify_artefact
+    from arcaeon_instrument._internal.recording.call import Call as Call
+    from arcaeon_instrument._internal.recording.call import RunHandle as RunHandle
+    from arcaeon_instrument._internal.recording.call import attach as attach
+    from arcaeon_instrument._internal.recording.events import Outcome as Outcome
+    from arcaeon_instrument._internal.recording.events import declare_framework as declare_framework
+    from arcaeon_instrument._internal.recording.notes import PausedCall as PausedCall
+    from arcaeon_instrument._internal.recording.recorder import Recorder as Recorder
+    from arcaeon_instrument._internal.recording.scope import context as context
+    from arcaeon_instrument._internal.search.finder import find_calls as find_calls
+    from arcaeon_instrument._internal.search.finder import find_runs as find_runs
+    from arcaeon_instrument._internal.search.records import RecordedCall as RecordedCall
+    from arcaeon_instrument._internal.search.records import RecordedRun as RecordedRun
+    from arcaeon_instrument._internal.store.ledger_file import Ledger as Ledger
+    from arcaeon_instrument._internal.store.ledger_file import declare_break as declare_break
+    from arcaeon_instrument._internal.store.ledger_file import verify_file as verify_file
     from arcaeon_instrument.errors import ArcaeonError as ArcaeonError
     from arcaeon_instrument.errors import DamagedLedgerError as DamagedLedgerError
     from arcaeon_instrument.errors import DeniedError as DeniedError
@@ -22,51 +67,14 @@ if TYPE_CHECKING:
     from arcaeon_instrument.errors import UnverifiedLedgerError as UnverifiedLedgerError
     from arcaeon_instrument.errors import WitnessError as WitnessError
     from arcaeon_instrument.errors import WitnessRefusedError as WitnessRefusedError
-    from arcaeon_instrument.exporters.sealing import SealExporter as SealExporter
-    from arcaeon_instrument.exporters.verification import Break as Break
-    from arcaeon_instrument.exporters.verification import VerificationExporter as VerificationExporter
-    from arcaeon_instrument.exporters.witnessing import WitnessExporter as WitnessExporter
-    from arcaeon_instrument.install import instrument as instrument
-    from arcaeon_instrument.install import uninstrument as uninstrument
-    from arcaeon_instrument.ledger.canonical import SUPPORTED_RECIPE_VERSIONS as SUPPORTED_RECIPE_VERSIONS
-    from arcaeon_instrument.ledger.canonical import digest_bytes as digest_bytes
-    from arcaeon_instrument.ledger.canonical import digest_json as digest_json
-    from arcaeon_instrument.ledger.chain import Head as Head
-    from arcaeon_instrument.ledger.chain import VerifyResult as VerifyResult
-    from arcaeon_instrument.ledger.entries import authority as authority
-    from arcaeon_instrument.proof.witnesses.c2sp import WitnessQuorum as WitnessQuorum
-    from arcaeon_instrument.proof.witnesses.hosted import HostedWitness as HostedWitness
-    from arcaeon_instrument.proof.witnesses.pins import WitnessStore as WitnessStore
-    from arcaeon_instrument.proof.witnesses.pins import WitnessVerdict as WitnessVerdict
-    from arcaeon_instrument.proof.witnesses.pins import publish_head as publish_head
-    from arcaeon_instrument.proof.witnesses.pins import (
-        verify_against_witness as verify_against_witness,
-    )
-    from arcaeon_instrument.recording.artefacts import bind_artefact as bind_artefact
-    from arcaeon_instrument.recording.artefacts import verify_artefact as verify_artefact
-    from arcaeon_instrument.recording.call import Call as Call
-    from arcaeon_instrument.recording.call import RunHandle as RunHandle
-    from arcaeon_instrument.recording.call import attach as attach
-    from arcaeon_instrument.recording.events import Outcome as Outcome
-    from arcaeon_instrument.recording.events import declare_framework as declare_framework
-    from arcaeon_instrument.recording.notes import PausedCall as PausedCall
-    from arcaeon_instrument.recording.recorder import Recorder as Recorder
-    from arcaeon_instrument.recording.scope import context as context
-    from arcaeon_instrument.search.finder import find_calls as find_calls
-    from arcaeon_instrument.search.finder import find_runs as find_runs
-    from arcaeon_instrument.search.records import RecordedCall as RecordedCall
-    from arcaeon_instrument.search.records import RecordedRun as RecordedRun
-    from arcaeon_instrument.store.ledger_file import Ledger as Ledger
-    from arcaeon_instrument.store.ledger_file import declare_break as declare_break
-    from arcaeon_instrument.store.ledger_file import verify_file as verify_file
 
 _EXPORTS = {
-    "search.finder": ("find_calls", "find_runs"),
-    "search.records": ("RecordedCall", "RecordedRun"),
-    "adapters.decorator": ("record_tool",),
-    "adapters.langchain.handler": ("LedgerCallbackHandler",),
-    "adapters.otel.exporter": ("LedgerSpanExporter",),
-    "adapters.otel.processor": ("LedgerSpanProcessor",),
+    "_internal.search.finder": ("find_calls", "find_runs"),
+    "_internal.search.records": ("RecordedCall", "RecordedRun"),
+    "_internal.adapters.decorator": ("record_tool",),
+    "_internal.adapters.langchain.handler": ("LedgerCallbackHandler",),
+    "_internal.adapters.otel.exporter": ("LedgerSpanExporter",),
+    "_internal.adapters.otel.processor": ("LedgerSpanProcessor",),
     "errors": (
         "ArcaeonError",
         "DamagedLedgerError",
@@ -80,23 +88,28 @@ _EXPORTS = {
         "WitnessError",
         "WitnessRefusedError",
     ),
-    "exporters.sealing": ("SealExporter",),
-    "exporters.verification": ("Break", "VerificationExporter"),
-    "exporters.witnessing": ("WitnessExporter",),
-    "proof.witnesses.pins": ("WitnessVerdict", "publish_head", "verify_against_witness", "WitnessStore"),
-    "proof.witnesses.hosted": ("HostedWitness",),
-    "proof.witnesses.c2sp": ("WitnessQuorum",),
-    "install": ("instrument", "uninstrument"),
-    "ledger.entries": ("authority",),
-    "ledger.canonical": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),
-    "ledger.chain": ("Head", "VerifyResult"),
-    "recording.artefacts": ("bind_artefact", "verify_artefact"),
-    "recording.call": ("Call", "RunHandle", "attach"),
-    "recording.events": ("Outcome", "declare_framework"),
-    "recording.notes": ("PausedCall",),
-    "recording.recorder": ("Recorder",),
-    "recording.scope": ("context",),
-    "store.ledger_file": ("Ledger", "declare_break", "verify_file"),
+    "_internal.exporters.sealing": ("SealExporter",),
+    "_internal.exporters.verification": ("Break", "VerificationExporter"),
+    "_internal.exporters.witnessing": ("WitnessExporter",),
+    "_internal.proof.witnesses.pins": (
+        "WitnessVerdict",
+        "publish_head",
+        "verify_against_witness",
+        "WitnessStore",
+    ),
+    "_internal.proof.witnesses.hosted": ("HostedWitness",),
+    "_internal.proof.witnesses.c2sp": ("WitnessQuorum",),
+    "_internal.install": ("instrument", "uninstrument"),
+    "_internal.ledger.entries": ("authority",),
+    "_internal.ledger.canonical": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),
+    "_internal.ledger.chain": ("Head", "VerifyResult"),
+    "_internal.recording.artefacts": ("bind_artefact", "verify_artefact"),
+    "_internal.recording.call": ("Call", "RunHandle", "attach"),
+    "_internal.recording.events": ("Outcome", "declare_framework"),
+    "_internal.recording.notes": ("PausedCall",),
+    "_internal.recording.recorder": ("Recorder",),
+    "_internal.recording.scope": ("context",),
+    "_internal.store.ledger_file": ("Ledger", "declare_break", "verify_file"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

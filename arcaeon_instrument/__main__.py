@@ -1,3 +1,3 @@
-from arcaeon_instrument.cli.main import main
+from arcaeon_instrument._internal.cli.main import main
 
 main()

@@ -42,8 +42,8 @@ from arcaeon_instrument import (
     record_tool,
     verify_file,
 )
-from arcaeon_instrument.recording.background import in_asyncio
-from arcaeon_instrument.recording.writer import RetryingWriter
+from arcaeon_instrument._internal.recording.background import in_asyncio
+from arcaeon_instrument._internal.recording.writer import RetryingWriter
 
 __all__ = ["FEATURES", "AdapterConformance"]
 

@@ -11,7 +11,7 @@ import psycopg
 from timing import interleaved, report, whole_process
 
 from arcaeon_instrument import Recorder, context, record_tool
-from arcaeon_instrument.store.postgres.schema import script
+from arcaeon_instrument._internal.store.postgres.schema import script
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from databases import PASSWORD, Server, sql

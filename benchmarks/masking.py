@@ -13,7 +13,7 @@ import masking_keys
 from masking_tool_output import HELD_OUT, TUNED, Call, Lab, Source, open_lab
 from timing import report
 
-from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 
 
 def run(folder: Path) -> None:

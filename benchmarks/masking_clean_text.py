@@ -10,7 +10,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from arcaeon_instrument.masking import BUILT_IN, Masker
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker
 
 # Test data holds made-up secrets, which masking is right to change.
 _TEST_FOLDERS = {"test", "tests", "testing", "idle_test", "SelfTest", "__pycache__", "site-packages"}

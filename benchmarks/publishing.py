@@ -19,8 +19,8 @@ from timing import report, whole_process
 from verifying import ROWS, record_calls
 
 from arcaeon_instrument import Recorder, WitnessExporter, context, instrument, record_tool, uninstrument
-from arcaeon_instrument.ledger.lines import row_in
-from arcaeon_instrument.packs.prove import prove_call
+from arcaeon_instrument._internal.ledger.lines import row_in
+from arcaeon_instrument._internal.packs.prove import prove_call
 
 NEVER = 10**9
 TENANTS = 2000

@@ -6,7 +6,7 @@ from hypothesis import settings
 from witnesses import WitnessProcess
 
 from arcaeon_instrument import Recorder, uninstrument
-from arcaeon_instrument.recording import background
+from arcaeon_instrument._internal.recording import background
 
 # In this process, checkpoints come when a test asks for them. The clock has a test of its own.
 background.checkpoints.delay = 3600

@@ -16,11 +16,11 @@ from days import earlier
 from helpers import command
 
 from arcaeon_instrument import Recorder, context, record_tool
-from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.packs.excerpt import ExcerptRow
-from arcaeon_instrument.proof import merkle
-from arcaeon_instrument.proof.notes import LOG, Checkpoint, Signer, to_base64
-from arcaeon_instrument.store.queries import storable_columns
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.packs.excerpt import ExcerptRow
+from arcaeon_instrument._internal.proof import merkle
+from arcaeon_instrument._internal.proof.notes import LOG, Checkpoint, Signer, to_base64
+from arcaeon_instrument._internal.store.queries import storable_columns
 
 
 def fill_store(store, witness):

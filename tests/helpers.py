@@ -14,11 +14,11 @@ from io import StringIO
 from pathlib import Path
 
 from arcaeon_instrument import ArcaeonError, Recorder, find_calls, record_tool
-from arcaeon_instrument.cli.main import commands
-from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
-from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.verify.results import BOUNDS, combined
-from arcaeon_instrument.verify.store import Verifier
+from arcaeon_instrument._internal.cli.main import commands
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
+from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.verify.results import BOUNDS, combined
+from arcaeon_instrument._internal.verify.store import Verifier
 
 PROJECT = Path(__file__).parent.parent
 DATA = PROJECT / "tests" / "data"

@@ -6,10 +6,10 @@ from contextlib import closing
 
 from helpers import checkpoints_of, ledger_of
 
-from arcaeon_instrument.ledger.canonical import chain_body
-from arcaeon_instrument.ledger.chain import GENESIS, seal
-from arcaeon_instrument.proof.signing import CheckpointSigner
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.ledger.canonical import chain_body
+from arcaeon_instrument._internal.ledger.chain import GENESIS, seal
+from arcaeon_instrument._internal.proof.signing import CheckpointSigner
+from arcaeon_instrument._internal.store.opening import open_store
 
 
 def rewrite(path, change):

@@ -21,7 +21,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from witnesses import WitnessProcess
 
 from arcaeon_instrument import LedgerCallbackHandler, Recorder, context, instrument, uninstrument
-from arcaeon_instrument.cli.main import commands
+from arcaeon_instrument._internal.cli.main import commands
 
 PAGES = {page: page.read_text() for page in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]}
 WITNESS_URL = "https://witness.example.com"

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import SpanKind, Status, StatusCode, set_span_in_context
 
-from arcaeon_instrument.adapters.receiver.otlp import decode_json
+from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json
 
 SPANS = DATA / "spans"
 EXPECTED = json.loads((SPANS / "expected.json").read_bytes())["files"]

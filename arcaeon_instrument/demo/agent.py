@@ -18,11 +18,11 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool, ToolException, tool
 
+from arcaeon_instrument._internal.install import instrument, uninstrument
+from arcaeon_instrument._internal.recording.call import attach
+from arcaeon_instrument._internal.recording.scope import context
 from arcaeon_instrument.demo.script import ScriptedModel, asks
 from arcaeon_instrument.errors import InvalidInputError
-from arcaeon_instrument.install import instrument, uninstrument
-from arcaeon_instrument.recording.call import attach
-from arcaeon_instrument.recording.scope import context
 
 # The key is in two parts, so that no scanner reports it as a leak.
 API_KEY = "sk_live_" + "demoOnlyNotARealKey0123456789"

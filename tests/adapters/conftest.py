@@ -1,10 +1,10 @@
 import pytest
 
 from arcaeon_instrument import instrument
-from arcaeon_instrument.adapters.langchain import graphs, tools
-from arcaeon_instrument.adapters.otel.processor import open_nodes
-from arcaeon_instrument.recording import dedup
-from arcaeon_instrument.recording.execution import by_span
+from arcaeon_instrument._internal.adapters.langchain import graphs, tools
+from arcaeon_instrument._internal.adapters.otel.processor import open_nodes
+from arcaeon_instrument._internal.recording import dedup
+from arcaeon_instrument._internal.recording.execution import by_span
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from helpers import API_KEY, DATA, Disk, calls, cli, ledger_of, only_call, outli
 from traces import SPANS, assert_as_expected, joined, made, run_records
 
 from arcaeon_instrument import Recorder
-from arcaeon_instrument.adapters.receiver import intake as intake_module
-from arcaeon_instrument.adapters.receiver.intake import InboxFull, Intake, Sender
-from arcaeon_instrument.adapters.receiver.otlp import decode_json
+from arcaeon_instrument._internal.adapters.receiver import intake as intake_module
+from arcaeon_instrument._internal.adapters.receiver.intake import InboxFull, Intake, Sender
+from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json
+from arcaeon_instrument._internal.store.protocol import PendingSpans
 from arcaeon_instrument.errors import LedgerWriteError
-from arcaeon_instrument.store.protocol import PendingSpans
 
 ROOT = made(1, name="invoke_agent a", start=0, end=500)
 MODEL = made(2, 1, gen_ai__operation__name="chat", gen_ai__usage__input_tokens=10)

@@ -7,8 +7,8 @@ import pytest
 from helpers import calls, cli, stored_bytes
 from traces import run_records
 
-from arcaeon_instrument.adapters.otel.spans import Span
-from arcaeon_instrument.adapters.receiver.intake import Intake, Sender
+from arcaeon_instrument._internal.adapters.otel.spans import Span
+from arcaeon_instrument._internal.adapters.receiver.intake import Intake, Sender
 
 BEGAN_NS = 1_790_000_000 * 10**9
 

@@ -15,11 +15,11 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from traces import EXPECTED, SPANS, assert_as_expected, joined, made, replay, run_records, single_spans
 
 from arcaeon_instrument import LedgerSpanExporter, LedgerSpanProcessor, Recorder
-from arcaeon_instrument.adapters.otel import processor as processor_module
-from arcaeon_instrument.adapters.receiver.intake import Intake, Sender
-from arcaeon_instrument.adapters.receiver.otlp import decode_json
-from arcaeon_instrument.recording.background import stragglers
-from arcaeon_instrument.recording.dedup import span_matcher
+from arcaeon_instrument._internal.adapters.otel import processor as processor_module
+from arcaeon_instrument._internal.adapters.receiver.intake import Intake, Sender
+from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json
+from arcaeon_instrument._internal.recording.background import stragglers
+from arcaeon_instrument._internal.recording.dedup import span_matcher
 
 every_trace = pytest.mark.parametrize("name", EXPECTED)
 

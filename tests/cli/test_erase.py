@@ -9,10 +9,10 @@ from helpers import calls, cli, content_of, ledger_of, reports, rows, stored_byt
 from traces import Receiver, joined, made
 
 from arcaeon_instrument import Ledger, Recorder, SealExporter, context, record_tool
-from arcaeon_instrument.ledger.chain import VerifyResult
-from arcaeon_instrument.retention.erase import Selection, carry_out, plans_for
-from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.verify.results import LedgerReport
+from arcaeon_instrument._internal.ledger.chain import VerifyResult
+from arcaeon_instrument._internal.retention.erase import Selection, carry_out, plans_for
+from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.verify.results import LedgerReport
 
 MARKER, SUBJECT = "MARKER-of-x", 'kunde "ü"'
 

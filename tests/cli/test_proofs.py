@@ -6,10 +6,10 @@ import pytest
 import tampering
 from helpers import calls, cli, ledger_of, record, run_python
 
-from arcaeon_instrument.packs.prove import prove_call
-from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.verify.proofs import check_call_proof
+from arcaeon_instrument._internal.packs.prove import prove_call
+from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.verify.proofs import check_call_proof
 
 
 def check(proof, *options):

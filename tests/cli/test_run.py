@@ -23,8 +23,8 @@ from helpers import (
 )
 
 from arcaeon_instrument import digest_bytes
-from arcaeon_instrument.proof.sealing import seal
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.proof.sealing import seal
+from arcaeon_instrument._internal.store.opening import open_store
 
 RUN = [sys.executable, "-m", "arcaeon_instrument", "run", "job", "--"]
 

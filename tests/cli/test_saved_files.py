@@ -8,8 +8,8 @@ from helpers import cli, outline
 from traces import made
 
 from arcaeon_instrument import InvalidInputError, Ledger, verify_file
-from arcaeon_instrument.ledger.canonical import MAX_ROW_BYTES
-from arcaeon_instrument.policy.rules import CallPolicy
+from arcaeon_instrument._internal.ledger.canonical import MAX_ROW_BYTES
+from arcaeon_instrument._internal.policy.rules import CallPolicy
 
 
 def laid_out(number):

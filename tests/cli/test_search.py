@@ -20,8 +20,8 @@ from arcaeon_instrument import (
     find_runs,
     record_tool,
 )
-from arcaeon_instrument.search import times
-from arcaeon_instrument.search.filters import window
+from arcaeon_instrument._internal.search import times
+from arcaeon_instrument._internal.search.filters import window
 
 FORMULA = "=cmd|' /c calc'!A1;+1\x1b[2J\nnext"
 

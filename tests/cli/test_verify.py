@@ -7,7 +7,7 @@ import pytest
 from helpers import DATA, cli, content_of, ledger_of, record, run_python
 
 from arcaeon_instrument import Recorder, record_tool
-from arcaeon_instrument.cli import verify
+from arcaeon_instrument._internal.cli import verify
 
 FAULTS = DATA / "ledger-faults"
 
@@ -94,7 +94,7 @@ def test_verifying_writes_nothing_and_loads_no_framework(store):
     before = sorted(store.rglob("*"))
     code = """
         import atexit, sys
-        from arcaeon_instrument.cli.main import main
+        from arcaeon_instrument._internal.cli.main import main
         heavy = {"langchain_core", "opentelemetry", "pydantic", "rich"}
         atexit.register(lambda: print(heavy & set(sys.modules)))
         main()

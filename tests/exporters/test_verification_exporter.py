@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from readings import reading
 
 from arcaeon_instrument import Recorder, VerificationExporter, context, instrument, record_tool
-from arcaeon_instrument.cli.main import commands
+from arcaeon_instrument._internal.cli.main import commands
 
 NEVER = 10**6
 

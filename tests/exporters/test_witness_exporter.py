@@ -23,11 +23,11 @@ from arcaeon_instrument import (
     context,
     record_tool,
 )
-from arcaeon_instrument.cli.main import commands
-from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.proof.notes import COSIGNER, Signer
-from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.cli.main import commands
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.proof.notes import COSIGNER, Signer
+from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.store.opening import open_store
 
 NEVER = 10**6
 
@@ -148,7 +148,7 @@ def test_a_second_store_hears_of_the_first_with_its_first_row(store, witness, na
 def test_at_exit_it_stops_after_the_exporters_that_may_add_rows(store, pins):
     code = """
         from arcaeon_instrument import Recorder, WitnessExporter, record_tool
-        from arcaeon_instrument.exporters.periodic import PeriodicExporter
+        from arcaeon_instrument._internal.exporters.periodic import PeriodicExporter
 
         class Late(PeriodicExporter):
             def shutdown(self):
@@ -226,7 +226,7 @@ def test_instrument_publishes_from_forks_and_at_exit(store, witness, namespace):
 def test_a_witness_that_hangs_holds_up_no_call_and_is_caught_up_with_later(
     store, recorder, exporting, monkeypatch
 ):
-    monkeypatch.setattr("arcaeon_instrument.exporters.periodic.SHUTDOWN_SECONDS", 0.05)
+    monkeypatch.setattr("arcaeon_instrument._internal.exporters.periodic.SHUTDOWN_SECONDS", 0.05)
     asked = threading.Event()
     released = threading.Event()
     reader = InMemoryMetricReader()
@@ -274,7 +274,7 @@ def test_wrong_settings_are_refused_at_once(recorder, options):
 
 
 def test_a_witness_that_hangs_starves_no_other(store, witness, namespace, pins, monkeypatch):
-    monkeypatch.setattr("arcaeon_instrument.proof.witnesses.c2sp._GRACE_SECONDS", 0)
+    monkeypatch.setattr("arcaeon_instrument._internal.proof.witnesses.c2sp._GRACE_SECONDS", 0)
     recorder = Recorder(namespace, store=store)
     released = threading.Event()
 

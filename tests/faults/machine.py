@@ -11,8 +11,8 @@ from pathlib import Path
 from helpers import calls, reports, rows
 
 from arcaeon_instrument import Recorder, record_tool
-from arcaeon_instrument.recording import background
-from arcaeon_instrument.store import files
+from arcaeon_instrument._internal.recording import background
+from arcaeon_instrument._internal.store import files
 
 
 class Agent:

@@ -13,11 +13,11 @@ from faults.machine import Agent, Failing, assert_sound
 from helpers import stored_bytes, verdict
 
 from arcaeon_instrument import ArcaeonError, RecordingError, context
-from arcaeon_instrument.proof.sealing import seal
-from arcaeon_instrument.recording import background, writer
-from arcaeon_instrument.retention.erase import Selection, carry_out, finish_erasures, plans_for
-from arcaeon_instrument.store.folder.journal import SYNCS_BEFORE_A_JOURNAL
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.proof.sealing import seal
+from arcaeon_instrument._internal.recording import background, writer
+from arcaeon_instrument._internal.retention.erase import Selection, carry_out, finish_erasures, plans_for
+from arcaeon_instrument._internal.store.folder.journal import SYNCS_BEFORE_A_JOURNAL
+from arcaeon_instrument._internal.store.opening import open_store
 
 FAULTS = {
     "one I/O error": {},
@@ -59,7 +59,7 @@ def each_call(request, monkeypatch, scale, tmp_path):
     "calls_before", [0, 1, SYNCS_BEFORE_A_JOURNAL, SYNCS_BEFORE_A_JOURNAL + 3], ids="after {} calls".format
 )
 def test_an_append(each_call, monkeypatch, calls_before):
-    monkeypatch.setattr("arcaeon_instrument.store.folder.journal.JOURNAL_BYTES", 16 << 10)
+    monkeypatch.setattr("arcaeon_instrument._internal.store.folder.journal.JOURNAL_BYTES", 16 << 10)
     for store, fault in each_call(quick_step=3 if calls_before else 11):
         agent = Agent(store)
         agent.act(calls_before)

@@ -18,14 +18,14 @@ from helpers import DATA, calls, verdict
 from traces import SPANS
 
 from arcaeon_instrument import InvalidInputError, Recorder
-from arcaeon_instrument.adapters.claude_code import take_event
-from arcaeon_instrument.adapters.mcp.session import McpSession
-from arcaeon_instrument.cli.main import main
+from arcaeon_instrument._internal.adapters.claude_code import take_event
+from arcaeon_instrument._internal.adapters.mcp.session import McpSession
+from arcaeon_instrument._internal.cli.main import main
+from arcaeon_instrument._internal.policy.rules import CallPolicy
+from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.recording.events import Outcome
+from arcaeon_instrument._internal.search.times import seconds_in, span_of, zone_named
 from arcaeon_instrument.errors import ArcaeonError
-from arcaeon_instrument.policy.rules import CallPolicy
-from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.recording.events import Outcome
-from arcaeon_instrument.search.times import seconds_in, span_of, zone_named
 
 SAMPLE = DATA / "format-1"
 DAY = "2027-01-01.json"

@@ -71,7 +71,7 @@ def test_a_call_while_a_host_library_is_half_imported(store):
     code = """
         import sys, types
         from arcaeon_instrument import Recorder, record_tool
-        from arcaeon_instrument.recording.background import in_asyncio
+        from arcaeon_instrument._internal.recording.background import in_asyncio
 
         for name in ("multiprocessing.util", "asyncio", "langchain_core.tools.base"):
             sys.modules[name] = types.ModuleType(name)

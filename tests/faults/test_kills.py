@@ -10,7 +10,7 @@ KILLER = """
     import itertools, os, random, signal, sys, time
     from pathlib import Path
     from arcaeon_instrument import Recorder, WitnessExporter, record_tool
-    from arcaeon_instrument.verify.store import Verifier
+    from arcaeon_instrument._internal.verify.store import Verifier
 
     def write(ready):
         recorder = Recorder("billing")

@@ -12,10 +12,10 @@ from faults.machine import Agent, Failing, Power, assert_sound, recorded
 from helpers import checkpoints_of, cli, ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context
-from arcaeon_instrument.proof.signing import sign_if_possible
-from arcaeon_instrument.retention.erase import Selection, carry_out, finish_erasures, plans_for
-from arcaeon_instrument.store import ledger_file
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.proof.signing import sign_if_possible
+from arcaeon_instrument._internal.retention.erase import Selection, carry_out, finish_erasures, plans_for
+from arcaeon_instrument._internal.store import ledger_file
+from arcaeon_instrument._internal.store.opening import open_store
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pytest
 from faults.machine import Agent, Power, assert_sound, recorded
 from helpers import calls, ledger_of, reports, rows, run_python, verdict
 
-from arcaeon_instrument.proof.sealing import seal
-from arcaeon_instrument.store.folder.journal import SYNCS_BEFORE_A_JOURNAL
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.proof.sealing import seal
+from arcaeon_instrument._internal.store.folder.journal import SYNCS_BEFORE_A_JOURNAL
+from arcaeon_instrument._internal.store.opening import open_store
 
 BUSY = SYNCS_BEFORE_A_JOURNAL + 5
 

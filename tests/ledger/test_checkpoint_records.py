@@ -1,6 +1,6 @@
 """A record that a power cut spoiled is told apart from damage to several."""
 
-from arcaeon_instrument.ledger.lines import CheckpointRecord, is_holed_record
+from arcaeon_instrument._internal.ledger.lines import CheckpointRecord, is_holed_record
 
 
 def holed(lines, start=512, end=1024):

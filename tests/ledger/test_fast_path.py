@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 from helpers import ledger_of, record
 
-from arcaeon_instrument.ledger.chain import GENESIS, ChainWalk, link, unsealed
-from arcaeon_instrument.ledger.lines import row_in
+from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk, link, unsealed
+from arcaeon_instrument._internal.ledger.lines import row_in
 
 SEAL_BYTES = len(', "chain": ""}') + 32
 NUMBERS = b"-0 00 01 +1 1.0 1. 1e2 1E2 1_0 0x1 -1 NaN true null".split() + [b"9" * n for n in (18, 19, 5000)]
@@ -86,7 +86,7 @@ def agreed(lines, *, end=b"\n", chunk=1 << 20, strict=False):
     data = b"\n".join(lines) + end
     chunks = [data[at : at + chunk] for at in range(0, len(data), chunk)]
     fast, slow = (ChainWalk(lambda: chunks, strict=strict) for _ in range(2))
-    with mock.patch("arcaeon_instrument.ledger.chain._decode", side_effect=ValueError):
+    with mock.patch("arcaeon_instrument._internal.ledger.chain._decode", side_effect=ValueError):
         list(slow)
     assert fast.finish() == slow.result()
     assert (fast.chain, fast.line, fast.last_break) == (slow.chain, slow.line, slow.last_break)

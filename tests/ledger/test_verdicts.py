@@ -6,7 +6,7 @@ import pytest
 from helpers import DATA
 
 from arcaeon_instrument import Ledger, UnverifiedLedgerError, declare_break, verify_file
-from arcaeon_instrument.ledger.chain import GENESIS, seal
+from arcaeon_instrument._internal.ledger.chain import GENESIS, seal
 
 
 @pytest.fixture

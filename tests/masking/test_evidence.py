@@ -8,7 +8,7 @@ from helpers import kept
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from arcaeon_instrument.masking import BUILT_IN, Masker, envelope_data
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 
 SECRET = "Zq7vT2mXk9Lp4Rw8"
 BEGIN, END = (f"-----{word} RSA PRIVATE KEY-----" for word in ("BEGIN", "END"))

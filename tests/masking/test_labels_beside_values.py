@@ -13,7 +13,7 @@ import yaml
 from helpers import kept, only_call
 
 from arcaeon_instrument import record_tool
-from arcaeon_instrument.masking.shapes import KEY_FORMS
+from arcaeon_instrument._internal.masking.shapes import KEY_FORMS
 
 SECRET, OTHER = "Zq7vT2mXk9Lp4Rw8", "0ld-Pa55phr4se"
 KEY_ID, KEY_SECRET = "AKIA" + "Q3EGRZ7XN4LM2PWB", "wJa/rXUt" + SECRET * 2

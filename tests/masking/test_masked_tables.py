@@ -12,7 +12,7 @@ import sqlalchemy
 from helpers import kept
 from tabulate import tabulate
 
-from arcaeon_instrument.masking.values import Copier
+from arcaeon_instrument._internal.masking.values import Copier
 
 SECRET = "tr0ub4dor-x9"
 

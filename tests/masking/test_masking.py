@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcaeon_instrument import Recorder, context, record_tool
-from arcaeon_instrument.masking import Masker, Rules, envelope_data
+from arcaeon_instrument._internal.masking import Masker, Rules, envelope_data
 
 BODY = "Ab3dEf6hIj9kLm2nOp5qRs8tUv1wXy4zAb3dEf6h"
 SECRET = "tr0ub4dor-x9"

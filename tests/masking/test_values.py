@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcaeon_instrument import Recorder, digest_bytes, digest_json, record_tool
-from arcaeon_instrument.masking.values import Copier
+from arcaeon_instrument._internal.masking.values import Copier
 
 
 class Colour(enum.Enum):

@@ -8,8 +8,8 @@ import pytest
 from helpers import API_KEY, calls, cli, only_call, outline, stored_bytes, verdict
 
 from arcaeon_instrument import verify_file
-from arcaeon_instrument.adapters.mcp import stdio
-from arcaeon_instrument.adapters.mcp.messages import id_in
+from arcaeon_instrument._internal.adapters.mcp import stdio
+from arcaeon_instrument._internal.adapters.mcp.messages import id_in
 
 SERVER = ["--", sys.executable, Path(__file__).with_name("raw_server.py")]
 

@@ -11,12 +11,12 @@ from helpers import PROJECT, cli, content_of, record, start_python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.packs.build import proofs_for
-from arcaeon_instrument.packs.excerpt import Excerpt, rendered
-from arcaeon_instrument.proof import merkle
-from arcaeon_instrument.proof.signing import newest_record
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.packs.build import proofs_for
+from arcaeon_instrument._internal.packs.excerpt import Excerpt, rendered
+from arcaeon_instrument._internal.proof import merkle
+from arcaeon_instrument._internal.proof.signing import newest_record
+from arcaeon_instrument._internal.store.opening import open_store
 
 
 @pytest.fixture

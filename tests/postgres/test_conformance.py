@@ -26,10 +26,10 @@ from arcaeon_instrument import (
     record_tool,
     uninstrument,
 )
-from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.protocol import StoreReader
-from arcaeon_instrument.verify.store import Verifier
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.store.protocol import StoreReader
+from arcaeon_instrument._internal.verify.store import Verifier
 
 BILLING = LedgerName("billing")
 

@@ -19,11 +19,11 @@ from days import record_runs
 from helpers import DATA, calls, cli, eventually, ledger_of, outline, record, reports, start_python, verdict
 
 from arcaeon_instrument import Recorder, RecordingError, StoreUnavailableError, context, record_tool
-from arcaeon_instrument.ledger.entries import Entry
-from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.store.opening import open_store
-from arcaeon_instrument.store.postgres.connection import Database
-from arcaeon_instrument.store.queries import COLUMNS
+from arcaeon_instrument._internal.ledger.entries import Entry
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.store.postgres.connection import Database
+from arcaeon_instrument._internal.store.queries import COLUMNS
 
 pytestmark = pytest.mark.extended
 
@@ -176,7 +176,7 @@ def test_each_role_can_do_its_job_and_no_more(server, url, monkeypatch):
     assert cli("seal", "--store", users["signer"]).returncode == 0
     assert [call["result"] for call in calls(users["auditor"])] == [1] and reports(users["auditor"])[
         0
-    ].custody.signed_by
+    ].attestation.signed_by
     assert cli("erase", "--subject", "x", "--reason", "y", "--store", users["eraser"]).returncode == 0
     assert [call["content"] for call in calls(users["auditor"])] == ["erased"]
 
@@ -285,7 +285,7 @@ def test_a_paused_client_holds_only_its_own_namespace_and_not_for_long(url):
     code = """
         import os, signal
         from arcaeon_instrument import Recorder, record_tool
-        from arcaeon_instrument.store.postgres import writer
+        from arcaeon_instrument._internal.store.postgres import writer
 
         real = writer.encode_entries
         def pausing(*args, **options):

@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 from psycopg.errors import InsufficientPrivilege, InvalidParameterValue
 
 from arcaeon_instrument import ArcaeonError, Recorder, RecordingError, context, record_tool
-from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.ledger.canonical import chain_body
-from arcaeon_instrument.ledger.chain import GENESIS, seal
-from arcaeon_instrument.ledger.entries import Entry, encode_entries, opening_row
-from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.ledger.runs import leaf_of
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.ledger import clock
+from arcaeon_instrument._internal.ledger.canonical import chain_body
+from arcaeon_instrument._internal.ledger.chain import GENESIS, seal
+from arcaeon_instrument._internal.ledger.entries import Entry, encode_entries, opening_row
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.ledger.runs import leaf_of
+from arcaeon_instrument._internal.store.opening import open_store
 
 pytestmark = pytest.mark.extended
 

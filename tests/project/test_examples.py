@@ -11,7 +11,7 @@ from helpers import PROJECT, only_call, verdict
 
 import arcaeon_instrument
 from arcaeon_instrument import testing
-from arcaeon_instrument.cli.main import commands
+from arcaeon_instrument._internal.cli.main import commands
 
 PAGES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md"), *PROJECT.glob("integrations/*/*.md")]
 API = (PROJECT / "docs/api.md").read_text()

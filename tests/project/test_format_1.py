@@ -11,7 +11,7 @@ from helpers import DATA, PROJECT, calls, cli, record, reports
 from witnesses import WitnessProcess
 
 from arcaeon_instrument import WitnessStore, verify_file
-from arcaeon_instrument.proof.trust import TrustFile
+from arcaeon_instrument._internal.proof.trust import TrustFile
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,8 @@ def sample(tmp_path):
 def standing(store):
     found = reports(store, trust=TrustFile.read("policy.txt"), witnesses=[WitnessStore("pins.jsonl")])
     return [
-        (report.name, report.verdict.verified_scope, report.custody.witnessed_through) for report in found[:3]
+        (report.name, report.verdict.verified_scope, report.attestation.witnessed_through)
+        for report in found[:3]
     ]
 
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rfc3161_client import decode_timestamp_response
 
+from arcaeon_instrument._internal.proof import anchors
+from arcaeon_instrument._internal.proof.http import Connection
+from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument.errors import InvalidInputError, WitnessError
-from arcaeon_instrument.proof import anchors
-from arcaeon_instrument.proof.http import Connection
-from arcaeon_instrument.store.opening import open_store
 
 needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 

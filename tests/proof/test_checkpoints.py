@@ -23,11 +23,11 @@ from helpers import (
 )
 
 from arcaeon_instrument import Recorder, record_tool
-from arcaeon_instrument.proof import merkle
-from arcaeon_instrument.proof.notes import Checkpoint
-from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.recording import background
-from arcaeon_instrument.store.snapshots import FileSnapshot
+from arcaeon_instrument._internal.proof import merkle
+from arcaeon_instrument._internal.proof.notes import Checkpoint
+from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.recording import background
+from arcaeon_instrument._internal.store.ledger_file import FileSnapshot
 
 SEED = "5eed" * 16
 
@@ -51,7 +51,7 @@ def test_a_process_signs_all_its_rows_at_exit_with_no_set_up(store):
 
 def test_a_running_recorder_signs_by_itself(store, monkeypatch):
     monkeypatch.setattr(
-        "arcaeon_instrument.recording.writer.checkpoints", background.DelayedJobs("test", 0.01)
+        "arcaeon_instrument._internal.recording.writer.checkpoints", background.DelayedJobs("test", 0.01)
     )
     record_tool(id, recorder=Recorder("billing", store=store))(1)
     eventually(lambda: reports(store)[0].attestation.signed_through == len(rows(store)) == 4)

@@ -5,7 +5,7 @@ from hashlib import sha256
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arcaeon_instrument.proof import merkle
+from arcaeon_instrument._internal.proof import merkle
 
 LEAVES = [merkle.leaf_hash(b"%d" % number) for number in range(70)]
 

@@ -3,8 +3,16 @@
 import pytest
 from witnesses import LenientWitness
 
-from arcaeon_instrument.proof.notes import COSIGNER, LOG, BadNote, Checkpoint, Note, Signature, Signer
-from arcaeon_instrument.proof.trust import TrustFile
+from arcaeon_instrument._internal.proof.notes import (
+    COSIGNER,
+    LOG,
+    BadNote,
+    Checkpoint,
+    Note,
+    Signature,
+    Signer,
+)
+from arcaeon_instrument._internal.proof.trust import TrustFile
 
 SIGNER = Signer("example.com/log", LOG, bytes(32))
 WITNESSES = [Signer(f"example.com/{name}", COSIGNER, name.encode() * 32) for name in "abc"]

@@ -11,9 +11,9 @@ import tampering
 from days import date, day, proof_of, record_runs
 from helpers import DATA, PROJECT, SHARED, cli, ledger_of
 
-from arcaeon_instrument.cli.output import exit_code
-from arcaeon_instrument.proof.day_files import chain_hash
-from arcaeon_instrument.verify.store import Verifier
+from arcaeon_instrument._internal.cli.output import exit_code
+from arcaeon_instrument._internal.proof.day_files import chain_hash
+from arcaeon_instrument._internal.verify.store import Verifier
 
 
 def standalone(*files):

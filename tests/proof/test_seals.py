@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcaeon_instrument import SealExporter, instrument, uninstrument
-from arcaeon_instrument.proof import day_files
-from arcaeon_instrument.proof.sealing import seal
-from arcaeon_instrument.store.folder.store import FolderKeyValues
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.proof import day_files
+from arcaeon_instrument._internal.proof.sealing import seal
+from arcaeon_instrument._internal.store.folder.store import FolderKeyValues
+from arcaeon_instrument._internal.store.opening import open_store
 
 
 def published(store):

@@ -6,9 +6,9 @@ from base64 import b64decode
 import pytest
 from helpers import SHARED
 
-from arcaeon_instrument.proof import merkle
-from arcaeon_instrument.proof.notes import BadNote, Checkpoint, Consistency, Inclusion, Key, Note
-from arcaeon_instrument.proof.trust import TrustFile
+from arcaeon_instrument._internal.proof import merkle
+from arcaeon_instrument._internal.proof.notes import BadNote, Checkpoint, Consistency, Inclusion, Key, Note
+from arcaeon_instrument._internal.proof.trust import TrustFile
 
 pytestmark = pytest.mark.extended
 

@@ -26,14 +26,14 @@ from helpers import (
 from witnesses import LenientWitness, Litewitness, WitnessProcess
 
 from arcaeon_instrument import Ledger, WitnessError, WitnessStore
-from arcaeon_instrument.cli.main import commands
-from arcaeon_instrument.ledger import clock
-from arcaeon_instrument.ledger.names import LedgerName
-from arcaeon_instrument.proof.http import Connection
-from arcaeon_instrument.proof.notes import COSIGNER, Key
-from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.proof.witnesses.publishing import publish, witnesses_named
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.cli.main import commands
+from arcaeon_instrument._internal.ledger import clock
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.proof.http import Connection
+from arcaeon_instrument._internal.proof.notes import COSIGNER, Key
+from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.proof.witnesses.publishing import publish, witnesses_named
+from arcaeon_instrument._internal.store.opening import open_store
 
 
 def command(*arguments):

@@ -1,4 +1,4 @@
-from arcaeon_instrument.bounded import BoundedDict
+from arcaeon_instrument._internal.bounded import BoundedDict
 
 
 def test_the_entry_that_was_set_longest_ago_is_dropped():

@@ -27,8 +27,8 @@ from arcaeon_instrument import (
     find_runs,
     record_tool,
 )
-from arcaeon_instrument.adapters.mcp.session import McpSession
-from arcaeon_instrument.recording import events, rows
+from arcaeon_instrument._internal.adapters.mcp.session import McpSession
+from arcaeon_instrument._internal.recording import events, rows
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from helpers import Disk, calls, eventually, only_call, outline, reports, rows, 
 from langchain_core.tools import StructuredTool
 
 from arcaeon_instrument import LedgerCallbackHandler, LedgerWriteError, Recorder, RecordingError, record_tool
-from arcaeon_instrument.recording import writer
+from arcaeon_instrument._internal.recording import writer
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from helpers import calls, cli, eventually, ledger_of, start_python, verdict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from traces import EXPECTED, Receiver, assert_as_expected, joined, made, run_records, single_spans
 
-from arcaeon_instrument.adapters.receiver.otlp import decode_json, decode_protobuf
-from arcaeon_instrument.servers.receiver.keys import add_key
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json, decode_protobuf
+from arcaeon_instrument._internal.servers.receiver.keys import add_key
+from arcaeon_instrument._internal.store.opening import open_store
 
 JSON = {"Content-Type": "application/json"}
 PROTOBUF = {"Content-Type": "application/x-protobuf"}

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from helpers import eventually, run_python
 
+from arcaeon_instrument._internal.store.batching import Batcher
+from arcaeon_instrument._internal.store.protocol import WouldBlock
 from arcaeon_instrument.errors import StoreUnavailableError
-from arcaeon_instrument.store.batching import Batcher
-from arcaeon_instrument.store.protocol import WouldBlock
 
 
 class SlowDisk:
@@ -124,7 +124,7 @@ def test_a_storm_of_signals_leaves_no_lock_held_and_loses_nothing():
     run_python(
         """
         import faulthandler, itertools, signal, threading, time
-        from arcaeon_instrument.store.batching import Batcher
+        from arcaeon_instrument._internal.store.batching import Batcher
 
         faulthandler.dump_traceback_later(60, exit=True)
         flushed, is_armed, interrupts, faults = set(), False, 0, []

@@ -13,9 +13,9 @@ from faults.machine import Agent, Power, assert_sound, recorded
 from helpers import API_KEY, DATA, cli, content_of, ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context, record_tool
-from arcaeon_instrument.proof.signing import sign_if_possible
-from arcaeon_instrument.store.folder.journal import JOURNAL_BYTES, SYNCS_BEFORE_A_JOURNAL
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.proof.signing import sign_if_possible
+from arcaeon_instrument._internal.store.folder.journal import JOURNAL_BYTES, SYNCS_BEFORE_A_JOURNAL
+from arcaeon_instrument._internal.store.opening import open_store
 
 BUSY = SYNCS_BEFORE_A_JOURNAL + 2
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import Disk, start_python
 
 from arcaeon_instrument import Ledger, LedgerWriteError, digest_bytes
-from arcaeon_instrument.store import locks
+from arcaeon_instrument._internal.store import locks
 
 
 @pytest.fixture

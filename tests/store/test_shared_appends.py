@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 from helpers import eventually, rows
 
-from arcaeon_instrument.ledger.entries import Entry
-from arcaeon_instrument.store.folder import journal, writer
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.ledger.entries import Entry
+from arcaeon_instrument._internal.store.folder import journal, writer
+from arcaeon_instrument._internal.store.opening import open_store
 
 
 @pytest.mark.parametrize(("owner", "step"), [(journal.Syncer, "appended"), (writer, "tell_written")])

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from arcaeon_instrument.store import files
-from arcaeon_instrument.store.files import AppendFile
+from arcaeon_instrument._internal.store import files
+from arcaeon_instrument._internal.store.files import AppendFile
 
 
 @pytest.fixture(params=["this system's", "absent", "forbidden", "without the fields"])

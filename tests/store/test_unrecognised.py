@@ -6,7 +6,7 @@ import pytest
 from days import record_runs
 from helpers import DATA, cli, ledger_of, record
 
-from arcaeon_instrument.store.opening import open_store
+from arcaeon_instrument._internal.store.opening import open_store
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,12 @@ from helpers import calls, command
 from witnesses import LenientWitness
 
 from arcaeon_instrument import ArcaeonError, verify_proof
-from arcaeon_instrument.cli.output import exit_code
-from arcaeon_instrument.packs.check import ExcerptCheck, check_pack
-from arcaeon_instrument.packs.excerpt import Excerpt, rendered
-from arcaeon_instrument.proof.trust import TrustFile
-from arcaeon_instrument.verify.proofs import AnchorTrust
-from arcaeon_instrument.verify.results import worst
+from arcaeon_instrument._internal.cli.output import exit_code
+from arcaeon_instrument._internal.packs.check import ExcerptCheck, check_pack
+from arcaeon_instrument._internal.packs.excerpt import Excerpt, rendered
+from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.verify.proofs import AnchorTrust
+from arcaeon_instrument._internal.verify.results import worst
 
 USUAL = ("--trust", "trust", "--witness", "trust")
 STRICTEST = (*USUAL, "--strict", "--require", "signed,witnessed,complete")

@@ -9,7 +9,7 @@ from helpers import cli, command, eventually, ledger_of, record, reports, start_
 from tampering import rewrite
 
 from arcaeon_instrument import declare_break
-from arcaeon_instrument.proof.witnesses.publishing import witnesses_named
+from arcaeon_instrument._internal.proof.witnesses.publishing import witnesses_named
 
 
 def lines(change):
@@ -99,7 +99,7 @@ def test_a_namespace_that_was_removed_whole_shows(store, witness, namespace):
 WRITER = """
     import select, sys
     from arcaeon_instrument import Recorder, WitnessExporter, record_tool
-    from arcaeon_instrument.cli.main import commands
+    from arcaeon_instrument._internal.cli.main import commands
 
     store, namespace, url, rotates = sys.argv[1:]
     recorder = Recorder(namespace, store=store)

@@ -1,0 +1,350 @@
+"""The chains and graph nodes that are under way, and the calls that only they reveal.
+
+A model's request gets no tool callback if the tool is unknown, if middleware or a person refuses it, or if
+the provider runs it. So each `Node` notes the requests that were open when it began, and counts the
+executions that any observer sees inside it. A request that the node answered without an execution is recorded
+when the node ends.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.outputs import LLMResult
+
+from arcaeon_instrument._internal.adapters.frameworks import LangChainTool
+from arcaeon_instrument._internal.adapters.langchain.tools import (
+    Description,
+    RunningTool,
+    describe,
+    outcome_of_message,
+    parts_of,
+    tool_messages,
+)
+from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.recording.call import Call
+from arcaeon_instrument._internal.recording.dedup import are_equal, start_listeners
+from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Request
+from arcaeon_instrument._internal.recording.execution import Execution, enclosing
+from arcaeon_instrument._internal.recording.notes import PausedCall, opaque_name
+from arcaeon_instrument._internal.recording.recorder import Recorder
+from arcaeon_instrument._internal.recording.runs import OwnRun, Run
+from arcaeon_instrument._internal.recording.scope import METADATA_KEYS, Scope, current_scope, scope_in
+
+MOST_CHAINS = 100_000  # A model call that is cancelled never reports its end.
+
+ModelRequest = Mapping[str, Any]  # It has the keys `id`, `name` and `args`.
+
+_ENTRY_POINTS = frozenset({"invoke", "ainvoke", "run", "arun"})
+_MIDDLEWARE_STEPS = (".before_agent", ".before_model", ".after_model", ".after_agent")
+
+
+class Chain:
+    """A chain, a graph, a graph's node or a model call, between its start and end callbacks."""
+
+    def __init__(self, parent: "Chain | None", metadata: Mapping[str, Any] | None) -> None:
+        self.metadata = metadata or {}
+        self.ambient = current_scope()
+        self.recorders: list[Recorder] = []  # There is one for each handler that saw the start.
+        self.tools: list[RunningTool] = []
+        self.graph: Any = parent.graph if parent else None
+        self.frame: FrameType | None = None  # Only a chain that is a graph has this.
+        self.run: Run | None = parent.run if parent else None
+        self.own_run: OwnRun | None = None
+        self.node: Node | None = parent.node if parent else None
+        self.own_node: Node | None = None
+        self.resume_value: Any = parent.resume_value if parent else None  # This is a person's answer.
+
+        # All chains under one root share these.
+        self.offered_tools: set[str] = parent.offered_tools if parent else set()
+        self.models: dict[object, object] = parent.models if parent else {}  # The key is a request's id.
+        self.recorded_interrupts: set[str] = parent.recorded_interrupts if parent else set()
+        self.resumable: dict[str, PausedCall] = parent.resumable if parent else {}  # The key is a link.
+
+    @property
+    def scope(self) -> Scope:
+        return scope_in(self.metadata, METADATA_KEYS).over(self.ambient)
+
+    def link_of(self, description: Description) -> str:
+        """Return a name that a call in this chain shares with its resumption."""
+        if description["tool_call_id"]:
+            return opaque_name(description["tool_call_id"])
+        return opaque_name(self.metadata.get("langgraph_checkpoint_ns"), description["tool"])
+
+    def add_to(self, description: Description) -> None:
+        """Add what this chain knows about a call in it: its run, its model and the pause that it resumes."""
+        description["run"] = self.run
+        description.setdefault("model", self.models.get(description["tool_call_id"]))
+        if self.resumable:
+            description["resumes"] = self.resumable.pop(self.link_of(description), None)
+
+    def record(self, description: Description, outcome: Outcome, *, is_a_tool: bool = True) -> Call:
+        """Record a call that got no callback, with each recorder. Return the first recorder's call."""
+        self.add_to(description)
+        calls: list[Call] = []
+        for recorder in self.recorders:
+            call = recorder.call(**description, same_as=calls[0] if calls else None)
+            call.request.ambient = self.ambient
+            call.request.is_a_tool = is_a_tool
+            call.end(outcome)
+            calls.append(call)
+        return calls[0]
+
+
+chains: BoundedDict[UUID | None, Chain] = BoundedDict(MOST_CHAINS)
+
+
+def start_chain(recorder: Recorder, run_id: UUID, details: Mapping[str, Any]) -> Chain | None:
+    """Return the new chain, or None if another handler has already seen it start."""
+    if chain := chains.get(run_id):
+        chain.recorders.append(recorder)
+        return None
+    chain = Chain(chains.get(details.get("parent_run_id")), details.get("metadata"))
+    chain.recorders.append(recorder)
+    chains[run_id] = chain
+    return chain
+
+
+def end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None:
+    """Return the chain that is ending, or None if another handler has already ended it."""
+    chain = chains.pop(run_id, None)
+    if chain:
+        for tool in chain.tools:
+            tool.end_if_abandoned(error)
+        if chain.own_node:
+            chain.own_node.close()
+    return chain
+
+
+# Matching a model's requests to executions
+
+
+class _Seen(NamedTuple):
+    """An execution that some observer saw."""
+
+    tool: str
+    tool_call_id: object
+    arguments: Any
+
+
+class Node:
+    """One step of a graph. `requests` holds the model's requests that had no answer when it began, by id."""
+
+    def __init__(self, name: str, requests: dict[str, ModelRequest], scope: Scope) -> None:
+        self.name = name
+        self.requests = requests
+        self.scope = scope
+        self.not_executed: list[ModelRequest] = []  # `close` sets this.
+        self.left_to_subgraphs: set[str] = set()  # A subgraph's own nodes account for these requests.
+        self.paused: list[tuple[PausedCall, str, BaseException]] = []  # Each has its link and its interrupt.
+        self.seen: dict[str, _Seen] = {}
+        self.inside = enclosing()
+        self.outer = _innermost_node()
+        self.is_open = True
+        _current_node.set(self)
+        if requests:
+            _nodes_with_requests[self] = None
+
+    def count(self, call_id: str, request: Request) -> None:
+        if self in _nodes_with_requests:
+            self.seen.setdefault(call_id, _Seen(request.tool, request.tool_call_id, request.arguments))
+
+    def close(self) -> None:
+        """Work out which requests no execution accounts for."""
+        _nodes_with_requests.pop(self, None)
+        seen = list(self.seen.values())
+        self.seen = {}
+        self.inside = None
+        self.is_open = False
+        seen_ids = [each.tool_call_id for each in seen]
+        left = [request for request in self.requests.values() if request["id"] not in seen_ids]
+        spare = [each for each in seen if not any(each.tool_call_id == known for known in self.requests)]
+        # A hand-written node may not pass the id on, and may serve a request with a tool of another name.
+        for matches in (_same_name_and_arguments, _same_name, _same_arguments):
+            unmatched = []
+            for request in left:
+                at = next((at for at, each in enumerate(spare) if matches(each, request)), None)
+                if at is None:
+                    unmatched.append(request)
+                else:
+                    del spare[at]
+            left = unmatched
+        self.not_executed = left
+
+
+_current_node: ContextVar[Node | None] = ContextVar("arcaeon_langchain_node", default=None)
+_nodes_with_requests: dict[Node, None] = {}
+
+
+def _innermost_node() -> Node | None:
+    node = _current_node.get()
+    while node and not node.is_open:
+        node = node.outer
+    return node
+
+
+def _count_in_its_node(execution: Execution, request: Request) -> None:
+    """Count a new execution, which any observer may have seen, in the node that started it."""
+    if not _nodes_with_requests:
+        return
+    if node := _innermost_node():
+        if node.inside is execution.parent:
+            node.count(execution.id, request)
+    elif execution.parent is None:
+        _count_without_context(execution, request)
+
+
+start_listeners.append(_count_in_its_node)
+
+
+def _count_without_context(execution: Execution, request: Request) -> None:
+    """Find an execution's node by its name and arguments. A node's own thread pool passes no context on."""
+    seen = _Seen(request.tool, request.tool_call_id, request.arguments)
+    candidates = [
+        node
+        for node in list(_nodes_with_requests)
+        if any(
+            _same_name_and_arguments(seen, asked) and seen.tool_call_id in (None, asked["id"])
+            for asked in node.requests.values()
+        )
+    ]
+    if candidates:
+        least_served = min(candidates, key=lambda node: len(node.seen))
+        least_served.count(execution.id, request)
+    if len(candidates) == 1 and seen.tool_call_id is not None:  # Only then is it certain whose call this is.
+        request.scope = request.scope.over(current_scope()).over(candidates[0].scope)
+
+
+def _same_name(seen: _Seen, request: ModelRequest) -> bool:
+    return bool(seen.tool == request["name"])
+
+
+def _same_arguments(seen: _Seen, request: ModelRequest) -> bool:
+    return bool(request["args"]) and are_equal(seen.arguments, request["args"])
+
+
+def _same_name_and_arguments(seen: _Seen, request: ModelRequest) -> bool:
+    return _same_name(seen, request) and (not request["args"] or _same_arguments(seen, request))
+
+
+def unanswered_requests(state: Any) -> dict[str, ModelRequest]:
+    """Return the model's newest requests in a node's input that have no answer yet, by id."""
+    if isinstance(state, dict) and isinstance(state.get("tool_call"), dict):
+        state = state["tool_call"]
+    parts = [state] if isinstance(state, list) else [[state], *parts_of(state)]
+    lists = (part for part in parts if isinstance(part, list))
+    return {request["id"]: request for messages in lists for request in _newest_requests(messages)}
+
+
+def _newest_requests(messages: list[Any]) -> list[ModelRequest]:
+    if messages and isinstance(messages[-1], dict) and messages[-1].get("type") == "tool_call":
+        return messages
+    answered = set()
+    for message in reversed(messages):
+        if isinstance(message, AIMessage):
+            return [call for call in message.tool_calls if call["id"] not in answered]
+        if isinstance(message, ToolMessage):
+            answered.add(message.tool_call_id)
+        elif not isinstance(message, BaseMessage):
+            break
+    return []
+
+
+# Recording the calls that got no callback
+
+
+def describe_request(chain: Chain, request: ModelRequest) -> Description:
+    name = str(request.get("name") or "")
+    description = describe(name, request.get("args"), chain.metadata, request.get("id"))
+    tool = _tool_named(chain.graph, name)
+    description["tool_exists"] = tool is not None or name in chain.offered_tools
+    if tool is not None:
+        description["schema"] = LangChainTool(tool).schema
+    return description
+
+
+def record_answers_without_execution(chain: Chain, node: Node, output: Any) -> None:
+    """Record the requests that the node answered, although no observer saw them run."""
+    # A node may return the whole history, in which ids can repeat. The last answer is then the new one.
+    answers = {message.tool_call_id: message for message in tool_messages(output)}
+    for request in node.not_executed:
+        answer = answers.get(request["id"])
+        if answer is None or request["id"] in node.left_to_subgraphs:
+            continue
+        description = describe_request(chain, request)
+        outcome = outcome_of_message(answer)
+        if reason := _why_it_did_not_run(chain.graph, node, description["tool"], answer):
+            outcome = Outcome("not_run", outcome.result, outcome.error, reason=reason)
+        elif outcome.status == "ok":
+            description["tool_exists"] = True
+        chain.record(description, outcome)
+
+
+def _why_it_did_not_run(graph: Any, node: Node, name: str, answer: ToolMessage) -> str | None:
+    """Return the reason for `not_run`, or None if the tool must have run without callbacks."""
+    tool = _tool_named(graph, name)
+    is_tool_node = node.name in _tools_by_node(graph)
+    if answer.additional_kwargs.get("lc_source") == "hitl_interrupt_decision":
+        refusal = "rejected"
+    elif tool is None and (is_tool_node or node.name.endswith(_MIDDLEWARE_STEPS)):
+        refusal = "unknown_tool"
+    elif tool is None or (is_tool_node and _bypasses_callbacks(tool)):
+        return None
+    else:
+        refusal = "refused"
+    return refusal if answer.status == "error" else "answered"
+
+
+def read_model_reply(chain: Chain, reply: LLMResult) -> None:
+    """Note which model made each request, and record the requests that no tool node will ever see."""
+    messages = (getattr(choice, "message", None) for choices in reply.generations for choice in choices)
+    for message in messages:
+        if not isinstance(message, AIMessage):
+            continue
+        about = message.response_metadata
+        model = about.get("model_name") or about.get("model") or chain.metadata.get("ls_model_name")
+        for request in (*message.tool_calls, *message.invalid_tool_calls):
+            chain.models[request["id"]] = model
+        for invalid in message.invalid_tool_calls:
+            outcome = Outcome("not_run", error=invalid.get("error") or ABSENT, reason="unparseable_arguments")
+            chain.record(describe_request(chain, invalid), outcome)
+        if isinstance(message.content, list):
+            _record_provider_tools(chain, message, model)
+
+
+def _record_provider_tools(chain: Chain, message: AIMessage, model: object) -> None:
+    blocks: list[Any] = message.content_blocks
+    results = {block.get("tool_call_id"): block for block in blocks if block["type"] == "server_tool_result"}
+    for block in blocks:
+        if block["type"] == "server_tool_call":
+            description = {**describe_request(chain, block), "model": model, "tool_exists": True}
+            result = results.get(block.get("id"), {})
+            output = result.get("output", ABSENT)
+            failed = result.get("status") == "error"
+            chain.record(description, Outcome("error", error=output) if failed else Outcome("ok", output))
+
+
+def offered_tools(invocation: Mapping[str, Any] | None) -> Iterator[str]:
+    """Yield the names of the tools that a model call offers, in either of the providers' two layouts."""
+    for tool in (invocation or {}).get("tools") or ():
+        name = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
+        if isinstance(name, str):
+            yield name
+
+
+def _tools_by_node(graph: Any) -> dict[str, Mapping[str, Any]]:
+    bodies = ((name, getattr(node, "bound", None)) for name, node in getattr(graph, "nodes", {}).items())
+    return {name: body.tools_by_name for name, body in bodies if body and hasattr(body, "tools_by_name")}
+
+
+def _tool_named(graph: Any, name: str) -> Any:
+    return next((tools[name] for tools in _tools_by_node(graph).values() if name in tools), None)
+
+
+def _bypasses_callbacks(tool: Any) -> bool:
+    """Return whether the tool's class overrides a method through which LangChain sends the callbacks."""
+    own_classes = (base for base in type(tool).__mro__ if not base.__module__.startswith("langchain_core."))
+    return any(not _ENTRY_POINTS.isdisjoint(vars(base)) for base in own_classes)

@@ -1,0 +1,340 @@
+"""Taking in spans that ran elsewhere, so that none is lost and none is recorded twice.
+
+`Intake.parse` masks spans. `Intake.receive` then puts each on disk: as rows if its trace is ready, and
+otherwise in the store's inbox, where `Intake.sweep` finds it when its time is due. `import` and
+`ReplayedSpans` know when they have all their spans, so they use `save` and `finish` instead.
+
+In the inbox, a trace is named "NAMESPACE served TRACE_ID" or "NAMESPACE imported TRACE_ID".
+"""
+
+import logging
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+import msgspec
+
+from arcaeon_instrument._internal.adapters.otel.spans import ParsedSpan, Span, parse_span
+from arcaeon_instrument._internal.adapters.otel.tree import Node, build_tree
+from arcaeon_instrument._internal.adapters.otel.vocabularies import CALL_ROLES
+from arcaeon_instrument._internal.adapters.receiver.otlp import Batch
+from arcaeon_instrument._internal.adapters.receiver.trace import (
+    ROOT_SECONDS,
+    PendingTrace,
+    is_spent,
+    split_repeats,
+)
+from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
+from arcaeon_instrument._internal.recording.background import stragglers
+from arcaeon_instrument._internal.recording.received import (
+    ReceivedRows,
+    Recorded,
+    mask_values,
+    prepare_store,
+    storable_subject,
+)
+from arcaeon_instrument._internal.recording.recorder import Recorder
+from arcaeon_instrument._internal.recording.rows import is_plain_id, row_label
+from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, scope_in
+from arcaeon_instrument._internal.store.protocol import Inbox, PendingSpans, Store
+from arcaeon_instrument.errors import ArcaeonError
+
+MAX_WAITING_BYTES = 512 << 20
+SPANS_PER_SAVE = 1000
+_TRACES_PER_TRANSACTION = 200
+_SAVED_SECONDS = 3600.0  # If whoever saved a trace does not finish it in this time, a sweep does.
+
+SpansByTrace = dict[str, list[ParsedSpan]]  # The key is the trace's name in the inbox.
+
+_encode_spans = msgspec.json.Encoder().encode
+_decode_spans = msgspec.json.Decoder(list[ParsedSpan]).decode
+
+logger = logging.getLogger("arcaeon_instrument")
+
+
+class InboxFull(ArcaeonError):
+    def __init__(self) -> None:
+        super().__init__(
+            f"{MAX_WAITING_BYTES >> 20} MiB of spans are waiting for their roots; send these later"
+        )
+
+
+class Sender(NamedTuple):
+    """This says whose spans these are. Only a bearer key gives a `principal`, and it overrules the spans."""
+
+    namespace: str
+    principal: str | None = None
+
+    @property
+    def prefix(self) -> str:
+        """Return the start of its traces' names. It omits the key, so that senders can share a trace."""
+        return f"{self.namespace} {'served' if self.principal else 'imported'} "
+
+
+class Intake:
+    """This records received spans with a recorder. Any number of processes may do so in one store."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.written: Counter[str] = Counter()  # This counts the new "calls" and "runs".
+        prepare_store(recorder)
+
+    def parse(self, sender: Sender, spans: Iterable[Span]) -> SpansByTrace:
+        """Return the spans, parsed and masked. This writes nothing, so any thread may do it."""
+        now = time.time()
+        by_trace_id: dict[int, list[ParsedSpan]] = defaultdict(list)
+        # A model's span is parsed before the calls that it asked for, since it may name their arguments.
+        for span in sorted(spans, key=lambda span: span.start_ns):
+            parsed = self._parse_and_mask(span, sender)
+            parsed.received_at = now
+            by_trace_id[span.trace_id].append(parsed)
+        prefix = sender.prefix
+        return {f"{prefix}{trace_id:032x}": parsed for trace_id, parsed in by_trace_id.items()}
+
+    def receive(self, arrived: SpansByTrace) -> None:
+        """Return once every span is on disk, as rows or in the inbox. After an error, it may be repeated."""
+        now = time.time()
+        with self.recorder.store.inbox() as inbox:
+            rooted = inbox.rooted(arrived)
+            rooted |= {name for name, spans in arrived.items() if any(span.is_top for span in spans)}
+            if waiting := [name for name in arrived if name not in rooted]:
+                if inbox.held() > MAX_WAITING_BYTES:
+                    raise InboxFull
+                inbox.add([_pack(name, arrived[name], now + ROOT_SECONDS) for name in waiting])
+            if rooted:
+                self._advance(inbox, {name: arrived[name] for name in rooted}, now)
+
+    def sweep(self, now: float) -> bool:
+        """Advance some of the traces that are due by `now`, and say whether there were any."""
+        with self.recorder.store.inbox() as inbox:
+            if names := inbox.due(now, _TRACES_PER_TRANSACTION):
+                self._advance(inbox, {name: [] for name in names}, now)
+        return bool(names)
+
+    def save(self, sender: Sender, spans: Iterable[Span]) -> list[str]:
+        """Put spans in the inbox without recording anything yet. Return their traces' names, for `finish`."""
+        arrived = self.parse(sender, spans)
+        due = time.time() + _SAVED_SECONDS
+        with self.recorder.store.inbox() as inbox:
+            inbox.add([_pack(name, parsed, due) for name, parsed in arrived.items()])
+        return list(arrived)
+
+    def finish(self, names: Iterable[str]) -> None:
+        """Record these traces as they stand, without waiting for more spans."""
+        for some in _in_chunks(names):
+            with self.recorder.store.inbox() as inbox:
+                self._advance(inbox, {name: [] for name in some}, time.time(), is_final=True)
+
+    def _parse_and_mask(self, span: Span, sender: Sender) -> ParsedSpan:
+        """Parse a span, and leave nothing in it that a row or an envelope could not hold."""
+        parsed = parse_span(span, self.recorder.prices)
+        parsed.is_top = span.parent_is_remote if span.parent_id else True
+        if parsed.name:
+            parsed.name = row_label(parsed.name)
+        if parsed.role != "other":
+            parsed.service = row_label(str(span.resource.get("service.name", "")))
+        if parsed.schemas:
+            parsed.schemas = {row_label(name): digest for name, digest in parsed.schemas.items()}
+        if parsed.tool_call_id and not is_plain_id(parsed.tool_call_id):
+            parsed.values["tool_call_id"] = parsed.tool_call_id
+            parsed.tool_call_id = None
+
+        scope = parsed.scope.over(scope_in(span.resource, ATTRIBUTE_KEYS))
+        if sender.principal and (scope is not EMPTY or parsed.role in CALL_ROLES):
+            principal = sender.principal if parsed.role in CALL_ROLES else None
+            scope = Scope(subject=scope.subject, principal=principal, approver=scope.approver)
+        if scope is not EMPTY:
+            subject = scope.subject
+            if subject:
+                subject, parsed.pseudonym = storable_subject(self.recorder, subject)
+            if scope.approver:
+                parsed.values["approver"] = scope.approver
+            namespace = scope.namespace and self.recorder.internal.writer_for(scope.namespace).namespace
+            parsed.scope = Scope(subject, namespace, scope.principal and row_label(scope.principal))
+
+        if parsed.values:
+            parsed.values = mask_values(self.recorder, parsed.values)
+        return parsed
+
+    def _advance(self, inbox: Inbox, arrived: SpansByTrace, now: float, *, is_final: bool = False) -> None:
+        """Join new spans to their traces in the inbox, record what is ready, and put the traces back."""
+        stored: SpansByTrace = defaultdict(list)
+        for pending in inbox.take(arrived):
+            spans = _decode_spans(pending.notes)
+            if arrived[pending.trace] or not is_spent(spans, pending.due, now):
+                stored[pending.trace] += spans
+        traces = []
+        for name, new_spans in arrived.items():
+            # The new spans come last, so that they replace stored copies that have dropped their content.
+            if spans := stored[name] + new_spans:
+                *earlier, newest = split_repeats(spans)
+                if earlier:
+                    self._record_earlier(
+                        inbox, [PendingTrace(name, each, now, is_final=True) for each in earlier]
+                    )
+                traces.append(PendingTrace(name, newest, now, is_final=is_final))
+        self._record(inbox, traces)
+        kept = (trace for trace in traces if not trace.can_be_forgotten)
+        inbox.add([_pack(trace.name, trace.spans, trace.due, is_rooted=trace.is_rooted) for trace in kept])
+
+    def _record_earlier(self, inbox: Inbox, traces: list[PendingTrace]) -> None:
+        """Record traces that had the same id as a newer one.
+
+        They share one fallback run. So each trace that may start it is written alone, and so is the first
+        one that may end it.
+        """
+        for trace in traces:
+            if trace.has_orphans:
+                self._record(inbox, [trace])
+        rooted = [trace for trace in traces if not trace.has_orphans]
+        for group in (rooted[:1], rooted[1:]):
+            if group:
+                self._record(inbox, group)
+
+    def _record(self, inbox: Inbox, traces: list[PendingTrace]) -> None:
+        """Take traces through the steps that the module `trace` describes, with shared lookups and syncs."""
+        namespaces = {namespace for trace in traces for namespace in trace.namespaces}
+
+        def look_up(some: Iterable[PendingTrace]) -> Recorded:
+            return inbox.recorded(namespaces, list(chain.from_iterable(trace.ids for trace in some)))
+
+        recorded = look_up(traces)
+        claimed: set[str] = set()
+        if renamed := [trace for trace in traces if trace.avoid_taken_ids(recorded, claimed)]:
+            recorded = {**recorded, **look_up(renamed)}
+
+        call_rows = ReceivedRows(self.recorder)
+        for trace in traces:
+            trace.add_ready_calls(call_rows, recorded)
+        self.written += call_rows.write()
+
+        ending = {trace: runs for trace in traces if (runs := trace.runs_to_end())}
+        if ending and call_rows:
+            recorded = look_up(ending)  # A run's record has to include the calls that were just written.
+        run_rows = ReceivedRows(self.recorder)
+        for run in chain.from_iterable(ending.values()):
+            run_rows.end_run(run, recorded)
+        self.written += run_rows.write()
+
+        for trace in traces:
+            trace.release()
+
+
+class ReplayedSpans:
+    """This buffers finished spans that are passed to a processor, in any order or twice, and imports them.
+
+    They are recorded at a flush, at exit, or once none has come for a while. If the store refuses them,
+    they stay for the next try.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        recorder.internal.before_flush.append(self._record_all)
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._batch = Batch()
+        self._saved_traces: set[str] = set()
+        self._has_new_spans = False
+
+    @cached_property
+    def _intake(self) -> Intake:
+        return Intake(self._recorder)
+
+    def add(self, span: Span) -> None:
+        with self._lock:
+            self._batch.add(span)
+            self._has_new_spans = True
+            if len(self._batch.spans) % SPANS_PER_SAVE == 0:
+                self._attempt(self._save)
+        stragglers.run(self._record_if_quiet)
+
+    def _record_if_quiet(self) -> None:
+        had_new_spans, self._has_new_spans = self._has_new_spans, False
+        if had_new_spans:
+            stragglers.run(self._record_if_quiet)
+        elif not self._attempt(self._record_all) and not stragglers.is_finished:
+            stragglers.run(self._record_if_quiet)  # At exit, there is no later time to try again.
+
+    def _save(self) -> None:
+        if self._batch.spans:
+            self._saved_traces.update(self._intake.save(Sender(self._recorder.namespace), self._batch.spans))
+            self._batch = Batch()
+
+    def _record_all(self) -> None:
+        with self._lock:
+            self._has_new_spans = False
+            self._save()
+            if self._saved_traces:
+                self._intake.finish(self._saved_traces)
+                self._saved_traces = set()
+
+    @staticmethod
+    def _attempt(step: Callable[[], None]) -> bool:
+        try:
+            step()
+        except (ArcaeonError, OSError) as error:
+            logger.error("Replayed spans cannot be recorded now: %s", error)
+            return False
+        return True
+
+
+def traces_in_inbox(store: Store, prefix: str) -> Iterator[str]:
+    """Yield the names of the traces that start with `prefix`. The inbox is not held while this is paused."""
+    names = [""]
+    while names:
+        with store.inbox() as inbox:
+            names = inbox.traces(prefix, names[-1], _TRACES_PER_TRANSACTION)
+        yield from names
+
+
+def erase_from_inbox(store: Store, subject: str, pseudonym: str, namespace: str | None) -> None:
+    """Erase a subject from the spans that are waiting. Their calls are still recorded, without content."""
+    for names in _in_chunks(traces_in_inbox(store, f"{namespace} " if namespace else "")):
+        with store.inbox() as inbox:
+            stored = [(pending, _decode_spans(pending.notes)) for pending in inbox.take(names)]
+            by_trace: SpansByTrace = defaultdict(list)
+            for pending, spans in stored:
+                by_trace[pending.trace] += spans
+            for spans in by_trace.values():
+                _erase_from_trace(spans, subject, pseudonym)
+            inbox.add([pending._replace(notes=_encode_spans(spans)) for pending, spans in stored])
+
+
+def _erase_from_trace(spans: list[ParsedSpan], subject: str, pseudonym: str) -> None:
+    """If a trace names the subject, erase all of its content that is not known to be another subject's."""
+    if not any(span.scope.subject == subject or span.pseudonym == pseudonym for span in spans):
+        return
+    of_others = set()
+    for node in build_tree([Node(span) for span in spans]):
+        named = (each.span.scope.subject or each.span.pseudonym for each in (node, *node.ancestors()))
+        nearest = next(filter(None, named), None)
+        if nearest not in (None, subject, pseudonym):
+            of_others.add((node.span.span_id, node.span.start_ns))
+    for span in spans:
+        if (span.span_id, span.start_ns) in of_others:
+            continue
+        span.values = (
+            {"absent": {"arguments": "erased", "result": "erased"}} if span.role in CALL_ROLES else {}
+        )
+        if span.scope.subject:
+            span.scope = span.scope._replace(subject=None)
+            span.pseudonym = pseudonym
+
+
+def _pack(name: str, spans: list[ParsedSpan], due: float, *, is_rooted: bool = False) -> PendingSpans:
+    """Encode spans for the inbox. They count towards its limit only while they wait for their root."""
+    encoded = _encode_spans(spans)
+    is_waiting = not is_rooted and not all(span.was_overdue for span in spans)
+    return PendingSpans(name, due, is_rooted, len(encoded) if is_waiting else 0, encoded)
+
+
+def _in_chunks(names: Iterable[str]) -> Iterator[list[str]]:
+    remaining = iter(names)
+    while chunk := list(islice(remaining, _TRACES_PER_TRANSACTION)):
+        yield chunk

@@ -1,0 +1,217 @@
+"""The commands with which an operator looks after a store.
+
+`key` prints a trust file, `pin` publishes to witnesses, `rotate` starts a new generation, and `retire`
+deletes old generations.
+"""
+
+from contextlib import closing
+from functools import partial
+
+import click
+
+from arcaeon_instrument._internal.cli.output import (
+    FAILED,
+    complain,
+    counted,
+    json_option,
+    namespace_option,
+    print_json,
+    print_result,
+    say,
+    store_option,
+    warn,
+)
+from arcaeon_instrument._internal.ledger.names import LedgerName, checked_namespace, newest_of_each
+from arcaeon_instrument._internal.proof.notes import Checkpoint, Origin
+from arcaeon_instrument._internal.proof.signing import CheckpointSigner, newest_record, signer_for
+from arcaeon_instrument._internal.proof.witnesses import Witness
+from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
+from arcaeon_instrument._internal.proof.witnesses.publishing import publish, witnesses_named
+from arcaeon_instrument._internal.reading import ledgers_of, opening_of
+from arcaeon_instrument._internal.retention.retire import Retirement
+from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument._internal.store.rules import SIGNING_KEY_VARIABLE
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, WitnessError
+
+
+@click.command()
+@store_option
+@namespace_option
+@click.option("--witness", metavar="URL", help="Also require this witness server's cosignature.")
+@json_option
+def key(store: str | None, namespace: str | None, witness: str | None, as_json: bool) -> None:
+    """Print a trust file, for an auditor or a witness. The keys are derived from the signing seed."""
+    opened = open_store(store)
+    names = ledgers_of(opened, namespace)
+    never_signed = not any(newest_record(opened, name) for name in opened.ledgers())
+    seed = opened.signing_seed(create=never_signed)
+    if seed is None:
+        raise InvalidInputError(f"the signing key is not in {opened.location}; set {SIGNING_KEY_VARIABLE}")
+    keys = []
+    for name in names:
+        if origin := Origin.of(opening_of(opened, name)):
+            keys.append(str(signer_for(seed, origin).key))
+            record = newest_record(opened, name)
+            if record and record.vkey != keys[-1]:
+                warn(f"{name} was last signed with another key: {record.vkey}")
+    cosigner = HostedWitness(witness).cosigning_key() if witness else None
+    if witness and not cosigner:
+        raise InvalidInputError("that server takes only pins, so it has no key for a trust file")
+    if as_json:
+        print_json({"logs": keys, "witness": cosigner and str(cosigner)})
+        return
+    for each in keys:
+        say(f"log {each}")
+    if cosigner:
+        say(f"witness main {cosigner} {witness}")
+    say("quorum main" if cosigner else "quorum none")
+
+
+@click.command()
+@click.option(
+    "--witness",
+    "named",
+    multiple=True,
+    required=True,
+    envvar="ARCAEON_WITNESS",
+    metavar="WHERE",
+    help="A server's URL, a .jsonl pin file, or a trust file.",
+)
+@click.option(
+    "--take-over",
+    is_flag=True,
+    help="This store replaces, on purpose, the one under which a witness server knows its namespaces.",
+)
+@store_option
+@namespace_option
+@json_option
+def pin(
+    named: tuple[str, ...], take_over: bool, store: str | None, namespace: str | None, as_json: bool
+) -> int:
+    """Sign what the store holds now, and publish it once."""
+    opened = open_store(store)
+    witnesses = witnesses_named(named)
+    names = ledgers_of(opened, namespace)
+    opened.require_original()
+    failed = not _sign_all(opened, names)
+    for name in ledgers_of(opened, namespace):  # Signing may have started a new generation.
+        if not _is_worth_publishing(opened, name):
+            continue
+        for witness in witnesses:
+            try:
+                rows = publish(opened, name, witness, take_over=take_over)
+            except (ArcaeonError, OSError) as error:
+                message = f"{name} was not published to {witness.label}: {error}"
+                if name == opened.newest(name.namespace):
+                    failed = True
+                    complain(message)
+                else:
+                    # An ended generation cannot be repaired, so it must not make every later run fail.
+                    warn(message)
+            else:
+                result = {"ledger": str(name), "witness": witness.label, "rows": rows}
+                message = f"{name}: {witness.label} has seen {counted(rows, 'row')}."
+                print_result(result, message, as_json=as_json)
+    return FAILED if failed else 0
+
+
+def _sign_all(store: Store, names: list[LedgerName]) -> bool:
+    """Sign the namespace of each ledger. Report each failure, and return whether there was none."""
+    succeeded = True
+    for namespace in dict.fromkeys(name.namespace for name in names):
+        try:
+            with closing(store.writer(namespace)) as writer:
+                signed = CheckpointSigner(store, writer).checkpoint().name
+            if signed not in names and _follows_damage(store, signed):
+                raise ArcaeonError(f"its ledger is damaged, so {signed} has been started; run `verify`")
+        except (ArcaeonError, OSError) as error:
+            succeeded = False
+            complain(f"{namespace}: {error}")
+    return succeeded
+
+
+def _follows_damage(store: Store, name: LedgerName) -> bool:
+    """Return whether this generation was started because the one before it was unfit to write to."""
+    return opening_of(store, name).get("reason") not in (None, "rotated")
+
+
+def _is_worth_publishing(store: Store, name: LedgerName) -> bool:
+    """Return False for a ledger that is unsigned or damaged, or that follows damage and is still unused."""
+    record = newest_record(store, name)
+    if record is None or _follows_damage(store, name.next()):
+        return False
+    # An unused ledger has two rows: `ledger.open` and `key`.
+    is_used = Checkpoint.in_note(record.checkpoint).size > 2
+    return is_used or not _follows_damage(store, name)
+
+
+@click.command()
+@click.argument("namespace", required=False)
+@click.option("--new-key", is_flag=True, help="The signing seed has been replaced on purpose.")
+@click.option(
+    "--witness",
+    "named",
+    multiple=True,
+    metavar="WHERE",
+    help="After a restore, start a generation that this witness has never seen.",
+)
+@store_option
+@json_option
+def rotate(
+    namespace: str | None, new_key: bool, named: tuple[str, ...], store: str | None, as_json: bool
+) -> None:
+    """End the generation of NAMESPACE, or of every one, and start the next. Agents may be running."""
+    opened = open_store(store)
+    names = ledgers_of(opened, namespace)
+    opened.require_original()
+    witnessed = _witnessed_ledgers(opened, names, witnesses_named(named))
+    for current in newest_of_each(names):
+        ended = max([current, *(name for name in witnessed if name.namespace == current.namespace)])
+        with closing(opened.writer(current.namespace)) as writer:
+            signer = CheckpointSigner(opened, writer, may_change_key=new_key)
+            if ended > current:  # The store is an older copy, and has lost generations.
+                opened.skip_past(ended)
+                started = signer.checkpoint().name
+            else:
+                ended = signer.rotate()
+                started = ended.next()
+        result = {"ended": str(ended), "started": str(started)}
+        print_result(result, f"{ended} has ended; new rows go to {started}.", as_json=as_json)
+
+
+def _witnessed_ledgers(store: Store, names: list[LedgerName], witnesses: list[Witness]) -> set[LedgerName]:
+    """Return every ledger that the witnesses have seen. Raises if one of them cannot be asked."""
+    checkpoints = {str(name): partial(store.checkpoints, name) for name in names}
+    seen = set()
+    for witness in witnesses:
+        try:
+            seen |= {statement.ledger for statement in witness.statements(checkpoints)}
+        except OSError as error:
+            raise WitnessError(f"the witness {witness.label} could not be asked: {error}") from None
+    return set(filter(None, map(LedgerName.parse, seen)))
+
+
+@click.command()
+@click.argument("namespace")
+@click.option(
+    "--through", type=click.IntRange(1), required=True, metavar="N", help="The last generation to remove."
+)
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+@store_option
+@json_option
+def retire(namespace: str, through: int, dry_run: bool, store: str | None, as_json: bool) -> None:
+    """Delete the oldest generations of NAMESPACE with their content, and record that in the ledger."""
+    opened = open_store(store)
+    retirement = Retirement(opened, LedgerName(checked_namespace(namespace), through))
+    opened.require_original()
+    if not dry_run:
+        retirement.carry_out()
+    for name, broken in retirement.generations.items():
+        message = f"{name} would be retired." if dry_run else f"{name} is retired."
+        if broken:
+            message += " It was broken."
+        result = {"ledger": str(name), "broken": broken, "removed": not dry_run}
+        print_result(result, message, as_json=as_json)
+    if not (retirement.generations or as_json):
+        say("Those generations are retired already.")

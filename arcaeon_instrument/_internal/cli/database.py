@@ -1,0 +1,48 @@
+"""The commands `export`, which copies a store, and `database`, which sets up PostgreSQL."""
+
+import click
+
+from arcaeon_instrument._internal.cli.output import counted, say, store_option
+from arcaeon_instrument._internal.cli.serving import require_extra
+from arcaeon_instrument._internal.reading import recovered_ledgers
+from arcaeon_instrument._internal.store.opening import copy_of, open_store
+
+
+@click.command()
+@store_option
+@click.option("--out", required=True, metavar="FOLDER|URL", help="A new folder, or an empty database.")
+def export(store: str | None, out: str) -> None:
+    """Copy a store, byte for byte, between a folder and a database. Keys are not copied."""
+    source, target = open_store(store), open_store(out or ".")
+    names = recovered_ledgers(source)
+    source.require_original()
+    target.fill_from(copy_of(source))
+    say(f"Copied {counted(len(names), 'ledger')} to {target.location}. Check the copy with `verify`.")
+
+
+@click.group()
+def database() -> None:
+    """Set up PostgreSQL."""
+
+
+@database.command()
+@store_option
+def create(store: str | None) -> None:
+    """Create the schema, or migrate an older one. Run this as the database's owner."""
+    require_extra("postgres", "psycopg")
+    from arcaeon_instrument._internal.store.postgres.store import PostgresStore
+
+    opened = open_store(store)
+    if not isinstance(opened, PostgresStore):
+        raise click.UsageError("give a postgresql:// URL as --store")
+    opened.create()
+    say(f"{opened.location} is ready.")
+
+
+@database.command()
+def roles() -> None:
+    """Print the SQL that makes the roles."""
+    require_extra("postgres", "psycopg")
+    from arcaeon_instrument._internal.store.postgres.schema import script
+
+    click.echo(script("roles"), nl=False)

@@ -1,0 +1,107 @@
+"""The `arcaeon-instrument` command: finding a subcommand, and turning errors into messages and exit codes."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from arcaeon_instrument._internal.cli.output import FAILED, complain
+from arcaeon_instrument.errors import ArcaeonError
+
+# This has the commands as `--help` groups them, each with its module. A module is imported only when one of
+# its commands runs, so that no command waits for another's libraries.
+_GROUPS = {
+    "Start here": {"demo": "demo"},
+    "Look at what happened": {"log": "search", "runs": "search", "show": "search", "report": "evidence"},
+    "Check the record": {"verify": "verify", "reconcile": "reconcile"},
+    "Hand over evidence": {"key": "admin", "pack": "evidence", "verify-proof": "evidence"},
+    "Record from outside the agent": {
+        "run": "record",
+        "proxy": "record",
+        "hook": "record",
+        "serve": "receiver",
+        "import": "importing",
+    },
+    "Get an outside witness": {"pin": "admin", "witness": "witness"},
+    "Look after a store": {
+        "erase": "upkeep",
+        "rotate": "admin",
+        "retire": "admin",
+        "export": "database",
+        "database": "database",
+    },
+    "Arcaeon's ledger files": dict.fromkeys(("head", "append", "declare-break", "mcp"), "arcaeon"),
+    "RunVouch's day seals and proofs": {"seal": "upkeep", "prove": "evidence", "verify-anchor": "evidence"},
+}
+_MODULE_OF = {name: module for group in _GROUPS.values() for name, module in group.items()}
+
+# Claude Code stops a tool only if its hook exits with this code. After any other, it would run unrecorded.
+_BLOCKS_THE_TOOL = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULE_OF:
+            return None
+        module = import_module(f"arcaeon_instrument._internal.cli.{_MODULE_OF[cmd_name]}")
+        command: click.Command = next(
+            each
+            for each in vars(module).values()
+            if isinstance(each, click.Command) and each.name == cmd_name
+        )
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _MODULE_OF))
+        for title, group in _GROUPS.items():
+            found = {name: self.get_command(ctx, name) for name in group}
+            rows = [(name.ljust(width), each.get_short_help_str(200)) for name, each in found.items() if each]
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="arcaeon-instrument")
+def commands() -> None:
+    """Read and verify the ledgers in which an agent's tool calls are recorded.
+
+    Exit codes: 0 verified, 1 broken or failed, 3 verified only within a stated scope.
+    """
+
+
+def main() -> None:
+    if sys.argv[1:2] != ["hook"]:
+        sys.exit(_run())
+    code = FAILED
+    try:
+        code = _run()
+    except Exception as error:
+        complain(f"{type(error).__name__}: {error}")
+    sys.exit(_BLOCKS_THE_TOOL if code else 0)
+
+
+def _run() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        code = commands.main(prog_name="arcaeon-instrument", standalone_mode=False)
+        if sys.stdout:  # Standard output may have been closed.
+            sys.stdout.flush()
+        return int(code or 0)
+    except click.ClickException as error:
+        error.show()
+    except click.Abort:
+        complain("interrupted")
+    except BrokenPipeError:
+        # The reader has seen enough. Python flushes once more at exit, and that must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ArcaeonError, OSError) as error:
+        complain(str(error))
+    except MemoryError:
+        complain("there is not enough memory for this input; check that it is the right file")
+    return FAILED

@@ -1,0 +1,102 @@
+"""What all commands share: options, exit codes, and output.
+
+A ledger may hold anything that a model or a user typed. It is printed as text, so that a terminal never obeys
+it.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import click
+
+from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE
+
+VERIFIED, FAILED, BOUNDED = 0, 1, 3
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+store_option = click.option(
+    "--store", metavar="FOLDER|URL", help="The store. Default: $ARCAEON_STORE, or ./agent-audit."
+)
+namespace_option = click.option("--namespace", help="Only this namespace.")
+trust_option = click.option(
+    "--trust",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A trust file: the keys to accept, as `key` prints them.",
+)
+policy_option = click.option(
+    "--policy", type=click.Path(path_type=Path), metavar="FILE", help="Deny the calls that it does not allow."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def exit_code(ok: bool | None) -> int:
+    if ok is None:
+        return BOUNDED
+    return VERIFIED if ok else FAILED
+
+
+def printable(text: str) -> str:
+    """Returns the text with its control characters, line ends and direction marks spelled as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def say(text: str = "", colour: str | None = None) -> None:
+    click.secho(printable(text), fg=colour)
+
+
+def complain(text: str) -> None:
+    click.echo(f"Error: {printable(text)}", err=True)
+
+
+def complain_of_breaks(breaks: Sequence[str]) -> int:
+    """Prints each break, and returns the command's exit code."""
+    for broken in breaks:
+        complain(f"this record is broken: {broken}")
+    return FAILED if breaks else VERIFIED
+
+
+def warn(text: str) -> None:
+    click.echo(f"Warning: {printable(text)}", err=True)
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.write(json.dumps(value) + "\n")
+
+
+def print_result(value: Any, sentence: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(sentence)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def private_output(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that only its owner can read, and that gets its name only once it is whole."""
+    if path.exists() and not path.is_file():  # It is a pipe or a device, such as /dev/stdout.
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, PRIVATE_FILE), "wb") as file:
+            yield file
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,162 @@
+"""`log`, `runs` and `show`, with their filters and their formats for programs and spreadsheets."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import click
+
+from arcaeon_instrument._internal.cli import tables
+from arcaeon_instrument._internal.cli.output import (
+    Command,
+    complain_of_breaks,
+    counted,
+    json_option,
+    namespace_option,
+    print_json,
+    printable,
+    store_option,
+    warn,
+)
+from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of
+from arcaeon_instrument._internal.search.finder import Search, follow_calls, searching
+from arcaeon_instrument._internal.search.records import BRIEF_KEYS, RecordedCall, RecordedRun
+from arcaeon_instrument._internal.search.times import zone_named
+from arcaeon_instrument._internal.store.opening import open_store
+
+# A spreadsheet runs a cell that starts with one of these signs. Some also split cells at semicolons.
+_FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')
+# A spreadsheet spills a longer cell into the next row.
+_LONGEST_CELL = 32_000
+
+_csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for spreadsheets.")
+_tz_option = click.option(
+    "--tz", metavar="ZONE", envvar="ARCAEON_TZ", help="UTC (the default), local, Europe/Berlin."
+)
+
+
+def filter_options(statuses: tuple[str, ...] = STATUSES) -> Callable[[Command], Command]:
+    """Returns a decorator that gives a command one option for each of `FilterOptions`."""
+    options = [
+        namespace_option,
+        click.option("--subject", metavar="ID", help="Only what concerns this subject."),
+        click.option("--run", metavar="ID", help="Only this run."),
+        click.option("--tool", help="Only this tool."),
+        click.option("--status", type=click.Choice(statuses), help="Only this status."),
+        click.option("--principal", help="Only this principal."),
+        click.option("--conversation", metavar="ID", help="Only this conversation."),
+        click.option("--text", help="Only with this text in its values, in any case."),
+        click.option("--on", metavar="DAY", help="Only this day: 2026-08-25, 25 Aug, yesterday."),
+        click.option("--since", metavar="TIME", help="From then: a day, 2026-08-25 14:00, 3h."),
+        click.option("--until", metavar="TIME", help="Before then, or through that day."),
+        _tz_option,
+    ]
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+@click.command()
+@store_option
+@filter_options()
+@json_option
+@_csv_option
+@click.option("--full", is_flag=True, help="Print every detail, as JSON unless --csv is given.")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing calls as they end.")
+def log(
+    store: str | None, as_json: bool, as_csv: bool, full: bool, follow: bool, **filters: Unpack[FilterOptions]
+) -> int:
+    """List calls, oldest first. What is shown is read from the ledger and checked against its digests."""
+    opened, wanted = open_store(store), filter_of(filters)
+    keys = list(RecordedCall.__annotations__) if full else BRIEF_KEYS
+
+    def print_each(calls: Iterable[RecordedCall]) -> None:
+        if as_csv:
+            _print_csv(calls, keys)
+        elif as_json or full:
+            _print_json_lines(calls, keys)
+        else:
+            tables.print_calls(calls, zone_named(filters.get("tz")), as_they_come=follow)
+
+    if follow:
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        print_each(follow_calls(opened, wanted, _report_breaks))
+    with searching(opened, wanted.namespace) as search:
+        print_each(search.calls(wanted))
+        return _report_breaks(search)
+
+
+@click.command()
+@store_option
+@filter_options((*STATUSES, "killed", "abandoned"))
+@json_option
+@_csv_option
+def runs(store: str | None, as_json: bool, as_csv: bool, **filters: Unpack[FilterOptions]) -> int:
+    """List runs, oldest first.
+
+    --namespace, --status and the times apply to the run. The other filters ask for a call in it.
+    """
+    wanted = filter_of(filters)
+    with searching(open_store(store), wanted.namespace) as search:
+        keys = list(RecordedRun.__annotations__)
+        if as_csv:
+            _print_csv(search.runs(wanted), keys)
+        elif as_json:
+            _print_json_lines(search.runs(wanted), keys)
+        else:
+            tables.print_runs(search.runs(wanted), zone_named(filters.get("tz")))
+        return _report_breaks(search)
+
+
+@click.command()
+@click.argument("run_or_call", metavar="ID")
+@store_option
+@_tz_option
+@json_option
+def show(run_or_call: str, store: str | None, tz: str | None, as_json: bool) -> int:
+    """Draw a run as a tree of its calls, or show one call. The start of an ID is enough."""
+    with searching(open_store(store)) as search:
+        whole = search.whole_id(run_or_call)
+        run = next((each for each, _ in search.runs_with_rows(Filter(), [whole])), None)
+        calls = list(search.calls(Filter(run=whole))) if run else search.calls_with_id(whole)
+        if as_json:
+            print_json({"run": run, "calls": calls})
+        else:
+            tables.print_tree(run, calls, zone_named(tz))
+        return _report_breaks(search)
+
+
+def _report_breaks(search: Search) -> int:
+    """Prints what the search found wrong, and returns the command's exit code."""
+    if search.missing_content:
+        warn(f"{counted(search.missing_content, 'envelope')} missing, so some values show as absent.")
+    return complain_of_breaks(search.breaks)
+
+
+def _print_json_lines(records: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> None:
+    for record in records:
+        print_json({key: record[key] for key in keys})
+
+
+def _print_csv(records: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> None:
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    writer.writerow(keys)
+    writer.writerows([_cell(record[key]) for key in keys] for record in records)
+
+
+def _cell(value: Any) -> str:
+    """Returns a value as the text of a cell that no spreadsheet runs as a formula."""
+    if value is None:
+        return ""
+    if type(value) in (int, float):
+        return str(value)
+    text = printable(value if type(value) is str else json.dumps(value, ensure_ascii=False))
+    text = text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}..."
+    return _FORMULA.sub(r"\1'", text)

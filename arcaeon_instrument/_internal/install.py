@@ -1,0 +1,89 @@
+"""`instrument()`, which connects one recorder to every adapter and exporter in the process."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SpanExporter
+
+from arcaeon_instrument._internal.adapters.langchain.handler import record_every_invocation
+from arcaeon_instrument._internal.adapters.otel.processor import LedgerSpanProcessor
+from arcaeon_instrument._internal.adapters.otel.provider import global_processor
+from arcaeon_instrument._internal.exporters.standard import start_exporters
+from arcaeon_instrument._internal.exporters.verification import Break
+from arcaeon_instrument._internal.masking import Rule
+from arcaeon_instrument._internal.proof.witnesses.publishing import Named
+from arcaeon_instrument._internal.recording.options import (
+    Durability,
+    OnFailure,
+    PriceTable,
+    default_namespace,
+)
+from arcaeon_instrument._internal.recording.recorder import Recorder, install_default
+from arcaeon_instrument.errors import LedgerWriteError
+
+_switching = threading.RLock()
+_exporters: list[SpanExporter] = []
+
+
+def instrument(
+    namespace: str | None = None,
+    *,
+    witness: Named | Iterable[Named] | None = None,
+    on_break: Callable[[Break], object] | None = None,
+    store: str | os.PathLike[str] | None = None,
+    principal: str | None = None,
+    capability_version: str | None = None,
+    time_source: str | None = None,
+    durability: Durability | None = None,
+    on_failure: OnFailure | None = None,
+    content: bool | None = None,
+    redact: Rule | Iterable[Rule] | None = None,
+    prices: PriceTable | None = None,
+    policy: str | os.PathLike[str] | None = None,
+    calendars: str | Iterable[str] | None = None,
+    tsa: str | None = None,
+    tracer_provider: TracerProvider | None = None,
+) -> Recorder:
+    """Record every LangChain tool call, tool span and `@record_tool` call in this process.
+
+    It also verifies the ledgers as it goes, publishes them to `witness`, and seals each day, anchored
+    at `calendars` and `tsa`. It watches `tracer_provider` as well as the global one. The other options
+    are `Recorder`'s. Calling it again replaces the recorder; no call is recorded twice.
+    """
+    recorder = Recorder(
+        default_namespace() if namespace is None else namespace,
+        store=store,
+        principal=principal,
+        capability_version=capability_version,
+        time_source=time_source,
+        durability=durability,
+        on_failure=on_failure,
+        content=content,
+        redact=redact,
+        prices=prices,
+        policy=policy,
+    )
+    _switch_to(recorder, start_exporters(recorder, witness, on_break, calendars, tsa), tracer_provider)
+    return recorder
+
+
+def uninstrument() -> None:
+    """Undo `instrument()`. Calls that are under way still get their end rows."""
+    _switch_to(None, [])
+
+
+def _switch_to(recorder: Recorder | None, exporters: list[SpanExporter], provider: object = None) -> None:
+    with _switching:
+        previous = install_default(recorder)
+        stopping = _exporters[:]
+        _exporters[:] = exporters
+        record_every_invocation(recorder)
+        global_processor.use(LedgerSpanProcessor(recorder) if recorder else None, provider)
+    for exporter in stopping:
+        exporter.shutdown()
+    if previous:
+        with suppress(LedgerWriteError):  # The recorder has logged the failure, and keeps trying.
+            previous.close()

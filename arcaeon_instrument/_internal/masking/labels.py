@@ -1,0 +1,326 @@
+"""Secrets that a text labels: in settings, JSON, reprs, headers, flags, XML, records and browser code.
+
+The steps are the same for every format. `find_labels` finds the names of secrets. `find_labelled` reads what
+follows a name, to learn where the value starts and how likely it is to be a literal. `literal_at` bounds the
+value, so that a mask never takes a command that follows it.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import product, repeat
+
+from arcaeon_instrument._internal.masking import names
+from arcaeon_instrument._internal.masking.names import (
+    COMMON_WORD,
+    SECRET,
+    WORDLIKE,
+    NameRule,
+    RuleFor,
+    is_secret,
+)
+from arcaeon_instrument._internal.masking.text import Found, line_around, pattern
+
+Label = tuple[int, int, NameRule]  # These are the start and end of a name, and its rule.
+Field = tuple[str, int]  # These are a field's key and the offset of its value.
+
+_NAME_BYTES = bytes(byte for byte in range(256) if byte > 127 or chr(byte).isalnum() or byte in b"_.-")
+_REST = rb"[\w.\x80-\xff-]{0,40}(?<![.-])(?: (?i:code|phrase|number)(?=[\s:*]*[:=|,\n<0-9]))?"
+# Some common words have a stem but no built-in rule. They are quicker to pass over than to look up.
+_ENDINGS = "|".join(sorted({word[-2:] for word in names.KEY_KINDS.split()})).encode()
+_ORDINARY = (
+    rb"(?!key(?:w|s(?<![A-Z].{4})(?<![A-Z].{5})(?<!(?:%b)keys)(?<!(?:%b)[ ._-]keys))|author(?!i)|ping)"
+)
+_ORDINARY %= (_ENDINGS, _ENDINGS)
+_NAME_END, _QUICK_NAME_END = pattern(_REST), pattern(_ORDINARY + _REST)
+_WORD_BEFORE = pattern(rb"(?:[A-Za-z]{1,12}+ |[?&])\Z")
+
+
+def find_labels(text: bytes, stems: list[int], rules: names.Rules) -> list[Label]:
+    """Return the names of secrets, given the offsets of the stems that such names contain."""
+    labels, end, rule_for = [], 0, rules.for_name
+    for rest in filter(None, map((_NAME_END if rules.names else _QUICK_NAME_END).match, repeat(text), stems)):
+        if (at := rest.start()) >= end:
+            earliest, end = at - 60 if at > 60 else 0, rest.end()
+            start = earliest + len(text[earliest:at].rstrip(_NAME_BYTES))
+            start += text[start - 1 : start + 1] in (b"\\n", b"\\t")
+            rule = rule_for(text[start:end].decode("utf-8", "replace"))
+            # A stem may need what stands before it, as in "API key" and "?sig".
+            is_bare = not rule and start == at and text[end : end + 1] != b"."
+            if is_bare and (before := _WORD_BEFORE.search(text, max(0, at - 13), at)):
+                start = before.start() if before[0].endswith(b" ") else at
+                rule = rule_for(text[before.start() : end].decode("utf-8", "replace"))
+            if rule:
+                labels.append((start, end, rule))
+    return labels
+
+
+# A shell starts another command at an operator. One with no space around it may be part of a password.
+_OPERATOR = rb"[;&|]{1,3}+(?:\s|[a-z./~][a-z0-9_./-]{0,80}+(?:[\s;]%b))|\$[({]"
+NEXT_COMMAND = pattern(rb" ?(?:%b|`[a-z]++[ `])| [;&|>]" % (_OPERATOR % b""))
+_WORD_END = _OPERATOR % rb"|\Z" + rb"""|[&;,] ?[\w .-]{1,40}=|\\{1,16}+[nr"']|%26|</|<br|>>?/"""
+# Only an encoded value is longer than 200 characters, so a refused word is never read far.
+WORD = rb"""(?:(?!%b)[^\0- "'`]){1,200}+(?:(?:[\w+/.-]|%%(?!26|3[AaDd]))++={0,2})?""" % _WORD_END
+_LITERAL = pattern(
+    rb"""(?x) (?:[bur]|(?P<format>f(?=.[^"'\n]{0,200}\{)))? (?P<quote>"{3}(?=\w)|'{3}(?=\w)|["'`])
+      (?P<quoted>(?:(?!(?P=quote))[^\\\n]|\\.|(?P=quote){2}(?=\w)|\n(?=[\w+/=]{16})){0,16384}+)
+      (?P=quote)(?![\w$]) | (?:b?["'`])?(?P<word>(?-x:%b))"""
+    % WORD
+)
+# This is a call, a subscript or a generic type, whose bracket closes or whose name is made of words.
+_EXPRESSION = pattern(
+    rb"""(?x) [(\[{*&!@<-]*+ (?: [A-Za-z_$](?:[\w$.\#?]|->|::)*+ [(\[{<] (?:.*[)\]}>(\[{])?[,;:]*+\Z
+    | (?=[\w$.>:-]*?[a-z]{3}) (?:[\w$.\#?]|->|::)++ [(\[] )"""
+)
+
+
+def literal_at(text: bytes, at: int) -> tuple[int, int, int]:
+    """Return the start and end of the value here, and the end of its closing quote. Code has no value.
+
+    A value whose quote is never closed is one word.
+    """
+    if not (match := _LITERAL.match(text, at)):
+        return at, at, at
+    if word := match["word"]:
+        is_code = _EXPRESSION.match(word) or names.REFERENCE.fullmatch(word)
+        end = match.start("word") + (0 if is_code else len(word.removesuffix(b"):").rstrip(b",;.)}]>")))
+        return match.start("word"), end, end
+    start, end = match.span("quoted")
+    if match["format"] or (match["quote"] == b"`" and not names.looks_random(match["quoted"])):
+        return start, start, match.end()
+    command = NEXT_COMMAND.search(text, start, end)
+    return start, command.start() if command else end, match.end()
+
+
+_WORD_DIFF = pattern(rb"\[-(\S{1,200}?)-\]\{\+(\S{1,200}?)\+\}")
+_CHANGE = pattern(rb"(?:\([a-z ]{1,30}\))? {1,40}(?:->|=>|\xe2\x86\x92|to) ")
+_OPENS_DATA = pattern(rb"""[\[{(]++(?:\s|b?["'\]})]|\w++ ?[:=,])""")
+_IN_BRACKETS = pattern(
+    rb"""(?x)\s*+(?: ([\[{(]) | ([\]})]) | , | (?:"[^"\n]*+"|'[^'\n]*+'|[\w.-]++)[ ]?[:=]
+    | [\w.-]++(?=\s*+[,\]})]) | (?=b?["']) )"""
+)
+_NESTED_LINE = pattern(rb"(?:[|>][+-]?)? *+\r?\n( *+)(?:- )?([\w./-]{1,200}+:(?: ++|(?=\s)))?")
+_LINE_END = pattern(rb"[ \t]*+(?:\r?\n|\Z|#|\\n|(?:;|&&|\|\|) )")
+
+
+def _secret_between(text: bytes, start: int, end: int, rule: NameRule) -> list[Found]:
+    return [Found(start, end, rule.kind)] if is_secret(text[start:end], rule) else []
+
+
+def _values_at(text: bytes, at: int, rule: NameRule) -> list[Found]:
+    """Find the value that starts here. That includes both sides of a change, and all that brackets hold."""
+    if diff := _WORD_DIFF.match(text, at):
+        return [Found(*diff.span(side), rule.kind) for side in (1, 2)]
+    if _OPENS_DATA.match(text, at):
+        return _in_brackets(text, at, rule.unsure())
+    start, end, after = literal_at(text, at)
+    has_a_strong_word = any(map(names.is_strong, text[start:end].split()[:8]))
+    finds = _secret_between(text, start, end, rule._replace(is_unsure=False) if has_a_strong_word else rule)
+    if change := _CHANGE.match(text, at) or _CHANGE.match(text, after):
+        start, end, _ = literal_at(text, change.end())
+        finds += _secret_between(text, start, end, rule.unsure(b"to" in change[0]))
+    return finds
+
+
+def _in_brackets(text: bytes, at: int, rule: NameRule) -> list[Found]:
+    """Find the string literals up to the closing bracket, or up to anything that is not data."""
+    finds, depth = [], 0
+    while token := _IN_BRACKETS.match(text, at):
+        depth, at = depth + bool(token[1]) - bool(token[2]), token.end()
+        if not token[0].strip():
+            start, end, after = literal_at(text, at)
+            finds += _secret_between(text, start, end, rule)
+            at = max(after, at + 1)
+        if not 0 < depth < 6:
+            break
+    return finds
+
+
+def _in_nested_lines(text: bytes, at: int, indent: int, rule: NameRule, *, keyed: bool) -> Iterator[Found]:
+    """Find the values that stand alone on the lines under a YAML key. Only `keyed` lines may have keys."""
+    while (line := _NESTED_LINE.match(text, at)) and len(line[1]) > indent and (keyed or not line[2]):
+        start, end, after = literal_at(text, line.end())
+        if _LINE_END.match(text, after):
+            yield from _secret_between(text, start, end, rule)
+        at = line_around(text, after, len(text))[1]
+
+
+# These are the ways to lead from a name to its value: assignment, XML, browser code, a list, and a space.
+_SEPARATOR = pattern(
+    rb"""(?x) (?:[ ]\([a-z]{1,12}\))? (?P<closed>["'`]\]?|\*\*|\])? [ \t]{0,40}+
+        (?::[ ][\w.\[\]&|\ ]{1,30}?[ ](?==[ ]["']))?
+        (?P<sign>=>|:=|:-(?=\w)|\??=(?![=~])|:(?!:)|%%3[AaDd]) (?:\*\*(?=[ ]))?
+        (?(closed)\s{0,200}+|[ \t]{0,40}+)
+    | (?:(?:[ ][\w:]{1,30}="[^"<>]{0,200}+"){0,5}>|</\w++>\s{0,40}<(?:value|string)>) (?:<!\[CDATA\[)?
+        (?P<element>[^<\n]{1,4096}?)(?:\]\]>)?</
+    | %b :? (?: (?P<browser> ["'\]/i)}\ ]{1,8}+ (?:,[ ]exact(?::[ ]true[ ]\}|=True)\))?
+            \.(?:fill|type|send_?[kK]eys|press_?[sS]equentially|setValue)\(
+          | ["'\]]{1,3}\)\.value[ ]?=[ ]? | "(?:[ ]\w++){0,4}[ ]value=
+          | "(?:[ ]\[[\w=]{1,30}\]){0,5}:\n[ ]++-[ ]/placeholder:.*\n[ ]++-[ ]text:[ ]
+          | "(?:[ ]\[[\w=]{1,30}\]){1,5}:[ ] )
+        | (?P<listed>["'\]]{1,3},\s{0,200}+(?=b?["'])) )
+    | (?P<spaced>[ \t]{1,20}+)(?P<verb>(?:is|was|to|changed[ ]from|set[ ]to):?[ ])?"""
+    % names.CONTROL_WORDS.encode()
+)
+_PAIR_START = pattern(rb"""(?:(define|fill|type|[sp][eu]tenv)?\(|\[\[|\], ?\[)\s*+b?["'][^\s,]{0,40}\Z""")
+_SQL_STRING = pattern(rb"'[^'\n]{1,200}+'(?!\w)")
+_COOKIE = rb"""(?!(?i:path|domain|expires|max-age|samesite)=)[\w.%!#*+~-]++=(?![$(])"""
+_COOKIE += rb"""(?:"[^\s"]*+"|[^\s;"'`\\(]++(?!\())"""
+_COOKIES = pattern(rb"""["']?(%b(?:; ?%b)*+)""" % (_COOKIE, _COOKIE))
+_PARAMETER = rb"""\w++=(?:"[^"\n]{0,500}+"|[\w/+=.%-]++(?:;[\w-]++(?=[;,]))*+)"""
+_CREDENTIALS = pattern(
+    rb"""["']?((?i:bearer|basic|token|digest|negotiate|ntlm|oauth|(?:api-?)?key|bot|ssws|splunk|aws4-\S++) """
+    rb"(?:%b(?:, ?%b)++|(?P<token>%b)))" % (_PARAMETER, _PARAMETER, WORD)
+)
+
+
+def find_labelled(text: bytes, labels: list[Label]) -> Iterator[Found]:
+    done = 0
+    for start, end, rule in labels:
+        if start >= done and (separator := _SEPARATOR.match(text, end)):
+            lead = text[line_around(text, start, 100)[0] : start]
+            for found in _after_name(lead, text[start:end], separator, rule):
+                done = max(done, found.end)
+                yield found
+
+
+def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRule) -> Iterable[Found]:
+    """Find the value of a name. `lead` is what stands before the name on its line."""
+    text, at, is_flag = separator.string, separator.end(), name.startswith(b"-")
+    if separator["element"]:
+        is_a_tag = lead.endswith((b"<", b":", b">"))
+        return _secret_between(text, *separator.span("element"), rule.in_text()) if is_a_tag else []
+    if separator["browser"] or b'textbox "' in lead:
+        return _values_at(text, at, rule)
+    if separator["listed"] and not is_flag:  # The name and its value must be alone in their brackets.
+        pair, after = _PAIR_START.search(lead), literal_at(text, at)[2]
+        if not pair or not text[after : after + 40].lstrip().startswith((b")", b"]")):
+            return []
+        rule = rule.unsure(not pair[1])
+    elif separator["spaced"] and (separator["verb"] or not is_flag):
+        is_setting = (b"_" in name and not lead.startswith(b"#")) or name == b"masterauth"
+        is_sql = rule == names.PASSWORD and _SQL_STRING.match(text, at)
+        introduces = separator["verb"] or is_setting or (rule == names.PASSWORD and name != b"passwd")
+        return _values_at(text, at, rule.unsure(not is_sql)) if introduces else []
+    elif (is_flag and text.startswith(b"-", at)) or (name, separator["sign"]) == (b"PASS", b":"):
+        return []  # The flag takes no value, or the line is the verdict of a test.
+    elif not separator["closed"] and lead.count(b'"') % 2 and text.startswith(b'"', at):
+        rule = rule.unsure()  # The quote may end a prompt, as in input("Password: ").
+    if b"cookie" in name.lower() and (cookies := _COOKIES.match(text, at)):
+        return [Found(*cookies.span(1), rule.kind)]
+    if header := _CREDENTIALS.match(text, at):
+        token = header["token"] or b"parameters"
+        is_plain = token.isalnum() and len(token) > 2 and not COMMON_WORD.search(token)
+        is_real = is_secret(token, SECRET.unsure(not is_plain or b"uthorization" not in name))
+        return [Found(*header.span(1), rule.kind)] if is_real else []
+    if separator["sign"] == b":" and not lead.strip(b" -") and _NESTED_LINE.match(text, at):
+        return _in_nested_lines(text, at, len(lead), rule.unsure(text[at] not in b"|>"), keyed=False)
+    return _assigned(lead, name, separator, rule)
+
+
+_STARTS_A_LINE = pattern(rb"[ \t<>+-]*+|(?:export|set|[A-Z][a-z]++(?: [a-z]++)?) ")
+_PHRASE = pattern(rb"[a-z]++(?: [a-z0-9][\w-]*+){1,23}+(?=%b)" % rb"[ \t]*+(?:\r?\n|\Z|#|; |&& |\|)")
+_UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
+_TYPE_OR_MEMBER = pattern(
+    rb"[\w.]*(?:Str|String|Bytes|Buffer|Types?|Keys?|Token|Field|Credentials?|Config)"
+    rb"|(?:[a-z_]\w*+\.)++[A-Za-z_]++|[a-z]++(?:[A-Z][a-z]{2,}+)++"
+    rb"|(?:[A-Z][a-z]{2,}+){3,}+|[A-Z]{3,}+[a-z]{3,}+(?:[A-Z][a-z]++)*+"
+)
+
+
+def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRule) -> list[Found]:
+    """Find the value of an assignment. A plain word counts only where it is unlikely to be a variable."""
+    text, at = separator.string, separator.end()
+    start, end, after = literal_at(text, at)
+    value, is_quoted = text[start:end], start > at
+    is_words = WORDLIKE.fullmatch(value) is not None
+    is_telling = name.isupper() or lead.endswith((b"?", b"&")) or not rule.is_common
+    if lead.endswith(b";") and (setting := _UP_TO_A_SEMICOLON.match(text, at)):  # It is a connection string.
+        return _secret_between(text, *setting.span(), rule)
+    if value.isdigit() and not is_quoted:  # In JSON, the marker of a number needs quotes.
+        quote = separator["closed"] if separator[0].rstrip() in (b'":', b"':") else b""
+        is_long = len(value) >= (3 if b"cv" in name.lower() else 6 if rule.is_common else 4)
+        return [Found(start, end, rule.kind, quote)] if is_long and is_secret(value, rule) else []
+    # The value may only name a secret, as in `PASSWORD = "password"` and `key=API_KEY`.
+    is_a_variable = value.isupper() or b"." in value or (b"_" in value and not is_quoted and name.islower())
+    repeats_the_name = value.lower().translate(None, b"_.-") in name.lower().translate(None, b"_.-")
+    if is_words and (repeats_the_name or (is_a_variable and names.BUILT_IN.for_name(value.decode()))):
+        return []
+    if is_quoted:  # A raw string is mostly a regular expression.
+        return [] if text.startswith(b"r", at) and rule.is_common else _values_at(text, at, rule.in_text())
+    if separator[0].lower() in (b"=", b"%3d") or name.startswith(b"-"):
+        is_an_argument = text[after : after + 1] in (b",", b")") or lead.endswith((b"(", b", "))
+        is_in_a_manual = separator["spaced"] and (value.isupper() or COMMON_WORD.search(value))
+        return _values_at(text, at, rule.unsure(not is_telling or is_an_argument or bool(is_in_a_manual)))
+    # What is left is `name: value` or `name = value`, which is a setting only if it fills its line.
+    is_equation = separator["sign"] != b":"
+    may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())
+    if may_be_a_setting and (phrase := _PHRASE.match(text, at)) and not COMMON_WORD.search(phrase[0]):
+        return _secret_between(text, *phrase.span(), rule)
+    is_a_name = (is_equation and b"_" in value) or (rule.kind != "password" and value[:1].isupper())
+    is_code = _TYPE_OR_MEMBER.fullmatch(value) or (is_words and is_a_name)
+    is_sure = (may_be_a_setting and _LINE_END.match(text, after) and not is_code) or rule.kind == "custom"
+    return _values_at(text, at, rule.unsure(not is_sure))
+
+
+_KEY_BEFORE = pattern(
+    rb"""(?<![\w\[-])["']?([\w-]{1,30}+)["']? {0,20}+[:=] {0,20}+["']?([^\n"':=,]{0,60}+(?:=["']?)?)\Z"""
+)
+_FLAG = pattern(rb"""(\w{1,40}+)["']? {0,20}+[:=] {0,20}+((?i:true))""")
+_FIELD = pattern(rb"""["']?([\w-]{1,40}+)["']?[ \t]*+[:=][ \t]*+""")
+_IN_A_LINE = pattern(rb"""([{(<])|([})]|(?<![-=])>)|\b(\w++)["']? ?[:=] ?|(?<=[:=,\[ ])"[^"]*+"(?! ?:)""")
+
+
+def find_in_records(text: bytes, starts: list[int], rule_for: RuleFor) -> Iterator[Found]:
+    """Find the values that another field of their record labels. Each start is a word that may be a label."""
+    for at in starts:
+        if not (own := _FLAG.match(text, at) or _KEY_BEFORE.search(text, line_around(text, at, 100)[0], at)):
+            continue
+        rest = re.split(rb"""[\r\n"',}>]""", text[at : at + 60])[0] if own.end() == at else b""
+        key, label = own[1].decode(), (own[2] + rest).decode("utf-8", "replace").strip()
+        is_manifest = (key, label) == ("kind", "Secret")
+        if not is_manifest and not names.rule_for_field(key, label, "value", rule_for):
+            continue
+        # The record is first read forwards, and then backwards if that gave no value.
+        for walk, step in product((_on_the_line, _on_other_lines), (1, -1)):
+            has_a_value = False
+            for other, start in walk(text, own.start(1), step):
+                if other == key:
+                    break  # This is the next record.
+                if is_manifest and other in ("data", "stringData"):
+                    indent = start - line_around(text, start)[0] - len(other) - 1
+                    yield from _in_nested_lines(text, start, indent, SECRET, keyed=True)
+                    yield from _in_brackets(text, start, SECRET)
+                elif rule := names.rule_for_field(key, label, other, rule_for):
+                    has_a_value = True
+                    yield from _values_at(text, start, rule.in_text())
+            if has_a_value:
+                break
+
+
+def _on_the_line(text: bytes, at: int, step: int) -> Iterator[Field]:
+    """Yield the fields that are within the same brackets as this key, going right (1) or left (-1)."""
+    start, end = line_around(text, at, 600)
+    depth = 0
+    for token in list(_IN_A_LINE.finditer(text, *((at + 1, end) if step > 0 else (start, at))))[::step]:
+        depth += step * (bool(token[1]) - bool(token[2]))
+        if depth < 0:
+            return
+        if token[3] and depth == 0:
+            yield token[3].decode(), token.end()
+
+
+def _on_other_lines(text: bytes, at: int, step: int) -> Iterator[Field]:
+    """Yield the fields that start in the same column as this key, going down (1) or up (-1)."""
+    start, end = line_around(text, at)
+    lead = text[start:at].rstrip(b"\"'")
+    column = len(lead)
+    for _ in range(100):
+        if (step > 0 and end >= len(text)) or (step < 0 and (start == 0 or lead.strip())):
+            return  # Whatever stands before a key, such as "- " or "{", starts its record.
+        start, end = line_around(text, end + 1 if step > 0 else start - 1, 1 << 16)
+        lead = text[start : start + column]
+        is_inside = not lead.strip() or (step < 0 and lead.endswith((b"- ", b"{")))
+        if is_inside and (field := _FIELD.match(text, start + column, end)):
+            yield field[1].decode(), field.end()
+        elif lead.strip() or start + column >= end or text[start + column] not in b" \t-]}":
+            return

@@ -1,0 +1,383 @@
+"""Copying any Python value as plain JSON. A copy never raises, runs no iterator and changes nothing.
+
+`Copier.copy` handles one value of any type. Large values are mostly tables, so `_copy_table` checks many
+rows at once and gives the same result. The functions at the end read the fields of other libraries' objects.
+"""
+
+import base64
+import dataclasses
+import datetime
+import enum
+import math
+import numbers
+import os
+import uuid
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from itertools import chain, islice
+from operator import setitem
+from types import NoneType
+from typing import Any
+
+from arcaeon_instrument._internal.ledger.canonical import error_text, storable, type_name
+from arcaeon_instrument._internal.masking.text import marker
+
+MAX_NESTING = 100
+MAX_VALUES = 5_000_000
+MAX_CHARACTERS = 256 << 20
+
+CARD_SIZED = range(2 * 10**12, 7 * 10**18)
+
+_TOO_LARGE = "<not recorded: too large>"
+_CHARACTERS_PER_VALUE = MAX_CHARACTERS // MAX_VALUES
+_LARGEST_INTEGER = 10**400  # JSON readers refuse integers that are much longer.
+_SMALLEST_INTEGER = -_LARGEST_INTEGER
+_LONGEST_KEY = 100
+_FEWEST_IN_A_TABLE, _FEWEST_IN_A_COLUMN = 8, 32
+_SHOWN_AS_TEXT = (numbers.Number, uuid.UUID, datetime.timedelta)
+_DATABASE_ROWS = ("sqlite3.Row", "asyncpg.Record")  # They are known by name, so that no library is imported.
+
+
+class _Tangled(Exception):
+    """A table's row has turned up inside the table. Only a copy row by row can tell if that is a cycle."""
+
+
+class Copier:
+    """Makes one copy. `mask_binary` cleans bytes, which could not be searched once in base64."""
+
+    __slots__ = (
+        "_ancestors",
+        "_in_tables",
+        "_inside_object",
+        "_is_tangled",
+        "_leave_out",
+        "_mask_binary",
+        "_room",
+        "secrets",
+        "texts",
+    )
+
+    def __init__(
+        self,
+        mask_binary: Callable[[bytes], bytes],
+        *,
+        most_values: int = MAX_VALUES,
+        leave_out: Container[str] = (),
+    ) -> None:
+        self._leave_out = leave_out
+        self._mask_binary = mask_binary
+        self._ancestors: set[int] = set()
+        self._in_tables: set[int] = set()  # Any row of an enclosing table may be an ancestor.
+        self._inside_object = self._is_tangled = False
+        self.secrets: list[str] = []  # These came in a type made for secrets, such as `SecretStr`.
+        self.texts: set[str] = set()  # These could hold a secret: keys, strings and long numbers.
+        # The number of values is limited, because shared references let a small value unfold vastly.
+        self._room = most_values
+
+    @property
+    def is_full(self) -> bool:
+        return self._room < 0
+
+    def copy_each(self, values: dict[str, Any]) -> dict[str, Any]:
+        copies = {}
+        for name, value in values.items():
+            self._room = MAX_VALUES  # One vast value must not crowd out the next.
+            copies[name] = self.copy(value)
+        return copies
+
+    def copy(self, value: Any) -> Any:
+        self._room -= 1
+        kind = type(value)
+        if kind is str:
+            self._room -= len(value) // _CHARACTERS_PER_VALUE
+            if self._room < 0:
+                return _TOO_LARGE
+            self.texts.add(text := value if value.isascii() else storable(value))
+            return text
+        if kind is int:
+            if value in CARD_SIZED:
+                self.texts.add(str(value))
+            return value if _SMALLEST_INTEGER < value < _LARGEST_INTEGER else self.copy(hex(value))
+        if kind is float:
+            if math.isfinite(value):
+                return value
+            return repr(value).replace("inf", "Infinity").replace("nan", "NaN")
+        if value is None or kind is bool:
+            return value
+        ancestors, identity = self._ancestors, id(value)
+        if identity in ancestors:
+            return "<cycle>"
+        if identity in self._in_tables:
+            raise _Tangled
+        if len(ancestors) >= MAX_NESTING:
+            return "<not recorded: nested too deeply>"
+        ancestors.add(identity)
+        try:
+            if kind is dict:
+                return self._members(value.copy().items())  # Another thread may be changing it.
+            return self._items(value) if kind is list else self._other(value)
+        except _Tangled:
+            raise
+        except Exception:
+            return f"<{type_name(value)} that cannot be printed>"
+        finally:
+            ancestors.discard(identity)
+
+    def _items(self, values: Iterable[Any]) -> list[Any]:
+        items, is_cut = self._within_room(values)
+        if len(items) < _FEWEST_IN_A_TABLE or not self._copy_table(items):
+            self._copy_values([items], enumerate)
+        if is_cut:
+            self._room = -1
+            items.append(_TOO_LARGE)
+        return items
+
+    def _members(self, pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        kept, is_cut = self._within_room(pairs)
+        members: dict[str, Any] = {}
+        for key, value in kept:
+            name = key if type(key) is str and len(key) < _LONGEST_KEY and key.isascii() else self._name(key)
+            if name in members:
+                name = distinct(name, members)
+            if name not in self._leave_out:
+                members[name] = value
+        self.texts.update(members)
+        self._copy_values([members], dict.items)
+        if is_cut:
+            self._room = -1
+            members["..."] = _TOO_LARGE
+        return members
+
+    def _within_room(self, parts: Iterable[Any]) -> tuple[list[Any], bool]:
+        """Return the parts that fit, and whether some did not. A cut leaves room for the parts' content."""
+        room = max(0, self._room)
+        kept = list(islice(parts, room + 1))
+        return (kept[: room // 16], True) if len(kept) > room else (kept, False)
+
+    def _copy_table(self, rows: list[Any]) -> bool:
+        """Copy a list of dicts or a list of lists in place. Return False if it has to go row by row."""
+        kind = type(rows[0])
+        if (
+            self._is_tangled
+            or kind not in (dict, list)
+            or _types_of(rows) != {kind}
+            or sum(map(len, rows)) > self._room - len(rows)
+        ):
+            return False
+        ids = set(map(id, rows))
+        if len(self._ancestors) >= MAX_NESTING or ids & self._ancestors or ids & self._in_tables:
+            return False
+        copies: list[Any] = list(map(kind.copy, rows))
+        if kind is dict:
+            if set(map(type, chain.from_iterable(copies))) - {str}:
+                return False
+            names: set[str] = set(chain.from_iterable(copies))
+            if not all(
+                len(name) < _LONGEST_KEY and name.isascii() and name not in self._leave_out for name in names
+            ):
+                return False
+            self.texts |= names
+        room, self._room = self._room, self._room - len(rows)
+        self._ancestors.add(id(copies))  # This counts the table as a level of nesting.
+        self._in_tables |= ids
+        try:
+            if len(copies) >= _FEWEST_IN_A_COLUMN and len(set(map(len, copies))) == 1:
+                self._copy_columns(copies)
+            else:
+                self._copy_values(copies, dict.items if kind is dict else enumerate)
+        except _Tangled:
+            if self._in_tables != ids:
+                raise  # The outermost table starts again.
+            self._room, self._is_tangled = room, True
+            return False
+        finally:
+            self._ancestors.discard(id(copies))
+            self._in_tables -= ids
+        rows[:] = copies
+        return True
+
+    def _copy_columns(self, rows: list[Any]) -> None:
+        """Copy the cells of rows that are shallow copies of one length. A column mostly has one type."""
+        width, are_dicts = len(rows[0]), type(rows[0]) is dict
+        cells = list(chain.from_iterable(map(dict.values, rows) if are_dicts else rows))
+        keys: list[Any] = []
+        for at in range(width):
+            if not self._takes_as_they_are(column := cells[at::width]):
+                keys = keys or list(chain.from_iterable(rows if are_dicts else [range(width)] * len(rows)))
+                copies = column if self._copy_table(column) else map(self.copy, column)
+                deque(map(setitem, rows, keys[at::width], copies), maxlen=0)  # This runs the loop in C.
+
+    def _takes_as_they_are(self, values: list[Any]) -> bool:
+        """Return whether `copy` would change none of the values. If so, they count as copied."""
+        kinds, size = _types_of(values), len(values)
+        if NoneType in kinds:
+            kinds, values = kinds - {NoneType}, [value for value in values if value is not None]
+        if kinds == {str}:
+            size += sum(map(len, values)) // _CHARACTERS_PER_VALUE
+            if size > self._room or not all(map(str.isascii, values)):
+                return False
+            self.texts.update(values)
+        elif kinds == {int}:
+            if not _SMALLEST_INTEGER < min(values) <= max(values) < CARD_SIZED.start:
+                return False
+        elif kinds - {bool} and not (kinds == {float} and all(map(math.isfinite, values))):
+            return False
+        self._room -= size
+        return True
+
+    def _copy_values(
+        self, containers: list[Any], entries: Callable[[Any], Iterable[tuple[Any, Any]]]
+    ) -> None:
+        """Copy the values in containers that are shallow copies. The commonest types need no call."""
+        self._room -= sum(map(len, containers))
+        note_text, smallest_card = self.texts.add, CARD_SIZED.start
+        inner: dict[type, list[Any]] = {dict: [], list: []} if len(containers) > 1 else {}
+        for container in containers:
+            for key, value in entries(container):
+                kind = type(value)
+                if kind is str:
+                    if len(value) < _CHARACTERS_PER_VALUE and value.isascii():
+                        note_text(value)
+                        continue
+                elif kind is int:
+                    if _SMALLEST_INTEGER < value < smallest_card:
+                        continue
+                elif (kind is float and math.isfinite(value)) or value is None or kind is bool:
+                    continue
+                elif inner and (kind is dict or kind is list):
+                    inner[kind] += (container, key, value)
+                    continue
+                self._room += 1
+                container[key] = self.copy(value)
+        for found in filter(None, inner.values()):
+            holders, keys, values = found[::3], found[1::3], found[2::3]  # A flat list saves tuples.
+            self._room += len(values)
+            copies = values if self._copy_table(values) else map(self.copy, values)
+            for container, key, copy in zip(holders, keys, copies, strict=True):
+                container[key] = copy
+
+    def _name(self, key: Any) -> str:
+        name = self.copy(key.decode("utf-8", "backslashreplace") if type(key) is bytes else key)
+        return str(name)
+
+    def _other(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if isinstance(value, enum.Enum):
+            return self.copy(value.value)
+        if hasattr(kind, "get_secret_value"):
+            if type(secret := value.get_secret_value()) is str:
+                self.secrets.append(storable(secret))
+            return marker("secret")
+        for base, exact in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+            if issubclass(kind, base):
+                return self.copy(exact(value))
+        if isinstance(value, bytes | bytearray | memoryview):
+            return self._binary(bytes(value))
+        if (fields := _declared_fields(value)) is not None:
+            return self._members(fields)
+        if isinstance(value, Mapping):
+            return self._members(value.items())
+        if isinstance(value, list | tuple | deque | Set | ValuesView):
+            return self._items(value)
+        if isinstance(value, datetime.date | datetime.time):
+            return self.copy(value.isoformat())
+        if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
+            return self.copy(value.tolist()) if value.size <= self._room else _TOO_LARGE
+        if (frame := _frame_fields(value, max(0, self._room) // 2)) is not None:
+            return self._members(frame.items())
+        if isinstance(value, os.PathLike):
+            return self.copy(os.fsdecode(value))
+        if isinstance(value, _SHOWN_AS_TEXT):
+            return self.copy(str(value))
+        if isinstance(value, BaseException):
+            return self.copy(error_text(value))
+        if isinstance(value, Iterator):
+            return f"<{type_name(value)}>"
+        return self._attributes(value) if kind.__repr__ is object.__repr__ else self.copy(repr(value))
+
+    def _binary(self, data: bytes) -> Any:
+        try:
+            return {"bytes": len(data), "text": self.copy(data.decode())}
+        except UnicodeDecodeError:
+            if len(data) // _CHARACTERS_PER_VALUE > self._room:
+                return _TOO_LARGE
+            return {
+                "bytes": len(data),
+                "base64": self.copy(base64.b64encode(self._mask_binary(data)).decode()),
+            }
+
+    def _attributes(self, value: object) -> Any:
+        """Copy public attributes, one object deep. Further down are clients and connections, not data."""
+        public = [item for item in getattr(value, "__dict__", {}).items() if not item[0].startswith("_")]
+        if self._inside_object or not public:
+            return f"<{type_name(value)}>"
+        self._inside_object = True
+        try:
+            return self._members(public)
+        finally:
+            self._inside_object = False
+
+
+def _types_of(values: list[Any]) -> set[type]:
+    try:
+        return set(map(type, values))
+    except TypeError:  # A metaclass can make a class unhashable.
+        return {object}
+
+
+def distinct(name: str, taken: Mapping[str, Any]) -> str:
+    """Return a name that is not taken, for keys that differ but are spelled alike, such as 1 and "1"."""
+    while name in taken:
+        name = f"{name} ({len(taken) + 1})"
+    return name
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield the strings and integers among the values of plain JSON, as text."""
+    if type(value) in (str, int):
+        yield str(value)
+    elif type(value) in (dict, list):
+        for member in value.values() if type(value) is dict else value:
+            yield from texts_in(member)
+
+
+def _declared_fields(value: Any) -> list[tuple[str, Any]] | None:
+    """Return the fields of a model, record or row, or else None. A field that `repr` hides is masked."""
+    kind = type(value)
+    if hasattr(kind, "_fields") and isinstance(value, Sequence):  # This includes SQLAlchemy's rows.
+        return list(zip(value._fields, value, strict=True))  # type: ignore[attr-defined]
+    if _library_class(kind) in _DATABASE_ROWS:
+        return list(zip(value.keys(), value, strict=True))
+    if dataclasses.is_dataclass(kind):
+        shown = {field.name: field.repr for field in dataclasses.fields(kind)}
+    elif hasattr(kind, "__attrs_attrs__"):
+        shown = {field.name: field.repr for field in kind.__attrs_attrs__}
+    elif hasattr(kind, "__struct_fields__"):
+        shown = dict.fromkeys(kind.__struct_fields__, True)
+    elif hasattr(kind, "__pydantic_fields_set__"):
+        shown = {name: field.repr for name, field in kind.model_fields.items()}
+        shown |= dict.fromkeys(value.__pydantic_extra__ or (), True)
+    else:
+        return None
+    return [(name, getattr(value, name, None) if show else marker("hidden")) for name, show in shown.items()]
+
+
+def _frame_fields(value: Any, most_cells: int) -> dict[str, Any] | None:
+    """Return a data frame in full, since its `repr` leaves rows out. A vast one keeps its first rows."""
+    library, _, name = _library_class(type(value)).partition(".")
+    if library not in ("pandas", "polars") or name not in ("DataFrame", "Series"):
+        return None
+    frame = value.to_frame() if name == "Series" else value
+    kept = frame.head(most_cells // (frame.shape[1] + 2))
+    if library == "polars":
+        fields = {"columns": kept.columns, "data": kept.rows()}
+    else:
+        if any(level is not None for level in kept.index.names):  # A column is masked by its name.
+            kept = kept.reset_index(allow_duplicates=True)
+        rows = list(kept.itertuples(index=False, name=None))
+        fields = {"index": kept.index.tolist(), "columns": kept.columns.tolist(), "data": rows}
+    return {**fields, "rows_not_recorded": len(frame) - len(kept)} if len(kept) < len(frame) else fields
+
+
+def _library_class(kind: type) -> str:
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"

@@ -1,0 +1,288 @@
+"""The inside of a `Recorder`: choosing a call's scope and ledger, applying the policy, making its record.
+
+Nothing here is public. `Call` is built on `prepare` and `observe`. The span adapters use `observe` directly,
+and the exporters use `writers`.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from arcaeon_instrument._internal.ledger import clock
+from arcaeon_instrument._internal.ledger.canonical import Row
+from arcaeon_instrument._internal.ledger.entries import Entry
+from arcaeon_instrument._internal.ledger.names import checked_namespace
+from arcaeon_instrument._internal.masking import Copier, Masker, Rules, envelope_data
+from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdict, judge_recorded
+from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request, denial_type
+from arcaeon_instrument._internal.recording.execution import Execution, Record, refuse
+from arcaeon_instrument._internal.recording.options import Options
+from arcaeon_instrument._internal.recording.rows import MaskedRows, Rows, may_keep, row_label
+from arcaeon_instrument._internal.recording.runs import OwnRun, Run, innermost_run
+from arcaeon_instrument._internal.recording.scope import EMPTY, Scope, current_scope
+from arcaeon_instrument._internal.recording.writer import RetryingWriter
+from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, LedgerWriteError
+
+logger = logging.getLogger("arcaeon_instrument")
+
+
+class RecorderCore:
+    """A recorder's settings and writers. `namespace` is for calls whose scope names no other."""
+
+    def __init__(
+        self, namespace: str, store: Store, options: Options, rules: Rules, policy: CallPolicy | None
+    ) -> None:
+        self.namespace = namespace
+        self.store = store
+        self.before_flush: list[Callable[[], None]] = []  # Observers that hold calls back add to this.
+        self.fails_closed = options.fails_closed
+        self._options = options
+        self._rules = rules
+        self._enforcer = PolicyEnforcer(policy) if policy else None
+        self._writers: dict[str, RetryingWriter] = {}
+        if not self._writer(namespace).signs:
+            logger.warning("ARCAEON_SIGNING_KEY is not set, so another host has to sign these rows")
+
+    # Calls
+
+    def prepare(self, execution: Execution, request: Request) -> Record | None:
+        """Judge a call that can be stopped. Return its record, unless there is nothing left to admit.
+
+        Raises `DeniedError` or `RecordingError` if the tool must not run. The call is then over.
+        """
+        try:
+            scope = _scope_of(execution, request)
+            verdict = self.judge(request, scope) if self._enforcer else None
+        except Exception as error:
+            raise refuse(execution, error) from error  # Without a verdict the tool never runs.
+        try:
+            record, is_new = self._record_for(execution, request, scope, can_refuse=self.fails_closed)
+        except Exception as error:
+            if self.fails_closed:
+                raise refuse(execution, error) from error
+            self._writer(self.namespace).note_gap("write_failed", error)
+            record, is_new = None, True
+        if self._enforcer and verdict:
+            self._enforcer.enforce(verdict, execution, request, record, is_new=is_new)
+        return record if is_new or (record and record.is_only_observed) else None
+
+    def observe(self, execution: Execution, request: Request, outcome: Outcome | None = None) -> None:
+        """Record a call that cannot be stopped: its start or, with `outcome`, all of it. Never raises."""
+        try:
+            scope = _scope_of(execution, request)
+            if request.is_a_tool:
+                self.judge(request, scope)
+            record, is_new = self._record_for(execution, request, scope, can_refuse=False)
+            if record and is_new:
+                record.write_without_waiting(outcome)
+        except Exception as error:
+            self._writer(self.namespace).note_gap("write_failed", error)
+
+    def reopen(self, execution: Execution, request: Request) -> None:
+        """Make the record of a call whose start another process wrote, so that this one can end it."""
+        record, _ = self._record_for(execution, request, _scope_of(execution, request), can_refuse=False)
+        if record:
+            record.skip_start()
+
+    def judge(self, request: Request, scope: Scope, *, is_masked: bool = False) -> Verdict | None:
+        """Return the policy's verdict, and put it in `request` for the row. Return None without a policy."""
+        request.policy = None
+        if self._enforcer is None:
+            return None
+        writer = self.writer_for(scope.namespace)
+        self._enforcer.record_policy(writer)
+        principal = self._options.principal_in(scope.principal, writer.namespace)
+        verdict = self._enforcer.judge(principal, request, is_masked=is_masked)
+        request.policy = self._enforcer.as_row_field(verdict)
+        return verdict
+
+    def _record_for(
+        self, execution: Execution, request: Request, scope: Scope, *, can_refuse: bool
+    ) -> tuple[Record | None, bool]:
+        """Return the execution's record in this recorder's ledger, and whether it was made just now.
+
+        The record is None if the call is already over there.
+        """
+        namespace = scope.namespace or self.namespace
+        try:
+            writer = self._writers.get(namespace) or self._writer(namespace)
+        except InvalidInputError as error:
+            if can_refuse:
+                raise
+            logger.error("Recording a call of %s in %r instead: %s", request.tool, self.namespace, error)
+            writer = self._writer(self.namespace)
+        if writer.destination in execution.records:
+            record = execution.records[writer.destination]
+            if record:
+                record.learn(request, scope)
+            return record, False
+        rows = Rows(execution.id, self._options, self._rules, execution.run, self.store.location)
+        record = Record(execution, request, scope, rows, writer, self.fails_closed)
+        execution.records[writer.destination] = record
+        return record, True
+
+    # Runs, values and gaps
+
+    def open_run(self, agent: str, source: str, namespace: str | None, began_ns: int = 0) -> OwnRun:
+        """Start a run, as a child of the current run if there is one."""
+        writer = self.writer_for(namespace)
+        began_ns = began_ns or time.time_ns()
+        return OwnRun(writer, row_label(agent), source, self.encode, innermost_run(), began_ns)
+
+    def encode(self, values: dict[str, Any]) -> bytes:
+        """Return the data of an envelope with these values, masked and within the size limit."""
+        return envelope_data(values, Masker(self._rules), content=self._options.content)
+
+    def rows_of_masked(self, call: str, run: Run | None) -> Rows:
+        """Return a maker of rows for a call whose values have already been through `encode`."""
+        return MaskedRows(call, self._options, self._rules, run, self.store.location)
+
+    def may_keep(self, subject: str) -> bool:
+        return may_keep(subject, self._options, self._rules)
+
+    def note_blind_spot(self, reason: str) -> None:
+        """Write a `gap` row which says that, from now on, an unknown number of calls goes unrecorded."""
+        gap = {"op": "gap", "calls": None, "since": clock.now(), "until": None, "reason": reason}
+        self._writer(self.namespace).write_or_hold([Entry(gap)])
+
+    # Writers
+
+    @property
+    def writers(self) -> list[RetryingWriter]:
+        """One for each namespace that has been used. The recorder's own comes first."""
+        return list(self._writers.values())
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether rows are waiting for a store that refused them."""
+        return any(writer.is_behind for writer in self.writers)
+
+    def writer_for(self, namespace: str | None) -> RetryingWriter:
+        """Return the writer of `namespace`, or the recorder's own if that is not a valid name."""
+        try:
+            return self._writer(namespace or self.namespace)
+        except InvalidInputError:
+            return self._writer(self.namespace)
+
+    def flush(self, *, close: bool = False) -> None:
+        """Flush every writer, even if one fails. Raise `LedgerWriteError` for the first failure."""
+        failures: list[tuple[str, Exception]] = []
+        for release in self.before_flush:
+            try:
+                release()
+            except Exception as error:
+                failures.append((self.namespace, error))
+        for writer in self.writers:
+            try:
+                if close:
+                    writer.close()
+                else:
+                    writer.flush_and_sign()
+            except Exception as error:
+                failures.append((writer.namespace, error))
+        if failures:
+            namespace, cause = failures[0]
+            raise LedgerWriteError(f"rows of {namespace!r} are not on disk yet: {cause}") from cause
+
+    def _writer(self, namespace: str) -> RetryingWriter:
+        if writer := self._writers.get(namespace):
+            return writer
+        self.store.check_spelling(checked_namespace(namespace))
+        writer = RetryingWriter(self.store, namespace, durable=self._options.durable)
+        return self._writers.setdefault(namespace, writer)
+
+
+def _scope_of(execution: Execution, request: Request) -> Scope:
+    """Return the call's scope. The first observer's is also kept in `execution`, for nested calls."""
+    if execution.records:
+        # The first observer chose the ledger. A later one may add to the scope, but cannot move the call.
+        added = execution.scope.over(request.scope)
+        return added._replace(namespace=execution.scope.namespace)
+    declared, ambient = request.scope, request.ambient or current_scope()
+    execution.sources = (declared, ambient)
+    if parent := execution.parent:
+        # A value that was set inside the enclosing call overrides that call's. An inherited value does not.
+        declared = declared.without(parent.sources[0])
+        ambient = ambient.without(parent.sources[1])
+    if declared is not EMPTY or ambient is not EMPTY:
+        execution.scope = declared.over(ambient).over(execution.scope)
+    return execution.scope
+
+
+class PolicyEnforcer:
+    """Applies a recorder's policy to its calls, and keeps a copy of the policy in each ledger."""
+
+    def __init__(self, policy: CallPolicy) -> None:
+        self._policy = policy
+        self._recorded_on: dict[str, str] = {}  # For each namespace, the day of the last `policy` row.
+
+    def judge(self, principal: str, request: Request, *, is_masked: bool) -> Verdict:
+        tool, schema_hash = request.tool, request.schema_hash
+        arguments = UNKNOWN if request.arguments is ABSENT else request.arguments
+        if is_masked:
+            return judge_recorded(self._policy, principal, tool, schema_hash, arguments)
+        try:
+            return self._policy.judge(principal, tool, schema_hash, arguments)
+        except (ValueError, TypeError):
+            # Some argument is not JSON. The limits then apply to the form in which it is recorded.
+            return self._policy.judge(principal, tool, schema_hash, Copier(bytes).copy(arguments))
+
+    def as_row_field(self, verdict: Verdict) -> Row:
+        return {"digest": self._policy.digest, "rule": verdict.rule, "verdict": verdict.verdict}
+
+    def enforce(
+        self, verdict: Verdict, execution: Execution, request: Request, record: Record | None, *, is_new: bool
+    ) -> None:
+        """End the call as `denied` and raise `DeniedError`, unless the verdict is "allowed".
+
+        Each policy decides once about a call, through the first observer that can stop it.
+        """
+        is_allowed = verdict.verdict == "allowed"
+        if record:
+            if self._policy.digest in record.policies:
+                return
+            is_first_policy = not record.policies
+            record.policies += (self._policy.digest,)
+            if not is_new and (is_first_policy or not is_allowed):
+                record.add_verdict(self.as_row_field(verdict))
+        if is_allowed or not self._policy.enforces:
+            return
+        rule = f" (rule {verdict.rule!r})" if verdict.rule else ""
+        version = self._policy.version
+        message = f"{request.tool} did not run: policy {version} denies it, since {verdict.why}{rule}."
+        if record and is_new:
+            record.write_without_waiting()
+        execution.end(Outcome("denied", error=message))
+        # The outermost framework that has seen the call is the one that will catch the error.
+        via = request.via if execution.via == VIA_SPANS else execution.via
+        raise denial_type(via)(message, verdict.rule)
+
+    def record_policy(self, writer: RetryingWriter) -> None:
+        """Write the policy into the ledger once a day, so that erasing old days leaves it for newer calls."""
+        namespace, store = writer.namespace, writer.store
+        day = clock.now()[:10]
+        if self._recorded_on.get(namespace) == day:
+            return
+        self._recorded_on[namespace] = day
+        # A hook is a new process for every call, so the store also has to remember what was written.
+        written = store.key_values("policies")
+
+        def state() -> bytes:
+            return f"{self._policy.digest} {day} {store.newest(namespace)}\n".encode()
+
+        with suppress(OSError, ArcaeonError):
+            if written.read(namespace) == state():
+                return
+        row = {"op": "policy", "digest": self._policy.digest}
+        data = msgspec.json.encode({"text": self._policy.text})
+        writer.write_or_hold([Entry(row, data, salt=os.urandom(16).hex())])
+        with suppress(OSError, ArcaeonError):
+            if not writer.is_behind:
+                writer.flush()
+                written.write(namespace, state())

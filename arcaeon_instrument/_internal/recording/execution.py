@@ -1,0 +1,259 @@
+"""One execution of a tool, and its record in each ledger.
+
+Several observers may see the same `Execution`, and several recorders may write it. It has one `Record` for
+each ledger. The record writes the start row before the tool runs, and the end row afterwards.
+"""
+
+import os
+import time
+from contextvars import ContextVar
+from typing import Any
+
+from opentelemetry.trace import get_current_span
+
+from arcaeon_instrument._internal import forks
+from arcaeon_instrument._internal.recording.background import in_asyncio, waiters
+from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Request
+from arcaeon_instrument._internal.recording.rows import Rows
+from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
+from arcaeon_instrument._internal.recording.writer import RetryingWriter
+from arcaeon_instrument._internal.store.protocol import WouldBlock
+from arcaeon_instrument.errors import RecordingError
+
+
+class Execution:
+    """One run of a tool, however many observers see it. Its `id` is the call's id in every ledger."""
+
+    __slots__ = (
+        *("arguments", "attachments", "began_ns", "ended_ns", "functions", "id", "is_in_function"),
+        *("observers", "owner", "parent", "parent_id", "records", "run", "scope", "sources"),
+        *("span_id", "span_ns", "taken_by", "tool", "tool_call_id", "via"),
+    )
+
+    def __init__(self, tool: str, via: str, parent: "Execution | None") -> None:
+        self.id = os.urandom(16).hex()
+        self.tool = tool
+        self.via = via
+        self.parent = parent
+        self.parent_id: str | None = parent.id if parent else None
+        self.run: Any = None
+        self.scope: Scope = parent.scope if parent else EMPTY
+        self.sources = (EMPTY, EMPTY)  # The scope that the host declared, and the one from `context()`.
+        self.owner: object = None  # The `Call` whose outcome counts. A span decides only if there is none.
+        self.began_ns = time.time_ns()
+        self.ended_ns = 0
+        # The key is a writer's destination. Once the call is over, only the keys are kept.
+        self.records: dict[tuple[str, str], Record | None] = {}
+        self.attachments: list[Any] = []
+
+        # `dedup` recognises the execution by these.
+        self.observers: tuple[object, ...] = ()  # Spans are not listed here.
+        self.functions: tuple[Any, ...] = ()  # This holds each observer's `Request.function`.
+        self.is_in_function = False  # A decorator has seen the tool's own function start.
+        self.arguments: Any = None
+        self.tool_call_id: object = None
+        self.taken_by: dict[
+            str, object
+        ]  # Only a detached call has this. The key is a later observer's `via`.
+        self.span_id = 0  # The first span that describes the execution.
+        self.span_ns = 0  # The latest start of such a span, by the span's own clock.
+
+    def end(self, outcome: Outcome) -> None:
+        """Write the end row in each ledger. Only the first end counts. This never raises."""
+        if self.ended_ns:
+            return
+        self.ended_ns = time.time_ns()
+        records, self.records = self.records, dict.fromkeys(self.records)
+        for record in records.values():
+            if record:
+                record.end(outcome)
+        # The execution may be remembered for a long time, so it lets go of its values and secrets.
+        self.attachments = []
+        self.functions = ()
+        self.arguments = self.tool_call_id = self.owner = None
+
+
+current_execution: ContextVar[Execution | None] = ContextVar("arcaeon_execution", default=None)
+
+# A span processor cannot set a context variable. So for a call that only a span shows, this maps the id of
+# each open span inside the call to its execution.
+by_span: dict[int, Execution] = {}
+
+
+def still_running(execution: Execution | None) -> Execution | None:
+    """Return `execution`, or else its nearest ancestor that has not ended."""
+    while execution and execution.ended_ns:
+        execution = execution.parent
+    return execution
+
+
+def enclosing(span_id: int | None = None) -> Execution | None:
+    """Return the innermost running call around the current code, or around the span `span_id`."""
+    found = still_running(current_execution.get())
+    if by_span:
+        if span_id is None:
+            span_id = get_current_span().get_span_context().span_id
+        spanned = still_running(by_span.get(span_id))
+        if spanned and (found is None or spanned.began_ns > found.began_ns):
+            return spanned
+    return found
+
+
+class Record:
+    """An execution's two rows in one ledger.
+
+    An observer that can stop the tool writes the start with `admit` or `admit_async`. Any other observer
+    uses `write_without_waiting`. `Execution.end` writes the end.
+    """
+
+    __slots__ = (
+        *("_execution", "_fails_closed", "_forks", "_lacks_arguments", "_lacks_conversation", "_lacks_id"),
+        *("_late", "_mark", "_rows", "_start", "_started_ns", "_state", "_writer"),
+        *("is_only_observed", "policies"),
+    )
+
+    def __init__(
+        self,
+        execution: Execution,
+        request: Request,
+        scope: Scope,
+        rows: Rows,
+        writer: RetryingWriter,
+        fails_closed: bool,
+    ) -> None:
+        self.policies: tuple[str, ...] = ()  # The digests of those that had a chance to stop the call.
+        self.is_only_observed = False  # The start was written by an observer that does not wait for the disk.
+        self._execution = execution
+        self._rows = rows
+        self._writer = writer
+        self._fails_closed = fails_closed
+        self._forks = forks.depth
+        self._lacks_arguments = request.arguments is ABSENT
+        self._lacks_id = request.tool_call_id is None
+        self._lacks_conversation = request.conversation is None
+        self._late: dict[str, Any] = {}  # The values that became known after the start row was made.
+        self._state = "new"  # It is "open" once the start is written, and then "over".
+        self._mark: int | None = None
+        at_ns = request.at_ns or time.time_ns()
+        self._start = [rows.start(request, scope, writer.namespace, execution.parent_id, at_ns)]
+        self._started_ns = time.perf_counter_ns()
+
+    def admit(self) -> None:
+        """Return once the start is as durable as the options ask. If this raises, the tool must not run."""
+        try:
+            if self._state == "new":
+                self._write_start(wait=True)
+            if self._state == "open":
+                if self._mark is None:
+                    self._writer.flush()  # The start was written without waiting, so it may still be held.
+                elif self._writer.durable:
+                    self._writer.sync(self._mark)
+        except Exception as error:
+            self._handle_failed_start(error)
+        except BaseException:
+            self._end_as_abandoned()
+            raise
+        self._started_ns = time.perf_counter_ns()
+
+    async def admit_async(self) -> None:
+        """Do what `admit` does, without blocking the event loop."""
+        if self._state == "new":
+            try:
+                self._write_start(wait=False)
+            except WouldBlock:
+                pass
+            except Exception as error:
+                self._handle_failed_start(error)
+                return
+            else:
+                if not self._writer.durable or (in_asyncio() and await self._try_shared_sync()):
+                    return
+        waiting = waiters.submit(self.admit) if in_asyncio() else None
+        if waiting is None:
+            self.admit()
+            return
+        import asyncio  # A program without an event loop is spared this import.
+
+        try:
+            await asyncio.wrap_future(waiting)
+        except asyncio.CancelledError:
+            waiting.add_done_callback(lambda _: self._end_as_abandoned())
+            raise
+
+    def write_without_waiting(self, outcome: Outcome | None = None) -> None:
+        """Write the start or, with `outcome`, the whole call. This never raises."""
+        self.is_only_observed = True
+        if outcome is None:
+            self._state = "open" if self._writer.write_or_hold(self._start) else "over"
+        else:
+            self._state = "over"
+            end = self._rows.end(outcome, outcome.duration_ns or 0, {})
+            self._writer.write_or_hold([*self._start, end])
+
+    def skip_start(self) -> None:
+        """Take the start row as written, because another process wrote it."""
+        self._state = "open"
+        self._start = []
+
+    def add_verdict(self, policy: dict[str, Any]) -> None:
+        """Put a verdict in the end row, because it came after the start row was made."""
+        self._rows.late_policy = policy
+
+    def learn(self, request: Request, scope: Scope) -> None:
+        """Keep for the end row what a second observer knows and the first one did not."""
+        self._rows.hide(request.injected)
+        self._rows.set_subject(scope.subject)
+        if self._lacks_arguments and request.arguments is not ABSENT:
+            self._lacks_arguments = False
+            self._late["arguments"] = self._rows.copy(request.arguments)
+        if self._lacks_id and request.tool_call_id is not None:
+            self._lacks_id = False
+            self._late["tool_call_id"] = self._rows.copy(request.tool_call_id)
+        if self._lacks_conversation and request.conversation is not None:
+            self._lacks_conversation = False
+            self._late["conversation"] = self._rows.copy(request.conversation)
+
+    def end(self, outcome: Outcome) -> None:
+        state, self._state = self._state, "over"
+        # If the tool forked, the child leaves the end row to its parent.
+        if state == "open" and self._forks == forks.depth:
+            duration_ns = outcome.duration_ns or time.perf_counter_ns() - self._started_ns
+            if self._execution.attachments:
+                self._late["attachments"] = self._execution.attachments
+            self._writer.write_or_hold([self._rows.end(outcome, duration_ns, self._late)])
+
+    def _write_start(self, *, wait: bool) -> None:
+        self._mark = self._writer.write(self._start, wait=wait)
+        self._state = "open"
+        self._start = []
+
+    async def _try_shared_sync(self) -> bool:
+        try:
+            await self._writer.sync_async()
+        except Exception:
+            return False  # `admit` then tries for this call alone, and handles the error.
+        except BaseException:
+            self._end_as_abandoned()
+            raise
+        self._started_ns = time.perf_counter_ns()
+        return True
+
+    def _end_as_abandoned(self) -> None:
+        """Record that the caller gave up before the tool could run."""
+        self._execution.end(Outcome("not_run", reason="cancelled"))
+
+    def _handle_failed_start(self, error: Exception) -> None:
+        if self._fails_closed:
+            raise refuse(self._execution, error) from error
+        if self._state == "new":
+            self._state = "over"
+            self._writer.note_gap("write_failed", error)
+        else:
+            self._writer.sync_soon()
+
+
+def refuse(execution: Execution, error: Exception) -> RecordingError:
+    """End a call whose start could not be recorded. Return the error that stops its tool."""
+    execution.end(Outcome("not_run", reason="not_recorded"))
+    cause = str(error) or "this thread was interrupted while writing to the same ledger"
+    return RecordingError(f"{execution.tool} did not run, because the call could not be recorded: {cause}")

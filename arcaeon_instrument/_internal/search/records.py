@@ -1,0 +1,229 @@
+"""Calls and runs as `log` and `find_calls` give them, put together from their rows and envelopes."""
+
+from datetime import datetime, timedelta
+from typing import Annotated, Any, NamedTuple, TypedDict
+
+import msgspec
+
+from arcaeon_instrument._internal.ledger.canonical import Row
+from arcaeon_instrument._internal.ledger.entries import Envelope
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.reading import ContentState
+
+
+class Decision(TypedDict):
+    """What a person decided about a paused call."""
+
+    verdict: str
+    at: str
+    approver: str | None
+    proposed: Any
+    tool: str | None  # This is set only if an edit changed the tool.
+    arguments: Any  # These are the arguments after an edit.
+    response: Any
+
+
+class RecordedCall(TypedDict):
+    """One tool call, as `find_calls` gives it and `log --full` prints it."""
+
+    namespace: str
+    run: str | None
+    call: str
+    parent: str | None
+    tool: str
+    tool_call_id: str | None
+    via: str | None
+    status: str
+    started: str | None
+    ended: str | None
+    subject: str | None
+    authority: dict[str, str] | None
+    decision: Decision | None
+    arguments: Any
+    result: Any
+    error: Any
+    # `log` prints the remaining keys only with `--full`.
+    reason: str | None
+    observed: str | None
+    duration_us: int | None
+    model: str | None
+    conversation: Any
+    approver: str | None
+    artifact: Any
+    attachments: list[dict[str, Any]] | None
+    error_type: str | None
+    output: Any
+    absent: dict[str, str] | None
+    trace_id: str | None
+    span_id: str | None
+    resumes: str | None
+    policy: dict[str, Any] | None
+    content: ContentState
+    notes: dict[str, Any] | None
+
+
+class RecordedRun(TypedDict):
+    """One run of an agent, as `find_runs` gives it and `runs --json` prints it."""
+
+    namespace: str
+    run: str
+    agent: str | None
+    source: str | None
+    status: str
+    started: str | None
+    duration_us: int | None
+    tool_calls: int | None
+    tokens: int | None
+    cost: float | None
+
+
+_KEYS = list(RecordedCall.__annotations__)
+BRIEF_KEYS = _KEYS[: _KEYS.index("reason")]
+_NOTES = ("server", "agent", "responses", "ran_with")
+_WORST_FIRST: tuple[ContentState, ...] = ("altered", "missing", "erased", "not_given", "intact")
+
+
+class LoadedRow(NamedTuple):
+    """A row that was read from its ledger, with its place there and its content."""
+
+    row: Row
+    name: LedgerName
+    line: int
+    state: ContentState
+    envelope: Envelope
+    content: bytes
+    text: bytes
+
+
+_NO_ROW = LoadedRow({}, LedgerName(""), 0, "intact", Envelope(), b"", b"")
+
+
+class _Authority(msgspec.Struct, gc=False):
+    principal: str | None = None
+    tool_schema_hash: str | None = None
+
+
+class _Fields(msgspec.Struct, gc=False):
+    """The fields of a row that readers compute with, and the types that they need."""
+
+    call: str = ""
+    status: str = ""
+    verdict: str = ""
+    run: str | None = None
+    parent: str | None = None
+    resumes: str | None = None
+    subject: str | None = None
+    at: str | None = None
+    duration_us: Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)] | None = None
+    authority: _Authority | None = None
+    policy: dict[Any, Any] | None = None
+
+
+def _well_typed(row: Row) -> Row:
+    """Drops each field of the wrong type, so that a damaged or foreign row can still be shown."""
+    return row if _fits(row) else {key: value for key, value in row.items() if _fits({key: value})}
+
+
+def _fits(fields: Row) -> bool:
+    try:
+        msgspec.convert(fields, _Fields)
+    except (UnicodeEncodeError, msgspec.ValidationError):
+        return False
+    return True
+
+
+def _row_with(op: str, rows: list[LoadedRow]) -> LoadedRow:
+    return next((each for each in rows if each.row.get("op") == op), _NO_ROW)
+
+
+def decision_in(rows: list[LoadedRow]) -> Decision | None:
+    """Returns the last decision among a call's rows. There may be several, if a person was asked again."""
+    decided = _row_with("decision", rows[::-1])
+    if not decided.row:
+        return None
+    data, start = decided.envelope.data, _row_with("tool.start", rows)
+    return {
+        "verdict": _well_typed(decided.row).get("verdict", ""),
+        "at": decided.row.get("ts", ""),
+        "approver": data.get("approver"),
+        "proposed": start.envelope.data.get("arguments"),
+        "tool": data.get("tool") if data.get("tool") != start.row.get("tool") else None,
+        "arguments": data.get("arguments"),
+        "response": data.get("response"),
+    }
+
+
+def call_in(rows: list[LoadedRow]) -> RecordedCall:
+    first, last = _row_with("tool.start", rows), _row_with("tool.end", rows)
+    start, end = _well_typed(first.row), _well_typed(last.row)
+    asked, answered = first.envelope, last.envelope
+    either = start or end
+    known = {**answered.data, **asked.data}  # Some values, even the arguments, may be known only at the end.
+    absent = (
+        {**asked.data.get("absent", {}), **answered.data.get("absent", {})} if "absent" in known else None
+    )
+    return {
+        "namespace": rows[0].name.namespace,
+        "run": either.get("run"),
+        "call": either.get("call", ""),
+        "parent": start.get("parent"),
+        "tool": str(known.get("tool", either.get("tool"))),
+        "tool_call_id": start.get("tool_call_id", known.get("tool_call_id")),
+        "via": start.get("via"),
+        "status": end.get("status", "unfinished"),
+        "started": start.get("at"),
+        "ended": _ended(start, end),
+        "subject": asked.subject or answered.subject or start.get("subject") or end.get("subject"),
+        "authority": start.get("authority"),
+        "decision": decision_in(rows) if len(rows) > 2 else None,
+        "arguments": known.get("arguments"),
+        "result": known.get("result"),
+        "error": known.get("error"),
+        "reason": end.get("reason"),
+        "observed": start.get("observed"),
+        "duration_us": end.get("duration_us"),
+        "model": start.get("model", known.get("model")),
+        "conversation": known.get("conversation"),
+        "approver": known.get("approver"),
+        "artifact": known.get("artifact"),
+        "attachments": known.get("attachments"),
+        "error_type": known.get("error_type"),
+        "output": known.get("output"),
+        "absent": absent,
+        "trace_id": start.get("trace_id"),
+        "span_id": start.get("span_id"),
+        "resumes": start.get("resumes"),
+        "policy": end.get("policy") or start.get("policy"),
+        "content": min(first.state, last.state, key=_WORST_FIRST.index),
+        "notes": {name: known[name] for name in _NOTES if name in known} or None,
+    }
+
+
+def run_in(rows: list[LoadedRow]) -> RecordedRun:
+    start, end = (_well_typed(_row_with(op, rows).row) for op in ("run.start", "run.end"))
+    record = end["record"] if type(end.get("record")) is dict else {}
+    try:
+        duration = round((record["ended"] - record["started"]) * 1e6)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        duration = None
+    return {
+        "namespace": rows[0].name.namespace,
+        "run": (start or end).get("run") or "",
+        "agent": start.get("agent", record.get("agent")),
+        "source": start.get("source", record.get("source")),
+        "status": str(record.get("status", "unfinished")),
+        "started": start.get("at"),
+        "duration_us": duration,
+        "tool_calls": record.get("tool_calls"),
+        "tokens": record.get("tokens"),
+        "cost": record.get("cost"),
+    }
+
+
+def _ended(start: Row, end: Row) -> Any:
+    """Returns when a call ended. Its end row may have been written late, so that time is only a fallback."""
+    try:
+        ended = datetime.fromisoformat(start["at"]) + timedelta(microseconds=end["duration_us"])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return end.get("ts")
+    return ended.isoformat(timespec="microseconds").replace("+00:00", "Z")

@@ -1,0 +1,85 @@
+"""Opening the store that a location names, and reading a whole store in order to copy it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from arcaeon_instrument._internal import forks
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.store.folder.store import FolderStore
+from arcaeon_instrument._internal.store.protocol import Copy, Store
+from arcaeon_instrument._internal.store.rules import LOCAL_COLLECTIONS, SEAL_NAMES, Opener
+from arcaeon_instrument.errors import InvalidInputError
+
+DEFAULT_STORE = "agent-audit"
+
+
+# A URL that has been through `Path` has only one of its two slashes.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{1,30}):(?://|/(?=.*@))")
+_QUOTED = re.compile(r"""(["'])(.*)\1""")  # Docker's --env-file leaves the quotes around a value.
+_KEYWORDS = re.compile(r"(?:^|\s)(?:password|dbname)\s*=")
+
+
+def open_store(location: str | os.PathLike[str] | None = None) -> Store:
+    """Return the store at a folder's path or a database's URL.
+
+    This touches nothing, because a store is made by its first row. No error quotes a URL, since it may hold a
+    password.
+    """
+    text = os.fspath(location or os.environ.get("ARCAEON_STORE") or DEFAULT_STORE)
+    if _KEYWORDS.search(text):
+        raise InvalidInputError("write a database's settings as a URL: postgresql://user@host/name")
+    if not _URL.search(text):
+        return FolderStore(Path(text).expanduser())
+    text = text.strip()
+    if quoted := _QUOTED.fullmatch(text):
+        text = quoted[2]
+    if not (url := _URL.match(text)):
+        raise InvalidInputError("a store's URL starts with postgresql://, and this has something before that")
+    if url[1].lower().partition("+")[0] not in ("postgresql", "postgres"):
+        raise InvalidInputError(f"a store is a folder or a postgresql:// URL, not {url[1]}://")
+    if not find_spec("psycopg"):
+        raise InvalidInputError("a database needs an extra: pip install 'arcaeon-instrument[postgres]'")
+    with forks.postponed():
+        from arcaeon_instrument._internal.store.postgres.store import PostgresStore
+
+    return PostgresStore(f"postgresql://{text[url.end() :].strip()}")
+
+
+def is_url(text: str) -> bool:
+    """Return whether this text names a database, and so may hold a password."""
+    return bool(_URL.search(text) or _KEYWORDS.search(text))
+
+
+def copy_of(store: Store) -> Copy:
+    """Return a store's contents for `fill_from`. They are read as the result is consumed."""
+    names = store.ledgers()
+
+    def files_of(opener: Opener) -> Iterator[tuple[LedgerName, Iterable[bytes]]]:
+        for name in names:
+            with suppress(FileNotFoundError), opener(name) as snapshot:
+                yield name, snapshot.chunks()
+
+    namespaces = dict.fromkeys(name.namespace for name in names)
+    content = ((namespace, line) for namespace in namespaces for line in store.stored_lines(namespace))
+    return Copy(
+        store.identity(),
+        names,
+        _key_values(store),
+        files_of(store.checkpoints),
+        files_of(store.snapshot),
+        content,
+    )
+
+
+def _key_values(store: Store) -> Iterator[tuple[str, str, bytes]]:
+    """Yield the day seals first, starting with their index, since each vouches for what follows it."""
+    others = set(store.collections()) - {*SEAL_NAMES, *LOCAL_COLLECTIONS}
+    for collection in (*SEAL_NAMES, *sorted(others)):
+        values = store.key_values(collection)
+        for name in sorted(values.names(), key=lambda name: name != "index.json"):
+            if re.fullmatch(r"\w[\w.-]*", name) and (data := values.read(name)) is not None:
+                yield collection, name, data

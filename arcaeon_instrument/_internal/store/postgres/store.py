@@ -1,0 +1,437 @@
+"""The roles of a store, on PostgreSQL.
+
+This module also has the small parts that need no module of their own: key-value data, checkpoints, the
+heartbeats of run owners, and the inbox that all receivers share.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.ledger.entries import Place
+from arcaeon_instrument._internal.ledger.lines import CheckpointRecord, newest_signed
+from arcaeon_instrument._internal.ledger.names import LedgerName, with_predecessors
+from arcaeon_instrument._internal.store.files import PRIVATE_FOLDER
+from arcaeon_instrument._internal.store.postgres import reader
+from arcaeon_instrument._internal.store.postgres.connection import (
+    Connection,
+    Database,
+    NoSchema,
+    NotPermitted,
+)
+from arcaeon_instrument._internal.store.postgres.schema import CollectionSql, Schema, fill
+from arcaeon_instrument._internal.store.postgres.writer import PostgresWriter, fence
+from arcaeon_instrument._internal.store.protocol import (
+    CheckpointLog,
+    Content,
+    Copy,
+    Identity,
+    Inbox,
+    Index,
+    KeyValueStore,
+    PendingSpans,
+    RecordedState,
+    RunOwners,
+    Snapshot,
+    StoredLine,
+)
+from arcaeon_instrument._internal.store.queries import recorded_in
+from arcaeon_instrument._internal.store.rules import (
+    DAY_ENDS,
+    SIGNING_KEY_VARIABLE,
+    SUBJECT_KEY_VARIABLE,
+    checked_collection,
+    find_key,
+    is_collection,
+    retired_content,
+)
+from arcaeon_instrument.errors import ArcaeonError
+
+# While a long ledger is hashed or its runs are read, the connection that holds the lock is silent.
+_SLOW_WORK_SECONDS = 300
+
+_INBOX_IDLE_SECONDS = 30
+_HEARTBEAT_SECONDS = 60
+_GONE_AFTER = "interval '1 hour'"
+
+_ERASED_AT_ONCE = 2000
+
+
+_BEAT = "INSERT INTO arcaeon.owners VALUES (%s, now()) ON CONFLICT (name) DO UPDATE SET seen = now()"
+
+_BLANK = (
+    "UPDATE arcaeon.content SET text = convert_to(repeat(' ', length(text)), 'UTF8') WHERE namespace = %s"
+)
+
+_NEWEST_SIZES = """
+    SELECT wanted, last.* FROM unnest(%s::text[]) AS wanted, LATERAL (
+        SELECT generation, start + length(text) + 1 FROM arcaeon.entries
+        WHERE namespace = wanted ORDER BY generation DESC, start DESC LIMIT 1
+    ) AS last
+"""
+
+
+class PostgresStore:
+    """A store in a database. Its methods are described in `store.protocol`, and grouped here by role."""
+
+    makes_keys = False
+
+    def __init__(self, url: str) -> None:
+        self._database = Database(url)
+        self._schema = Schema(self._database)
+        self._heartbeats = Heartbeats(self._database)
+        self._may_read_content: bool | None = None
+        self.location = self._database.location
+        self.address = url
+
+    def create(self) -> None:
+        """Create or migrate the schema now, rather than at the first write."""
+        self._schema.prepare()
+
+    # StoreReader
+
+    def ledgers(self) -> list[LedgerName]:
+        with suppress(NoSchema):
+            self._schema.state()  # This refuses a schema that is too new.
+            found = self._database.rows("SELECT namespace, generation FROM arcaeon.ledgers")
+            return with_predecessors([name for name in map(LedgerName._make, found) if name.is_valid()])
+        return []
+
+    def newest(self, namespace: str) -> LedgerName | None:
+        with suppress(NoSchema):
+            query = "SELECT max(generation) FROM arcaeon.ledgers WHERE namespace = %s"
+            if generation := self._database.rows(query, namespace, quickly=True)[0][0]:
+                return LedgerName(namespace, generation)
+        return None
+
+    def snapshot(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
+        lines = reader.Lines(self._database, "entries", *name)
+        if lines.size <= 0:
+            raise FileNotFoundError(f"{self.location} has no ledger {name}")
+        return nullcontext(lines)
+
+    def checkpoints(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
+        return nullcontext(reader.Lines(self._database, "checkpoints", *name))
+
+    def content(self, namespace: str) -> AbstractContextManager[Content | None]:
+        if self._may_read_content is None:
+            self._may_read_content = self._may_read("content")
+        if not self._may_read_content:
+            return nullcontext()
+        return nullcontext(reader.ContentTable(self._database, namespace, self.ledgers))
+
+    def content_days(self, namespace: str) -> list[str]:
+        query = "SELECT min(day) FROM arcaeon.content WHERE namespace = %s AND day > %s"
+        days = [""]
+        while day := self._database.rows(query, namespace, days[-1])[0][0]:
+            days.append(day)
+        return days[1:]
+
+    def subject_key(self) -> bytes | None:
+        if find_key(SUBJECT_KEY_VARIABLE, None) is None:
+            return None
+        with suppress(NoSchema):
+            return self._schema.subject_key(self.identity())
+        return find_key(SUBJECT_KEY_VARIABLE, None)
+
+    def unrecognised(self) -> list[str]:
+        try:
+            self._schema.state()
+        except NoSchema:
+            return []
+        return reader.unrecognised(self._database)
+
+    def index_fault(self, name: LedgerName) -> str | None:
+        return reader.index_fault(self._database, name)
+
+    def needs_recovery(self, name: LedgerName) -> bool:
+        return False  # The server recovers from a crash by itself.
+
+    def intact_part(self, name: LedgerName) -> AbstractContextManager[Snapshot]:
+        return self.snapshot(name)
+
+    def _may_read(self, table: str) -> bool:
+        return bool(self._database.rows("SELECT has_table_privilege(%s, 'SELECT')", f"arcaeon.{table}")[0][0])
+
+    # StoreWriter
+
+    def check_spelling(self, namespace: str) -> None:
+        """Leave the check to the first write, because making a recorder must not wait for the network."""
+
+    def require_original(self) -> None:
+        self.identity()
+
+    def writer(self, namespace: str) -> PostgresWriter:
+        return PostgresWriter(self._database, self._schema, namespace)
+
+    def newest_sizes(self, namespaces: Collection[str]) -> dict[LedgerName, int]:
+        with suppress(NoSchema):
+            found = self._database.rows(_NEWEST_SIZES, list(namespaces))
+            return {LedgerName(namespace, generation): size for namespace, generation, size in found}
+        return {}
+
+    @contextmanager
+    def signing(self, name: LedgerName) -> Iterator[CheckpointLog]:
+        with self._database.locked(f"signing {name}", _SLOW_WORK_SECONDS) as connection:
+            yield CheckpointTable(self._database, connection, name)
+
+    @contextmanager
+    def sealing(self) -> Iterator[None]:
+        with self._database.locked("sealing", _SLOW_WORK_SECONDS):
+            yield
+
+    @contextmanager
+    def inbox(self) -> Iterator[Inbox]:
+        """Lock the inbox. If the lock is lost, appends fail, because another receiver may repeat them."""
+        with self._database.locked("inbox", _INBOX_IDLE_SECONDS) as connection:
+            inbox = PostgresInbox(self._database, connection)
+            token = fence.set(inbox.column("SELECT pg_current_xact_id()::text")[0])
+            try:
+                yield inbox
+            finally:
+                fence.reset(token)
+
+    def owners(self) -> RunOwners:
+        return self._heartbeats
+
+    # StoreKeys
+
+    def check_keys(self) -> None:
+        for variable in (SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE):
+            find_key(variable, None)
+
+    def signing_seed(self, *, create: bool = False) -> bytes | None:
+        return find_key(SIGNING_KEY_VARIABLE, None)
+
+    # StoreKeyValues
+
+    def key_values(self, collection: str) -> KeyValueStore:
+        return TableKeyValues(self._database, self._schema, checked_collection(collection))
+
+    # StoreSearch
+
+    def index(self, names: list[LedgerName]) -> AbstractContextManager[Index]:
+        return nullcontext(reader.PostgresIndex(self._database, names))
+
+    def tree_cache(self, name: LedgerName, *, create: bool = False) -> Path:
+        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        # The id comes from the database, so it is encoded before it becomes part of a path.
+        store = self._schema.state().identity.store
+        folder = Path(caches, "arcaeon-instrument", store.encode().hex()[:64])
+        if create:
+            folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        return folder / f"{name}.tree"
+
+    # StoreAdmin
+
+    def identity(self) -> Identity:
+        return self._schema.identity()
+
+    def stored_lines(self, namespace: str) -> Iterator[StoredLine]:
+        for day in self.content_days(namespace):
+            for offset, line in reader.Lines(self._database, "content", namespace, day).records("text"):
+                yield StoredLine(day, offset, line)
+
+    def erase(self, namespace: str, places: Sequence[Place], days: Collection[str]) -> None:
+        query = f"{_BLANK} AND (day, start) IN (SELECT * FROM unnest(%s::text[], %s::bigint[]))"
+        for at in range(0, len(places), _ERASED_AT_ONCE):
+            some = places[at : at + _ERASED_AT_ONCE]
+            self._database.rows(query, namespace, [each.day for each in some], [each.offset for each in some])
+        for day in days:
+            if size := reader.Lines(self._database, "content", namespace, day).size:
+                self.key_values(DAY_ENDS).write(f"{namespace}.{day}", b"%d" % size)
+            self._database.rows(
+                "DELETE FROM arcaeon.content WHERE namespace = %s AND day = %s", namespace, day
+            )
+
+    def erase_leftovers(self, marks: Collection[bytes]) -> None:
+        """Do nothing. A database has no torn pieces, and only the server can remove old row versions."""
+
+    def remove_through(self, last: LedgerName, *, unsure_from: str | None) -> None:
+        namespace = last.namespace
+        sizes = {
+            day: reader.Lines(self._database, "content", namespace, day).size
+            for day in self.content_days(namespace)
+        }
+        names = [name for name in self.ledgers() if name.namespace == namespace]
+        blank_to, days = retired_content(self.snapshot, names, last, sizes, unsure_from)
+        with self._database.locked(f"retiring {namespace}", _SLOW_WORK_SECONDS) as connection:
+            for table in ("entries", "checkpoints", "ledgers"):
+                connection.execute(
+                    f"DELETE FROM arcaeon.{table} WHERE namespace = %s AND generation <= %s".encode(), last
+                )
+            for day, end in blank_to.items():
+                connection.execute(f"{_BLANK} AND day = %s AND start < %s".encode(), [namespace, day, end])
+            connection.execute(
+                "DELETE FROM arcaeon.content WHERE namespace = %s AND day = ANY(%s)", [namespace, days]
+            )
+
+    def skip_past(self, lost: LedgerName) -> None:
+        self.writer(lost.namespace).skip_past(lost)
+
+    def collections(self) -> list[str]:
+        found = [name for name in self._schema.state().own_tables if self._may_read(f"shelf_{name}")]
+        with suppress(NoSchema):  # Schema 1 has no shared table.
+            found += [
+                name for (name,) in self._database.rows("SELECT DISTINCT collection FROM arcaeon.key_values")
+            ]
+        return list(filter(is_collection, found))
+
+    def fill_from(self, copy: Copy) -> None:
+        fill(self._database, copy)
+
+
+class TableKeyValues:
+    """One collection of key-value data."""
+
+    def __init__(self, database: Database, schema: Schema, collection: str) -> None:
+        self._database = database
+        self._schema = schema
+        self._collection = collection
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(name for (name,) in self._database.rows(f"SELECT name FROM {self._sql().source}"))
+        except NoSchema:
+            return []
+        except NotPermitted:
+            if self._collection != "erasures":
+                raise
+            return []  # Verifying and sealing look for waiting erasures, which not every role may see.
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(NoSchema):
+            found = self._database.rows(
+                f"SELECT data FROM {self._sql().source} AND name = %s", name, quickly=True
+            )
+            return found[0][0] if found else None
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        self._schema.prepare()
+        self._database.rows(self._sql().upsert, name, data, quickly=len(data) < 1 << 20)
+
+    def remove(self, name: str) -> None:
+        self._database.rows(f"DELETE FROM {self._sql().source} AND name = %s", name, quickly=True)
+
+    def _sql(self) -> CollectionSql:
+        return CollectionSql.of(self._collection, self._schema.state().own_tables)
+
+
+class CheckpointTable:
+    """A ledger's checkpoints.
+
+    They are written on the connection that holds the signing lock, so a signer that has lost the lock adds
+    nothing.
+    """
+
+    def __init__(self, database: Database, connection: Connection, name: LedgerName) -> None:
+        self._connection, self._name = connection, name
+        self._lines = reader.Lines(database, "checkpoints", *name)
+        self._size = self._lines.size
+
+    def newest(self) -> CheckpointRecord | None:
+        return newest_signed(self._lines.lines_backward())
+
+    def append(self, record: CheckpointRecord) -> None:
+        line = record.line()
+        self._connection.execute(
+            "INSERT INTO arcaeon.checkpoints VALUES (%s, %s, %s, %b)", [*self._name, self._size, line[:-1]]
+        )
+        self._size += len(line)
+
+
+class Heartbeats:
+    """Knows which processes are alive.
+
+    Behind a pooler, a client cannot keep a lock. Each process therefore writes a heartbeat, and counts as
+    gone after an hour without one.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._name = os.urandom(16).hex()
+        self._first = threading.Lock()
+
+    def own(self) -> tuple[str, int | None]:
+        if self._first.acquire(blocking=False):
+            with suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
+                threading.Thread(target=self._beat, name="arcaeon-heartbeat", daemon=True).start()
+        return self._name, None
+
+    def gone(self) -> set[str]:
+        # No process could write a heartbeat while the server was down.
+        last_chance = "greatest(seen, pg_postmaster_start_time())"
+        query = f"SELECT name FROM arcaeon.owners WHERE {last_chance} < now() - {_GONE_AFTER}"
+        return {name for (name,) in self._database.rows(query)}
+
+    def forget(self, owners: set[str]) -> None:
+        self._database.rows("DELETE FROM arcaeon.owners WHERE name = ANY(%s)", list(owners))
+
+    def _beat(self) -> None:
+        while True:
+            pause = 1
+            with suppress(ArcaeonError):
+                self._database.rows(_BEAT, self._name)
+                pause = _HEARTBEAT_SECONDS
+            time.sleep(pause)
+
+
+class PostgresInbox:
+    """The inbox, within the transaction that holds its lock."""
+
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self._database, self._connection = database, connection
+
+    def add(self, spans: Sequence[PendingSpans]) -> None:
+        with self._connection.cursor().copy(
+            "COPY arcaeon.parcels (trace, due, is_rooted, held, notes) FROM STDIN"
+        ) as copy:
+            for pending in spans:
+                copy.write_row(pending)
+
+    def rooted(self, traces: Collection[str]) -> set[str]:
+        return set(
+            self.column("SELECT trace FROM arcaeon.parcels WHERE trace = ANY(%s) AND is_rooted", list(traces))
+        )
+
+    def take(self, traces: Collection[str]) -> list[PendingSpans]:
+        query = "DELETE FROM arcaeon.parcels WHERE trace = ANY(%s) RETURNING *"
+        return [
+            PendingSpans._make(row[1:])
+            for row in sorted(self._connection.execute(query, [list(traces)], binary=True))
+        ]
+
+    def due(self, now: float, most: int) -> list[str]:
+        return self.column(
+            "SELECT trace FROM arcaeon.parcels WHERE due <= %s ORDER BY due LIMIT %s", now, most
+        )
+
+    def traces(self, prefix: str, after: str, most: int) -> list[str]:
+        query = "SELECT DISTINCT trace FROM arcaeon.parcels WHERE trace > %s AND trace < %s"
+        return self.column(f"{query} ORDER BY 1 LIMIT %s", max(prefix, after), f"{prefix}~", most)
+
+    def held(self) -> int:
+        return int(self.column("SELECT coalesce(sum(held), 0) FROM arcaeon.parcels WHERE held > 0")[0])
+
+    def recorded(self, namespaces: Collection[str], ids: Collection[str]) -> dict[str, RecordedState]:
+        # An append by an earlier holder of the inbox may still be committing. Taking the namespace's lock
+        # waits for it.
+        for namespace in namespaces:
+            self._database.rows("SELECT FROM arcaeon.tip(%s, '')", namespace)
+        query = "SELECT text FROM arcaeon.entries WHERE id = ANY(%s) ORDER BY generation, start"
+        starts, _ = recorded_in(self.column(query, list(ids)))
+        return {key: RecordedState(*values) for key, values in starts.items()}
+
+    def column(self, query: str, *values: object) -> list[Any]:
+        """Run a query in the inbox's transaction, and return its first column."""
+        return [row[0] for row in self._connection.execute(query.encode(), values, binary=True)]

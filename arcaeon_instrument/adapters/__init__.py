@@ -1,3 +1,0 @@
-"""Adapters: each translates its host's events into `recorder.call`, and knows nothing of files or hashes."""
-
-from arcaeon_instrument.adapters import frameworks as frameworks  # Importing it declares the frameworks.

@@ -1,3 +1,0 @@
-"""FORWARDING."""
-
-__all__ = []

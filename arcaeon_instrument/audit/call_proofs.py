@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.packs.prove import prove_call
-
-__all__ = ["prove_call"]

@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.search.filters import Filter, window
-
-__all__ = ["Filter", "window"]

@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.search.finder import searching
-
-__all__ = ["searching"]

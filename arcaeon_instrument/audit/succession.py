@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.reading import opening_of
-
-__all__ = ["opening_of"]

@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.verify.store import Verifier
-
-__all__ = ["Verifier"]

@@ -1,1 +1,0 @@
-"""Day seals, in RunVouch's format, and their anchors."""

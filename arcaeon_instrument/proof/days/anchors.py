@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.proof.anchors import Anchors as Anchors  # noqa: F401
-
-__all__ = ["Anchors"]

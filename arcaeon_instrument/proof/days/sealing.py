@@ -1,5 +1,0 @@
-"""FORWARDING."""
-
-from arcaeon_instrument.proof.sealing import seal
-
-__all__ = ["seal"]
