@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto
-FRAMEWORKS := $(patsubst integrations/%/requirements.txt,%,$(wildcard integrations/*/requirements.txt))
+ENVIRONMENTS := $(basename $(notdir $(wildcard tests/frameworks/environments/*.txt)))
 
 .PHONY: demo test test-all faults lint bench clean
 
@@ -14,7 +14,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(PYTEST) -m "not extended"
 
-test-all: .venv/ready build/litewitness/usr build/claude-code/node_modules $(FRAMEWORKS:%=build/frameworks/%/ready)
+test-all: .venv/ready build/litewitness/usr build/claude-code/node_modules $(ENVIRONMENTS:%=build/frameworks/%/ready)
 	$(PYTEST)
 
 faults: .venv/ready
@@ -38,10 +38,10 @@ build/litewitness/usr:
 build/claude-code/node_modules:
 	npm install --silent --ignore-scripts --prefix $(@D) @anthropic-ai/claude-code@2.1.358
 
-# Each framework pins its own OpenTelemetry, so each gets its own environment.
-build/frameworks/%/ready: integrations/%/requirements.txt pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --editable . --requirement $<
+# Frameworks share an environment where their requirements agree. uv installs them in seconds.
+build/frameworks/%/ready: tests/frameworks/environments/%.txt $(wildcard integrations/*/requirements.txt) pyproject.toml | .venv/ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable . hypothesis pytest --requirement $<
 	touch $@
 
 .venv/ready: pyproject.toml

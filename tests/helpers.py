@@ -25,6 +25,29 @@ DATA = PROJECT / "tests" / "data"
 SHARED = Path(os.environ.get("SHARED_FOLDER") or PROJECT.parent / "shared")
 API_KEY = "sk-proj-" + "Zx81kQ7mPw3Lr9Tb5Vn2Yc6Hd4Jf0GsA"
 
+# These switch off each vendor's usage reports, update checks and searches for cloud credentials.
+NO_TELEMETRY = {
+    "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true",
+    "AGNO_TELEMETRY": "false",
+    "ANONYMIZED_TELEMETRY": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_DISABLE_TRACKING": "true",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "FASTMCP_CHECK_FOR_UPDATES": "off",
+    "HAYSTACK_TELEMETRY_ENABLED": "False",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LANGSMITH_TRACING": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "NO_GCE_CHECK": "true",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+}
+
 
 def record(store, count=1, namespace="billing"):
     with Recorder(namespace, store=store) as recorder:

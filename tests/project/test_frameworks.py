@@ -1,16 +1,35 @@
-"""Each integration, with its real framework in its own environment, and a scripted model on loopback."""
+"""Each adapter and each integration, with its real framework in its environment, and a scripted model."""
 
 import json
 import os
 import subprocess
 
 import pytest
-from helpers import PROJECT, only_call, respond, verdict, web_server
+from helpers import NO_TELEMETRY, PROJECT, only_call, respond, verdict, web_server
 from traces import Receiver, run_records
 
 pytestmark = pytest.mark.extended
 
 ARGUMENTS = {"invoice": "INV-1042"}
+
+# These are pytest's arguments for the tests of each adapter.
+ADAPTERS = {path.stem.removeprefix("test_"): [path] for path in PROJECT.glob("tests/frameworks/test_*.py")}
+ADAPTERS["langchain"] = [PROJECT / "tests" / "adapters" / "test_conformance.py", "-k", "TestLangChain"]
+
+
+def python_for(framework):
+    environment = "older" if framework in ("crewai", "strands") else "main"
+    return PROJECT / "build" / "frameworks" / environment / "bin" / "python"
+
+
+@pytest.mark.parametrize("adapter", sorted(ADAPTERS))
+def test_the_adapter_passes_its_tests(adapter, tmp_path):
+    command = [python_for(adapter), "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    command += ["--basetemp", tmp_path / "inner", *ADAPTERS[adapter]]
+    # The options of this run, such as `-m extended`, are not meant for that one.
+    variables = os.environ | {"PYTEST_ADDOPTS": "", "FAIL_ON_SKIP": "1"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def scripted_model(request):
@@ -44,10 +63,11 @@ def scripted_model(request):
 
 def run_agent(framework, model, **variables):
     with web_server(scripted_model) as url:
-        offline = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none", "LANGSMITH_TRACING": "false"}
+        offline = NO_TELEMETRY | {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none"}
         offline |= {"GOOGLE_GEMINI_BASE_URL": url, "GOOGLE_API_KEY": "none"}
         offline |= {"HTTPS_PROXY": url, "https_proxy": url}  # A vendor's upload ends at the scripted model.
-        python = PROJECT / "build" / "frameworks" / framework / "bin" / "python"
+        offline |= {"OPENAI_AGENTS_DISABLE_TRACING": "0"}  # Its program replaces the upload of traces.
+        python = python_for(framework)
         program = PROJECT / "integrations" / framework / "agent.py"
         done = subprocess.run(
             [python, program, model], env=os.environ | offline | variables, capture_output=True, text=True

@@ -1,0 +1,46 @@
+"""Each module here tests one adapter against its real framework, in an environment of `environments/`.
+
+`make test-all` runs them through `tests/project/test_frameworks.py`. This runs one of them directly::
+
+    build/frameworks/main/bin/python -m pytest tests/frameworks/test_agno.py
+"""
+
+import atexit
+import os
+import shutil
+import sys
+import tempfile
+
+import pytest
+from helpers import NO_TELEMETRY
+
+# Frameworks read these settings, and write into the home folder, while they are being imported.
+os.environ.update(NO_TELEMETRY)
+os.environ["HOME"] = tempfile.mkdtemp(prefix="frameworks-home-")
+atexit.register(shutil.rmtree, os.environ["HOME"], ignore_errors=True)
+
+other_hosts = []
+
+
+def refuse_other_hosts(event, arguments):
+    """Stop a look-up or a connection before it leaves this machine, in case a switch has been renamed."""
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event == "socket.connect" and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if host not in (None, "localhost", "127.0.0.1", "::1", b"localhost", b"127.0.0.1"):
+        other_hosts.append(host)
+        raise OSError(f"the tests may not contact {host}")
+
+
+sys.addaudithook(refuse_other_hosts)
+
+
+@pytest.fixture(autouse=True)
+def no_other_hosts():
+    yield
+    tried = other_hosts.copy()
+    other_hosts.clear()
+    assert not tried, "A framework tried to reach another host. Add its switch to NO_TELEMETRY."
