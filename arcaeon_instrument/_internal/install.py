@@ -8,7 +8,7 @@ from contextlib import suppress
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from arcaeon_instrument._internal.adapters.langchain.handler import record_every_invocation
+from arcaeon_instrument._internal.adapters.attaching import attach_adapters
 from arcaeon_instrument._internal.adapters.otel.processor import LedgerSpanProcessor
 from arcaeon_instrument._internal.adapters.otel.provider import global_processor
 from arcaeon_instrument._internal.exporters.standard import start_exporters
@@ -47,7 +47,7 @@ def instrument(
     tsa: str | None = None,
     tracer_provider: TracerProvider | None = None,
 ) -> Recorder:
-    """Record every LangChain tool call, tool span and `@record_tool` call in this process.
+    """Record every tool call in this process: those of agent frameworks, tool spans and `@record_tool`.
 
     It also verifies the ledgers as it goes, publishes them to `witness`, and seals each day, anchored
     at `calendars` and `tsa`. It watches `tracer_provider` as well as the global one. The other options
@@ -66,21 +66,22 @@ def instrument(
         prices=prices,
         policy=policy,
     )
-    _switch_to(recorder, start_exporters(recorder, witness, on_break, calendars, tsa), tracer_provider)
+    switch_to(recorder, start_exporters(recorder, witness, on_break, calendars, tsa), tracer_provider)
     return recorder
 
 
 def uninstrument() -> None:
     """Undo `instrument()`. Calls that are under way still get their end rows."""
-    _switch_to(None, [])
+    switch_to(None, [])
 
 
-def _switch_to(recorder: Recorder | None, exporters: list[SpanExporter], provider: object = None) -> None:
+def switch_to(recorder: Recorder | None, exporters: list[SpanExporter], provider: object = None) -> None:
+    """Connect `recorder` to every adapter, and stop the recorder and the exporters that it replaces."""
     with _switching:
         previous = install_default(recorder)
         stopping = _exporters[:]
         _exporters[:] = exporters
-        record_every_invocation(recorder)
+        attach_adapters(recorder)
         global_processor.use(LedgerSpanProcessor(recorder) if recorder else None, provider)
     for exporter in stopping:
         exporter.shutdown()

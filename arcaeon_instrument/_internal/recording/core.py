@@ -45,6 +45,8 @@ class RecorderCore:
         self._options = options
         self._rules = rules
         self._enforcer = PolicyEnforcer(policy) if policy else None
+        self.has_policy = policy is not None
+        self._blind_spots: dict[str, object] = {}
         self._writers: dict[str, RetryingWriter] = {}
         if not self._writer(namespace).signs:
             logger.warning("ARCAEON_SIGNING_KEY is not set, so another host has to sign these rows")
@@ -146,10 +148,17 @@ class RecorderCore:
     def may_keep(self, subject: str) -> bool:
         return may_keep(subject, self._options, self._rules)
 
-    def note_blind_spot(self, reason: str) -> None:
-        """Write a `gap` row which says that, from now on, an unknown number of calls goes unrecorded."""
+    def note_blind_spot(self, reason: str, *, once_for: str) -> bool:
+        """Write a `gap` row which says that, from now on, an unknown number of calls goes unrecorded.
+
+        Return False, and write nothing, if the cause `once_for` has been noted before.
+        """
+        token = object()
+        if self._blind_spots.setdefault(once_for, token) is not token:
+            return False
         gap = {"op": "gap", "calls": None, "since": clock.now(), "until": None, "reason": reason}
         self._writer(self.namespace).write_or_hold([Entry(gap)])
+        return True
 
     # Writers
 

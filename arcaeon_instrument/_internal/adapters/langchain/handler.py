@@ -4,12 +4,10 @@ Several handlers may watch one invocation. The first to get a callback does the 
 """
 
 import inspect
-import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
 from types import FrameType
-from typing import Any, ParamSpec, Self, cast
+from typing import Any, Self, cast
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -18,6 +16,7 @@ from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
+from arcaeon_instrument._internal.adapters.hooks import Adapter, never_raises
 from arcaeon_instrument._internal.adapters.langchain import graphs, pauses, tools
 from arcaeon_instrument._internal.adapters.langchain.graphs import Chain, Node, chains
 from arcaeon_instrument._internal.adapters.langchain.tools import Description, RunningTool
@@ -28,23 +27,7 @@ from arcaeon_instrument._internal.recording.options import Price
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
 from arcaeon_instrument._internal.recording.runs import OwnRun, Run, amount, host_runs, innermost_run
 
-logger = logging.getLogger("arcaeon_instrument")
-
-P = ParamSpec("P")
 _Describe = Callable[[Any, Any, dict[str, Any]], tuple[FrameType | None, Description]]
-
-
-def _never_raises(callback: Callable[P, None]) -> Callable[P, None]:
-    """Log a callback's errors. `raise_error` covers every callback, but only a start may stop the agent."""
-
-    @wraps(callback)
-    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            callback(*args, **kwargs)
-        except Exception:
-            logger.exception("The ledger's handler failed in %s", callback.__name__)
-
-    return guarded
 
 
 class _StartCallback:
@@ -113,7 +96,7 @@ def _after_start(tool: RunningTool, call: Call, *, awaited: bool = False, is_ref
 class LedgerCallbackHandler(BaseCallbackHandler):
     """Records the tool calls of whatever it is passed to, as in `config={"callbacks": [handler]}`."""
 
-    raise_error = True  # A call that cannot be recorded does not run.
+    raise_error = True  # A call that cannot be recorded does not run. Only the start callbacks may raise.
     run_inline = True  # The callbacks run in the tool's own context, where other observers find the call.
 
     def __init__(self, recorder: Recorder) -> None:
@@ -125,12 +108,12 @@ class LedgerCallbackHandler(BaseCallbackHandler):
     on_tool_start = _StartCallback(tools.describe_tool)
     on_retriever_start = _StartCallback(tools.describe_retriever)
 
-    @_never_raises
+    @never_raises
     def on_tool_end(self, output: Any, *, run_id: UUID, **details: Any) -> None:
         if tool := tools.ending_tool(run_id):
             tool.returned(output)
 
-    @_never_raises
+    @never_raises
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if tool := tools.ending_tool(run_id):
             chain, description, call = tool.chain, tool.description, tool.call  # Ending clears these.
@@ -138,17 +121,17 @@ class LedgerCallbackHandler(BaseCallbackHandler):
             if call and call.paused and chain and chain.node:
                 chain.node.paused.append((call.paused, chain.link_of(description), error))
 
-    @_never_raises
+    @never_raises
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **details: Any) -> None:
         if tool := tools.ending_tool(run_id):
             tool.end(Outcome("ok", documents))
 
-    @_never_raises
+    @never_raises
     def on_retriever_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if tool := tools.ending_tool(run_id):
             tool.end(outcome_of(error))
 
-    @_never_raises
+    @never_raises
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **details: Any) -> None:
         chain = graphs.start_chain(self.recorder, run_id, details)
         if chain is None:
@@ -172,7 +155,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
                 agent, "langchain", chain.scope.namespace
             )
 
-    @_never_raises
+    @never_raises
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
         chain = graphs.end_chain(run_id)
         if chain is None:
@@ -185,7 +168,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
         elif node and node.requests and chain.frame:
             node.left_to_subgraphs.update(message.tool_call_id for message in tools.tool_messages(outputs))
 
-    @_never_raises
+    @never_raises
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         chain = graphs.end_chain(run_id, error)
         if chain is None:
@@ -198,11 +181,11 @@ class LedgerCallbackHandler(BaseCallbackHandler):
         if chain.own_run:
             chain.own_run.end(status, error_type=type(error).__name__)
 
-    @_never_raises
+    @never_raises
     def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
         self.on_chat_model_start(serialized, prompts, run_id=run_id, **details)
 
-    @_never_raises
+    @never_raises
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **details: Any) -> None:
         if chain := graphs.start_chain(self.recorder, run_id, details):
             chain.offered_tools.update(graphs.offered_tools(details.get("invocation_params")))
@@ -210,13 +193,13 @@ class LedgerCallbackHandler(BaseCallbackHandler):
             if chain.run:
                 chain.run.models_at_work.add(chain)
 
-    @_never_raises
+    @never_raises
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if chain := graphs.end_chain(run_id):
             _count_usage(chain, response)
             graphs.read_model_reply(chain, response)
 
-    @_never_raises
+    @never_raises
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if chain := graphs.end_chain(run_id, error):
             _count_usage(chain, None)
@@ -233,9 +216,11 @@ class _GlobalHandler:
 
 
 _global = _GlobalHandler()
+adapter = Adapter()
 
 
-def record_every_invocation(recorder: Recorder | None) -> None:
+@adapter.on_switch
+def _record_every_invocation(recorder: Recorder | None) -> None:
     """Add a handler for `recorder` to every LangChain invocation in this process. None removes it."""
     _global.handler = LedgerCallbackHandler(recorder) if recorder else None
     if not _global.is_registered:

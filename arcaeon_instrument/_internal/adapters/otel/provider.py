@@ -7,7 +7,6 @@ that a span which the sampler drops reaches our processor and no other.
 """
 
 import os
-import warnings
 import weakref
 from contextvars import ContextVar
 from functools import wraps
@@ -19,6 +18,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, Tracer, TracerProvider
 from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
 
+from arcaeon_instrument._internal.adapters.hooks import report_blind_spot
 from arcaeon_instrument._internal.adapters.otel.processor import LedgerSpanProcessor
 
 _GAP_REASONS = {
@@ -38,14 +38,12 @@ class GlobalProcessor(SpanProcessor):
         self._current: LedgerSpanProcessor | None = None
         self._started_with: dict[int, SpanProcessor] = {}  # A span ends in the processor where it started.
         self._joined: weakref.WeakSet[Any] = weakref.WeakSet()  # This has each provider's processor group.
-        self._reported_gaps: set[str] = set()
         self._fallback_provider: TracerProvider | None = None
         self._is_patched = False
 
     def use(self, processor: LedgerSpanProcessor | None, provider: object = None) -> None:
         """Send new spans to `processor`, from the global provider and from `provider`. None stops that."""
         self._current = processor
-        self._reported_gaps = set()
         if processor:
             self._patch_sdk()
             self._join(trace.get_tracer_provider())
@@ -134,11 +132,9 @@ class GlobalProcessor(SpanProcessor):
 
     def _report_gap(self, reason: str) -> None:
         """Write a `gap` row and warn, once for each reason."""
-        if self._current and reason not in self._reported_gaps:
-            self._reported_gaps.add(reason)
-            self._current.recorder.internal.note_blind_spot(reason)
-            message = f"{_GAP_REASONS[reason]}, so tool calls that only spans would show are not recorded"
-            warnings.warn(message, stacklevel=2)
+        if self._current:
+            message = f"{_GAP_REASONS[reason]}, so tool calls that only spans would show are not recorded."
+            report_blind_spot(self._current.recorder, reason, message)
 
 
 class _KeepingSampler(Sampler):
