@@ -431,12 +431,21 @@ class RunHandle:
     already open, ending the handle leaves that run open.
     """
 
-    def __init__(self, core: RecorderCore, prices: Mapping[str, Price], run: Run, own: OwnRun | None) -> None:
+    def __init__(
+        self,
+        core: RecorderCore,
+        prices: Mapping[str, Price],
+        run: Run,
+        own: OwnRun | None,
+        counts_usage: bool,
+    ) -> None:
         self.id = run.id
         self.run = run  # This is internal.
         self._core = core
         self._prices = prices
         self._own = own
+        self._counted_inside = [enclosing()] if counts_usage else []
+        run.counted_inside += self._counted_inside
 
     def add_usage(
         self,
@@ -445,27 +454,35 @@ class RunHandle:
         output_tokens: int | None = None,
         model: str | None = None,
         cost: float | None = None,
+        cache_read_tokens: int | None = None,
+        cache_write_tokens: int | None = None,
     ) -> None:
         """Count one model call. Without `cost`, the recorder's price for `model` is used, if it has one.
 
+        `input_tokens` includes the tokens that were read from the provider's cache or written to it.
         A value that is missing or is not a valid number makes the run's total unknown. This never raises.
         """
         tokens = None
         if is_count(input_tokens) and is_count(output_tokens):
             tokens = (input_tokens or 0) + (output_tokens or 0)
             if cost is None and (price := self._prices.get(str(model))):
-                cost = price.of({"input_tokens": input_tokens, "output_tokens": output_tokens})
+                cached = {"cache_read": cache_read_tokens, "cache_creation": cache_write_tokens}
+                details = {name: count for name, count in cached.items() if is_count(count)}
+                counts = {"input_tokens": input_tokens, "output_tokens": output_tokens}
+                cost = price.of({**counts, "input_token_details": details})
         self.run.count_usage(self._core.writer_for(None), tokens, amount(cost))
 
     def end(self, status: str = "ok") -> None:
         """End the run as `ok`, `error`, `cancelled` or `paused`. Only the first end counts."""
         if status not in ("ok", "error", "cancelled", "paused"):
             raise InvalidInputError(f"status is {status!r}; use ok, error, cancelled or paused")
+        self._stop_counting()
         if self._own:
             self._own.end(status)
 
     def fail(self, error: BaseException) -> None:
         """End the run with the status that `error` means. Only the error's type is stored."""
+        self._stop_counting()
         if self._own:
             self._own.end_after(error)
 
@@ -476,5 +493,10 @@ class RunHandle:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         current_run.set(self._outer)
+        self._stop_counting()
         if self._own:
             self._own.end_after(error)
+
+    def _stop_counting(self) -> None:
+        if self._counted_inside:
+            self.run.counted_inside.remove(self._counted_inside.pop())

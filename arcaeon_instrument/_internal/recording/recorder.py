@@ -214,19 +214,22 @@ class Recorder:
             with suppress(ValueError):  # A generator may be closed from another context than its own.
                 current_run.reset(token)
 
-    def start_run(self, agent: str, *, via: str, metadata: Mapping[str, Any] | None = None) -> RunHandle:
+    def start_run(
+        self, agent: str, *, via: str, metadata: Mapping[str, Any] | None = None, counts_usage: bool = False
+    ) -> RunHandle:
         """Record that a framework is invoking `agent`. This is `run` for adapters.
 
         The invocation gets a run of its own, unless it happens inside a run, as a sub-agent's does. It then
-        joins that run. `via` and `metadata` are as for `call`.
+        joins that run. `via` and `metadata` are as for `call`. Pass `counts_usage=True` if you call
+        `add_usage` for the agent's model calls, so that their spans are not counted too.
         """
         _check_via(via)
         execution = enclosing()
         if outer := innermost_run(execution.run if execution else None):
-            return RunHandle(self.internal, self.prices, outer, None)
+            return RunHandle(self.internal, self.prices, outer, None, counts_usage)
         namespace = scope_in(metadata, METADATA_KEYS).over(current_scope()).namespace
         run = self.internal.open_run(str(agent), via, namespace)
-        return RunHandle(self.internal, self.prices, run, run)
+        return RunHandle(self.internal, self.prices, run, run, counts_usage)
 
     def flush(self) -> None:
         """Return once every row so far is on disk and signed. Raise `LedgerWriteError` if one is not."""

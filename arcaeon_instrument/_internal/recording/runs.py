@@ -38,6 +38,8 @@ class Run:
         self.began_ns = 0
         self.is_over = False
         self.models_at_work: set[object] = set()  # The model calls whose usage is not counted yet.
+        # An adapter counts the tokens of the model calls directly inside these calls. None is the run itself.
+        self.counted_inside: list[object] = []
         self.location: str | None = None  # The rows that go to this store are passed to `take`.
 
     def take(self, line: bytes) -> None:

@@ -226,7 +226,8 @@ class LiveNode(Node):
             self.parent.run if self.parent else None, self.started_inside.run if self.started_inside else None
         )
         self._own_run: OwnRun | None = None
-        self._handler_counts_tokens = _handler_counts_tokens(self.run)
+        has_counting_adapter = self.run is not None and self.started_inside in self.run.counted_inside
+        self._handler_counts_tokens = has_counting_adapter or _handler_counts_tokens(self.run)
         self._attribute_count = len(span.attributes)
         self._exception_at_start = sys.exception()
         self.share_schemas()
