@@ -4,7 +4,7 @@ The verifier, searches, packs and erasure all read through this module, so they 
 content is intact, altered, missing or erased.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 from typing import Literal
@@ -13,31 +13,38 @@ import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row
 from arcaeon_instrument._internal.ledger.entries import Place, erased_by, place_of_envelope, pseudonym
-from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.store.protocol import Content, Store
 from arcaeon_instrument._internal.store.queries import first_row
 from arcaeon_instrument.errors import InvalidInputError
 
 MISSING_LEDGER = "the ledger's file is missing"
 
+# This is a name or a pattern, or several of them. If there is none, every namespace is meant.
+Namespaces = str | Sequence[str] | None
+
 # "not_given" means that this copy of the store came without its private part.
 ContentState = Literal["intact", "altered", "missing", "erased", "not_given"]
 
 
-def ledgers_of(store: Store, namespace: str | None = None) -> list[LedgerName]:
-    """Returns the ledgers of one namespace, or of all. Raises if there are none."""
+def ledgers_of(store: Store, namespaces: Namespaces = None) -> list[LedgerName]:
+    """Returns the ledgers of these namespaces. Raises if a name or a pattern has none, as after a typo."""
     names = store.ledgers()
     if not names:
         raise InvalidInputError(f"there are no ledgers in {store.location}; name a store with --store")
-    wanted = [name for name in names if namespace in (None, name.namespace)]
-    if not wanted:
-        raise InvalidInputError(f"{store.location} has no namespace {namespace!r}")
-    return wanted
+    patterns = [namespaces] if isinstance(namespaces, str) else namespaces or ["*"]
+    wanted: set[LedgerName] = set()
+    for pattern in patterns:
+        found = [name for name in names if any_matches([pattern], name.namespace)]
+        if not found:
+            raise InvalidInputError(f"{store.location} has no namespace {pattern!r}")
+        wanted.update(found)
+    return [name for name in names if name in wanted]
 
 
-def recovered_ledgers(store: Store, namespace: str | None = None) -> list[LedgerName]:
+def recovered_ledgers(store: Store, namespaces: Namespaces = None) -> list[LedgerName]:
     """Returns the same ledgers, after putting back any rows that a power cut left only in a journal."""
-    names = ledgers_of(store, namespace)
+    names = ledgers_of(store, namespaces)
     for name in filter(store.needs_recovery, names):
         with closing(store.writer(name.namespace)) as writer:
             writer.settle()

@@ -108,7 +108,7 @@ def test_an_erasure_that_was_interrupted_is_finished_by_the_exporter(store, fill
     real = (opened := open_store(store)).erase
     monkeypatch.setattr(opened, "erase", half)
     with pytest.raises(KeyboardInterrupt):
-        carry_out(opened, plans_for(opened, Selection(SUBJECT)))
+        carry_out(opened, plans_for(opened, Selection([SUBJECT])))
     assert (
         verdict(store).ok is None and "erasure_unfinished" in cli("verify", "--json", ledger_of(store)).stdout
     )

@@ -134,7 +134,7 @@ def test_an_erasure(each_call):
 
     def erase(store):
         finish_erasures(store)
-        carry_out(store, plans_for(store, Selection("customer-812")))
+        carry_out(store, plans_for(store, Selection(["customer-812"])))
         store.erase_leftovers([b'"customer-812"'])
 
     for store, fault in each_call("killed", quick_step=37):

@@ -32,7 +32,7 @@ def sparse(size):
     [
         (("verify-proof", "input"), "longer than 64 MiB"),
         (("import", "input"), "at most 256 MiB"),
-        (("hook",), "at most 256 MiB"),
+        (("hook",), "larger than 256 MiB"),
         (POLICY, "larger than 1 MiB"),
         (("verify", "--trust", "input"), "longer than 16 MiB"),
         (("verify-proof", RUN_PROOF, "input"), "larger than 1 GiB"),

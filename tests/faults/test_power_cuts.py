@@ -199,7 +199,7 @@ def test_an_erasure_that_is_cut_short_can_be_finished_and_a_finished_one_lasts(p
     def erase(path):
         store = open_store(path)
         finish_erasures(store)
-        carry_out(store, plans_for(store, Selection("customer-812")))
+        carry_out(store, plans_for(store, Selection(["customer-812"])))
         store.erase_leftovers([b'"customer-812"'])
 
     with agent.recorder:

@@ -473,7 +473,7 @@ def test_a_pause_that_release_0_3_saved_is_found(store, recorder):
     note = {"call": "ab" * 16, "link": "l", "namespace": None, "interrupt": "i", "position": None}
     path = store / "private" / "spool" / "pauses" / sha256(b"thread\ntask").hexdigest()[:32]
     path.parent.mkdir(parents=True)
-    path.write_text(json.dumps([{**note, "subject_id": None, "subject": "cd" * 32}]))
+    path.write_text(json.dumps([{**note, "subject_ids": None, "subject": "cd" * 32}]))
     paused = recorder.find_pause("thread\ntask")
     assert (paused.call, paused.subject) == ("ab" * 16, "cd" * 32)
 

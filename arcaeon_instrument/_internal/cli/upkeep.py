@@ -22,7 +22,7 @@ from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.proof import sealing
 from arcaeon_instrument._internal.proof.anchors import Anchors
 from arcaeon_instrument._internal.proof.day_files import Listed, day_of
-from arcaeon_instrument._internal.reading import ErasurePlan, ledgers_of, pseudonym_in
+from arcaeon_instrument._internal.reading import ErasurePlan, ledgers_of
 from arcaeon_instrument._internal.retention.erase import (
     Selection,
     call_and_its_pauses,
@@ -118,13 +118,14 @@ def erase(
         raise click.UsageError("say why, with --reason")
     opened = open_store(store)
     before_day = day_of(max(0, time.time() - seconds_in(older_than))) if older_than else None
-    calls = call_and_its_pauses(opened, call, namespace) if call else []
-    selection = Selection(subject, calls, before_day, namespace)
+    namespaces = [namespace] if namespace else []
+    calls = call_and_its_pauses(opened, call, namespaces) if call else []
+    selection = Selection([subject] if subject else [], calls, before_day, namespaces)
     if not dry_run:
         opened.require_original()
         finish_erasures(opened)
         if subject:
-            erase_from_inbox(opened, subject, pseudonym_in(opened, subject), namespace)
+            erase_from_inbox(opened, [subject], namespace)
     plans = plans_for(opened, selection)
     if not dry_run:
         why = _without_subject(reason or "", subject) if subject else reason

@@ -1,8 +1,8 @@
 """Rows that have content, and the envelopes that hold it.
 
 A row holds no content. Arguments and results go into a salted envelope, which is stored apart from the
-ledger, and the row binds that envelope by its digest and its place. A row names the person concerned only by
-a pseudonym.
+ledger, and the row binds that envelope by its digest and its place. A row names the people concerned only by
+their pseudonyms. `subject` is the first of them, and `subjects` lists all of them if there are several.
 
 This is the only module that knows how an envelope is laid out: `encode_entries` writes envelopes, and
 `envelope_header` and `parse_envelope` read them.
@@ -10,13 +10,13 @@ This is the only module that knows how an envelope is laid out: `encode_entries`
 
 import hmac
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Raw
+from msgspec import UNSET, Raw, UnsetType
 
 from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row, chain_body, plain_body, storable
 from arcaeon_instrument._internal.ledger.chain import seal
@@ -35,7 +35,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Subject(NamedTuple):
-    """The person whom a row concerns."""
+    """A person whom a row concerns."""
 
     id: str
     keep_id: bool  # If false, the envelope has the pseudonym in place of the id.
@@ -43,11 +43,11 @@ class Subject(NamedTuple):
 
 
 class Entry(msgspec.Struct):
-    """A row that is waiting to be written. The writer adds `ts`, `chain`, `artefact` and `subject`."""
+    """A row that is waiting to be written. The writer adds `ts`, `chain`, `artefact` and the pseudonyms."""
 
     row: Row
     data: bytes | None = None  # This is the envelope's content, as JSON.
-    subject: Subject | None = None
+    subjects: Sequence[Subject] = ()
     salt: str = ""  # An entry that has `data` needs 128 random bits here, in hex.
     # This is called with the row's line, once that is in the ledger.
     written: Callable[[bytes], object] | None = None
@@ -72,15 +72,18 @@ class _EnvelopeToWrite(msgspec.Struct):
     salt: str
     call: str | None
     subject: str | None
+    subjects: list[str] | UnsetType  # This is left out unless there are several.
     kind: str
     data: Raw
 
 
+_STRING = rb'"(?:[^"\\]|\\.)*+"'
 _HEADER = re.compile(
     rb'\{"salt":"[0-9a-f]*",'
     rb'"call":(?:"(?P<call>[0-9a-f]*)"|null),'
-    rb'"subject":(?P<subject>"(?:[^"\\]|\\.)*"|null),'
-    rb'"kind":"(?P<kind>[\w.]*)"'
+    rb'"subject":(?:(?P<subject>%b)|null),'
+    rb'(?:"subjects":\[(?P<subjects>%b(?:,%b)*+)\],)?'
+    rb'"kind":"(?P<kind>[\w.]*)"' % (_STRING, _STRING, _STRING)
 )
 
 
@@ -88,15 +91,20 @@ class EnvelopeHeader(NamedTuple):
     """What an envelope says about its call, apart from the content."""
 
     call: str | None
-    subject: str | None  # This is the person's id, or the pseudonym if the id was not kept.
+    subjects: list[str]  # Each is a person's id, or the pseudonym if the id was not kept.
     kind: str  # This is the `op` of the envelope's row.
 
 
 class Envelope(msgspec.Struct):
-    """An envelope's content, and the person whom it concerns."""
+    """An envelope's content, and the people whom it concerns."""
 
     subject: str | None = None
+    subjects: list[str] = []
     data: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.subject and not self.subjects:
+            self.subjects = [self.subject]
 
 
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
@@ -113,20 +121,20 @@ def encode_entries(
     lines: list[bytes] = []
     envelopes: list[bytes] = []
     for entry in entries:
-        data, subject = entry.data, entry.subject
+        data = entry.data
         row = {**entry.row, "ts": ts}
         if entry.late:
             row.update(entry.late(store))
         encode = chain_body if row["op"] in _OPS_WITH_FLOATS else plain_body
-        if subject and subject.is_pseudonym:
-            row["subject"] = subject.id
-        elif subject and subject_key:
-            row["subject"] = pseudonym(subject_key, subject.id)
+        named = _add_pseudonyms(row, entry.subjects, subject_key) if entry.subjects else []
         if data is None:
             body = encode(row)
         else:
-            named = subject.id if subject and subject.keep_id else row.get("subject")
-            envelope = _encode(_EnvelopeToWrite(entry.salt, row.get("call"), named, row["op"], Raw(data)))
+            first = named[0] if named else None
+            several = named if len(named) > 1 else UNSET
+            envelope = _encode(
+                _EnvelopeToWrite(entry.salt, row.get("call"), first, several, row["op"], Raw(data))
+            )
             digest = sha256(envelope).hexdigest()
             body = _binding(ts, digest, len(envelope), offset).encode() + encode(row)[1:]
             envelopes += (envelope, b"\n")
@@ -134,6 +142,34 @@ def encode_entries(
         line, chain = seal(chain, body)
         lines.append(line)
     return b"".join(lines), b"".join(envelopes), chain
+
+
+def _add_pseudonyms(row: Row, subjects: Sequence[Subject], subject_key: bytes | None) -> list[str]:
+    """Name the subjects in the row, and return the names that its envelope gives them."""
+    in_row, in_envelope = [], []
+    for name, keep_id, is_pseudonym in subjects:
+        alias = name if is_pseudonym else pseudonym(subject_key, name) if subject_key else None
+        if alias:
+            in_row.append(alias)
+        if kept := name if keep_id else alias:
+            in_envelope.append(kept)
+    if in_row:
+        row["subject"] = in_row[0]
+    if len(in_row) > 1:
+        row["subjects"] = in_row
+    return in_envelope
+
+
+def pseudonyms_of(row: Row) -> list[str]:
+    """Return the pseudonyms that a row names. Anyone may have written the row, so their type is checked."""
+    several = row.get("subjects")
+    named = [row.get("subject"), *several] if type(several) is list else [row.get("subject")]
+    return list(dict.fromkeys(each for each in named if each and type(each) is str))
+
+
+def by_pseudonym(pseudonyms: Iterable[str]) -> list[Subject]:
+    """Return the subjects for an entry whose people are known only by these pseudonyms."""
+    return [Subject(each, keep_id=False, is_pseudonym=True) for each in pseudonyms]
 
 
 def _binding(ts: str, digest: str, length: int, offset: int) -> str:
@@ -204,11 +240,11 @@ def envelope_header(line: bytes) -> EnvelopeHeader | None:
     if found is None:
         return None
     try:
-        subject = msgspec.json.decode(found["subject"])
+        subjects = msgspec.json.decode(b"[%b]" % (found["subjects"] or found["subject"] or b""))
     except (ValueError, msgspec.MsgspecError):
         return None
     call = found["call"].decode() if found["call"] else None
-    return EnvelopeHeader(call, subject, found["kind"].decode())
+    return EnvelopeHeader(call, subjects, found["kind"].decode())
 
 
 def subject_in_envelope(subject: str) -> bytes:

@@ -6,6 +6,7 @@ it.
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from arcaeon_instrument.errors import InvalidInputError
@@ -22,6 +23,14 @@ def checked_namespace(namespace: object) -> str:
             "starting with a letter or a digit"
         )
     return namespace
+
+
+def any_matches(patterns: Iterable[str], text: str) -> bool:
+    """Return whether a pattern matches `text`. `*` is the only wildcard, in policies and in filters."""
+    return any(
+        fnmatchcase(text, re.sub(r"[?[]", r"[\g<0>]", each)) if "*" in each else each == text
+        for each in patterns
+    )
 
 
 class LedgerName(NamedTuple):

@@ -9,8 +9,7 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -19,6 +18,7 @@ import msgspec
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.ledger.canonical import digest_bytes, is_fingerprint
+from arcaeon_instrument._internal.ledger.names import any_matches
 from arcaeon_instrument.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class _Rule:
             self.limits = limits.Limits(schema, f"{place}: arguments")
 
     def covers(self, principal: str, tool: str) -> bool:
-        return _any_matches(self.tools, tool) and _any_matches(self.principals, principal)
+        return any_matches(self.tools, tool) and any_matches(self.principals, principal)
 
     def judge(self, schema_hash: str | None, arguments: Any, is_obscured: Callable[[Any], bool]) -> Verdict:
         """Return what this `allow` rule says about a call that it covers."""
@@ -214,11 +214,3 @@ def _cause(error: Exception, text: str) -> str:
 
 def _listed(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
-
-
-def _any_matches(patterns: Iterable[str], text: str) -> bool:
-    """Return whether a pattern matches `text`. `*` is the only wildcard."""
-    return any(
-        fnmatchcase(text, re.sub(r"[?[]", r"[\g<0>]", each)) if "*" in each else each == text
-        for each in patterns
-    )

@@ -208,9 +208,9 @@ class Call:
         if paused := self._resumes:
             # A resumed call keeps the paused call's subject and ledger, unless it is given others.
             request.resumes = paused.call
-            request.pseudonym = paused.subject
+            request.pseudonyms = paused.pseudonyms
             if not execution.records:
-                execution.scope = execution.scope.over(Scope(paused.subject_id, paused.namespace))
+                execution.scope = execution.scope.over(Scope(paused.subject_ids, paused.namespace))
         self._execution = execution
         return execution
 
@@ -388,8 +388,8 @@ class Call:
         return PausedCall(
             call=execution.id,
             namespace=execution.scope.namespace,
-            subject=self.request.pseudonym,
-            subject_id=execution.scope.subject,
+            subject=self.request.pseudonyms,
+            subject_ids=execution.scope.subjects,
         )
 
     def reopen(self, call_id: str) -> None:

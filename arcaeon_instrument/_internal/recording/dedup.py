@@ -314,7 +314,7 @@ def inherited(live: LiveSpan | None, ambient: Scope) -> Scope:
         if own is not EMPTY:
             set_inside = ambient.without(live.ambient)
             kept = (None if later else value for value, later in zip(own, set_inside, strict=True))
-            scope = scope.over(Scope(*kept))
+            scope = scope.over(Scope._make(kept))
         live = live.parent
     return scope
 

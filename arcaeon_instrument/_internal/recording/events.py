@@ -28,6 +28,7 @@ _STATUSES = frozenset(get_args(Status))
 _CODE = re.compile(r"[a-z0-9][a-z0-9._-]{0,39}")
 _NOT_FOR_NOTES = frozenset(
     {"arguments", "tool", "tool_call_id", "model", "conversation", "approver"}
+    | {"provider", "host_run_id", "on_behalf_of", "attributes"}
     | {"result", "error", "artifact", "attachments"}
 )
 
@@ -43,6 +44,8 @@ class Request(msgspec.Struct):
     ambient: Scope | None = None  # The values from `context()`, if they are not the current ones.
     tool_call_id: object = None
     model: object = None
+    provider: object = None  # Who serves the model, such as "openai".
+    host_run_id: object = None  # The host's own id for the call, by which its tracing finds it.
     conversation: object = None
     injected: dict[str, Any] | None = None  # These are never stored, and are masked where they are quoted.
     secret_names: frozenset[str] = frozenset()
@@ -54,7 +57,7 @@ class Request(msgspec.Struct):
     at_ns: int | None = None
     trace_id: int = 0
     span_id: int = 0
-    pseudonym: str | None = None  # The subject's pseudonym, for when its id is not known.
+    pseudonyms: tuple[str, ...] = ()  # The subjects' pseudonyms, for when their ids are not known.
     resumes: str | None = None  # The id of the paused call that this call continues.
     notes: dict[str, Any] | None = None  # More values for the envelope.
     policy: dict[str, Any] | None = None  # The recorder's verdict, in the form that a row has.

@@ -41,8 +41,12 @@ class PausedCall(msgspec.Struct, kw_only=True):
 
     call: str
     namespace: str | None = None
-    subject: str | None = None  # This is the subject's pseudonym.
-    subject_id: str | None = None  # This is known only in the process that paused the call.
+    subject: tuple[str, ...] | str | None = None  # A note in stored format 1 has one pseudonym, not a list.
+    subject_ids: tuple[str, ...] | None = None  # These are known only in the process that paused the call.
+
+    @property
+    def pseudonyms(self) -> tuple[str, ...]:
+        return (self.subject,) if isinstance(self.subject, str) else self.subject or ()
 
 
 Pause = TypeVar("Pause", bound=PausedCall)
@@ -52,7 +56,7 @@ def save_pauses(core: RecorderCore, key: str, pauses: Sequence[PausedCall]) -> N
     """Save `pauses` under `key`, in place of any that were there. A failure is only logged."""
     try:
         subject_key = core.store.subject_key()
-        saved = [_without_subject_id(pause, subject_key) for pause in pauses]
+        saved = [_without_subject_ids(pause, subject_key) for pause in pauses]
         core.store.key_values("pauses").write(opaque_name(key), msgspec.json.encode(saved))
     except (OSError, ArcaeonError) as error:
         logger.error("A pause cannot be linked to its resumption: %s", error)
@@ -68,11 +72,11 @@ def load_pauses(core: RecorderCore, key: str, kind: type[Pause]) -> list[Pause]:
         return []
 
 
-def _without_subject_id(pause: PausedCall, subject_key: bytes | None) -> PausedCall:
-    if not pause.subject_id:
+def _without_subject_ids(pause: PausedCall, subject_key: bytes | None) -> PausedCall:
+    if not pause.subject_ids:
         return pause
-    subject = pseudonym(subject_key, pause.subject_id) if subject_key else None
-    return msgspec.structs.replace(pause, subject=subject, subject_id=None)
+    pseudonyms = tuple(pseudonym(subject_key, each) for each in pause.subject_ids) if subject_key else ()
+    return msgspec.structs.replace(pause, subject=pseudonyms, subject_ids=None)
 
 
 class _Start(msgspec.Struct):

@@ -27,6 +27,7 @@ _OFF = ("0", "false", "no", "off")
 class Options(NamedTuple):
     principal: str | None
     capability_version: str | None
+    agent_version: str | None
     time_source: str
     durable: bool
     fails_closed: bool  # If True, a tool does not run unless its start was recorded.
@@ -49,6 +50,7 @@ def default_namespace() -> str:
 def resolve_options(
     principal: str | None,
     capability_version: str | None,
+    agent_version: str | None,
     time_source: str | None,
     durability: str | None,
     on_failure: str | None,
@@ -62,6 +64,7 @@ def resolve_options(
     return Options(
         principal=_label("principal", principal),
         capability_version=_label("capability_version", capability_version),
+        agent_version=_label("agent_version", agent_version),
         time_source=_label("time_source", time_source) or "local",
         durable=_choice("durability", durability, ("disk", "os")) == "disk",
         fails_closed=_choice("on_failure", on_failure, ("raise", "continue")) == "raise",

@@ -2,7 +2,7 @@
 
 Such a call may be reported many times, in parts, and across restarts. Its id is therefore derived from
 its trace and its span (`TraceIds`), so that the ledgers can say whether they have it already. Its values
-may have to wait on disk, so they are masked as they arrive (`mask_values`, `storable_subject`), and
+may have to wait on disk, so they are masked as they arrive (`mask_values`, `storable_subjects`), and
 `ReceivedRows` later writes them as they are.
 """
 
@@ -37,12 +37,14 @@ def mask_values(recorder: Recorder, values: dict[str, Any]) -> dict[str, Any]:
     return _decode_values(recorder.internal.encode(values))
 
 
-def storable_subject(recorder: Recorder, subject: str) -> tuple[str | None, str | None]:
-    """Return `(subject, None)` if the subject's id may be stored, and otherwise `(None, pseudonym)`."""
-    if recorder.internal.may_keep(subject):
-        return subject, None
+def storable_subjects(
+    recorder: Recorder, subjects: tuple[str, ...]
+) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
+    """Return `(subjects, ())` if all of their ids may be stored, and otherwise `(None, pseudonyms)`."""
+    if all(map(recorder.internal.may_keep, subjects)):
+        return subjects, ()
     key = recorder.store.subject_key()
-    return None, pseudonym(key, subject) if key else None
+    return None, tuple(pseudonym(key, each) for each in subjects) if key else ()
 
 
 class TraceIds:

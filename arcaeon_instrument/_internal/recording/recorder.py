@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from arcaeon_instrument._internal.bounded import BoundedDict
-from arcaeon_instrument._internal.ledger.entries import Entry, Subject
+from arcaeon_instrument._internal.ledger.entries import Entry, Subject, by_pseudonym
 from arcaeon_instrument._internal.ledger.names import checked_namespace
 from arcaeon_instrument._internal.masking import Rule, Rules
 from arcaeon_instrument._internal.policy.rules import CallPolicy
@@ -57,6 +57,7 @@ class Recorder:
         store: str | os.PathLike[str] | None = None,
         principal: str | None = None,
         capability_version: str | None = None,
+        agent_version: str | None = None,
         time_source: str | None = None,
         durability: Durability | None = None,
         on_failure: OnFailure | None = None,
@@ -70,7 +71,9 @@ class Recorder:
         call_policy = None if policy_path is None else CallPolicy.read(policy_path)
         if call_policy:
             capability_version = call_policy.version
-        options = resolve_options(principal, capability_version, time_source, durability, on_failure, content)
+        options = resolve_options(
+            principal, capability_version, agent_version, time_source, durability, on_failure, content
+        )
         if redact is None:
             redact = [name.strip() for name in (from_environment("redact") or "").split(",") if name.strip()]
         rules = Rules(redact)
@@ -91,6 +94,8 @@ class Recorder:
         injected: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         model: object = None,
+        provider: object = None,
+        host_run_id: object = None,
         conversation: object = None,
         notes: Mapping[str, Any] | None = None,
         tool_exists: bool = True,
@@ -114,9 +119,11 @@ class Recorder:
             tool_call_id: The id that the model gave to its request. It need not be unique.
             injected: The values that the host passes to the tool by itself, by name. They are left out of
                 the arguments, and masked if the result or the error quotes them.
-            metadata: The host's metadata. The keys `arcaeon_subject`, `arcaeon_namespace`,
-                `arcaeon_principal` and `arcaeon_approver` win over `context()`. No other key is read.
+            metadata: The host's metadata. Each keyword of `context()` can be given here, with `arcaeon_`
+                before its name, and then wins over `context()`. No other key is read.
             model: The name of the model that asked for the call.
+            provider: Who serves that model, such as "openai".
+            host_run_id: The id under which the host's own tracing shows this call.
             conversation: The id of the chat, thread or session.
             notes: More values for the call's private content, under names that this method does not use.
             tool_exists: Pass False if the model made the name up. It is then stored as erasable content.
@@ -141,6 +148,8 @@ class Recorder:
             request.tool_exists = False
         request.tool_call_id = tool_call_id
         request.model = model
+        request.provider = provider
+        request.host_run_id = host_run_id
         request.conversation = conversation
         if schema is not None:
             summary = schema if type(schema) is Schema else schema_from(schema)
@@ -190,13 +199,10 @@ class Recorder:
         values = {name: value for name, value in given.items() if value is not ABSENT}
         if approver := approver or current_scope().approver:
             values["approver"] = approver
-        subject = None
-        if paused.subject_id:
-            subject = Subject(paused.subject_id, keep_id=False)
-        elif paused.subject:
-            subject = Subject(paused.subject, keep_id=False, is_pseudonym=True)
+        known = [Subject(each, keep_id=False) for each in paused.subject_ids or ()]
+        subjects = known or by_pseudonym(paused.pseudonyms)
         row = {"op": "decision", "call": paused.call, "verdict": verdict}
-        entry = Entry(row, self.internal.encode(values), subject, os.urandom(16).hex())
+        entry = Entry(row, self.internal.encode(values), subjects, os.urandom(16).hex())
         self.internal.writer_for(paused.namespace).write_or_hold([entry])
 
     @contextmanager

@@ -8,6 +8,7 @@ import os
 import re
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -16,7 +17,13 @@ import msgspec
 
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import Row, storable
-from arcaeon_instrument._internal.ledger.entries import UNKNOWN_TOOL, Entry, Subject, authority_block
+from arcaeon_instrument._internal.ledger.entries import (
+    UNKNOWN_TOOL,
+    Entry,
+    Subject,
+    authority_block,
+    by_pseudonym,
+)
 from arcaeon_instrument._internal.masking import (
     BUILT_IN,
     Copier,
@@ -48,8 +55,8 @@ class Rows:
     """Makes the rows of one call. A secret that is found in its start is also masked in its end."""
 
     __slots__ = (
-        *("_call", "_injected", "_masker", "_options", "_rules", "_run", "_salts", "_start_data", "_subject"),
-        *("_tool", "_written", "late_policy"),
+        *("_call", "_injected", "_masker", "_options", "_rules", "_run", "_salts", "_start_data"),
+        *("_subjects", "_tool", "_written", "late_policy"),
     )
 
     def __init__(self, call: str, options: Options, rules: Rules, run: Run | None, store: str) -> None:
@@ -59,7 +66,7 @@ class Rows:
         self._options = options
         self._rules = rules
         self._masker = Masker(rules)
-        self._subject: Subject | None = None
+        self._subjects: Sequence[Subject] = ()
         self._tool = UNKNOWN_TOOL
         self._injected: dict[str, Any] | None = None
         self._start_data = b""
@@ -103,20 +110,33 @@ class Rows:
         if request.model is not None:
             place = row if is_plain_id(request.model) else values
             place["model"] = request.model
+        if request.provider is not None:
+            place = row if is_plain_id(request.provider) else values
+            place["provider"] = request.provider
+        if request.host_run_id is not None:
+            host_run_id = str(request.host_run_id)
+            place = row if is_plain_id(host_run_id) else values
+            place["host_run_id"] = host_run_id
+        if self._options.agent_version:
+            row["agent_version"] = row_label(self._options.agent_version)
         if request.conversation is not None:
             values["conversation"] = request.conversation
         if scope.approver:
             values["approver"] = scope.approver
+        if scope.on_behalf_of:
+            values["on_behalf_of"] = scope.on_behalf_of
+        if scope.attributes:
+            values["attributes"] = scope.attributes
         self._masker.declared = request.secret_names
         self._masker.accepted = request.accepted_names
         self._injected = request.injected
-        if scope.subject:
-            self.set_subject(scope.subject)
-        elif request.pseudonym:
-            self._subject = Subject(request.pseudonym, keep_id=False, is_pseudonym=True)
+        if scope.subjects:
+            self.set_subjects(scope.subjects)
+        elif request.pseudonyms:
+            self._subjects = by_pseudonym(request.pseudonyms)
         data = self._data(values)
         self._start_data = data if self._injected else b""
-        return Entry(row, data, self._subject, self._salts[:32], self._written)
+        return Entry(row, data, self._subjects, self._salts[:32], self._written)
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
         """Return the end row and its envelope. `values` holds what else became known during the call."""
@@ -147,16 +167,16 @@ class Rows:
             data = self._data(values)
         except (MemoryError, RecursionError):
             data = b'{"result":"<not recorded: too large>"}'
-        return Entry(row, data, self._subject, self._salts[32:], self._written)
+        return Entry(row, data, self._subjects, self._salts[32:], self._written)
 
     def hide(self, injected: dict[str, Any] | None) -> None:
         """Mask these injected values in the end row, unless an earlier observer gave some."""
         self._injected = self._injected or injected
 
-    def set_subject(self, subject: str | None) -> None:
-        """Set the call's subject, unless it has one."""
-        if subject and not self._subject:
-            self._subject = Subject(subject, may_keep(subject, self._options, self._rules))
+    def set_subjects(self, subjects: Sequence[str] | None) -> None:
+        """Set the call's subjects, unless it has some."""
+        if subjects and not self._subjects:
+            self._subjects = [Subject(each, may_keep(each, self._options, self._rules)) for each in subjects]
 
     def copy(self, value: Any) -> Any:
         """Copy a value that is written later, because the tool may change it before then."""

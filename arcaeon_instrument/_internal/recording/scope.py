@@ -1,11 +1,13 @@
-"""A call's scope: whom it concerns, who makes and approves it, and which ledger records it.
+"""A call's scope: whom it concerns, who makes it and for whom, who approves it, and which ledger records it.
 
 These values belong to one request, not to the recorder. They come from `context()`, from a framework's
 metadata, or from span attributes.
 """
 
 import enum
-from collections.abc import Iterable, Iterator, Mapping
+import json
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import reduce
@@ -15,30 +17,43 @@ from uuid import UUID
 from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument._internal.ledger.names import checked_namespace
 from arcaeon_instrument._internal.recording.options import MAX_LABEL_CHARACTERS, checked_label
+from arcaeon_instrument.errors import InvalidTypeError
+
+Id = str | int | UUID
+Attributes = dict[str, str | int | float | bool]
 
 
 class Scope(NamedTuple):
-    subject: str | None = None
+    """The receiver's inbox stores this as a JSON array, so a new field goes at the end."""
+
+    subjects: tuple[str, ...] | None = None
     namespace: str | None = None
     principal: str | None = None
     approver: str | None = None
+    on_behalf_of: str | None = None
+    attributes: Attributes | None = None
 
     def over(self, outer: "Scope") -> "Scope":
-        """Return this scope, with its missing values taken from `outer`."""
+        """Return this scope, with its missing values and its missing attributes taken from `outer`."""
         if outer is EMPTY or outer is self:
             return self
         if self is EMPTY:
             return outer
-        return Scope(*(own or inherited for own, inherited in zip(self, outer, strict=True)))
+        merged = Scope._make(own or inherited for own, inherited in zip(self, outer, strict=True))
+        if self.attributes and outer.attributes:
+            return merged._replace(attributes=outer.attributes | self.attributes)
+        return merged
 
     def without(self, other: "Scope") -> "Scope":
         """Return only the values that differ from those of `other`."""
-        return Scope(*(None if own == shared else own for own, shared in zip(self, other, strict=True)))
+        return Scope._make(None if own == shared else own for own, shared in zip(self, other, strict=True))
 
 
 EMPTY = Scope()
-METADATA_KEYS = tuple(f"arcaeon_{name}" for name in Scope._fields)
-ATTRIBUTE_KEYS = tuple(f"arcaeon.{name}" for name in Scope._fields)
+PRIVATE_FIELDS = ("approver", "on_behalf_of", "attributes")  # These are masked, and stored as content.
+_KEYWORDS = ("subject", *Scope._fields[1:])  # Users give one subject or several under the same name.
+METADATA_KEYS = tuple(f"arcaeon_{name}" for name in _KEYWORDS)
+ATTRIBUTE_KEYS = tuple(f"arcaeon.{name}" for name in _KEYWORDS)
 
 _scope: ContextVar[Scope] = ContextVar("arcaeon_scope", default=EMPTY)
 current_scope = _scope.get
@@ -47,17 +62,21 @@ current_scope = _scope.get
 @contextmanager
 def context(
     *,
-    subject: str | int | UUID | None = None,
+    subject: Id | Collection[Id] | None = None,
     namespace: str | None = None,
     principal: str | None = None,
     approver: str | None = None,
+    on_behalf_of: Id | None = None,
+    attributes: Mapping[str, Id | float] | None = None,
 ) -> Iterator[None]:
     """Apply these values to every call inside the block, in this thread and the tasks that it starts."""
     scope = Scope(
-        None if subject is None else checked_label("subject", _id_as_text(subject)),
+        _subjects(checked_label("subject", _id_as_text(each)) for each in _one_or_several(subject)),
         None if namespace is None else checked_namespace(namespace),
         None if principal is None else checked_label("principal", principal),
         None if approver is None else checked_label("approver", approver),
+        None if on_behalf_of is None else checked_label("on_behalf_of", _id_as_text(on_behalf_of)),
+        None if attributes is None else _checked_attributes(attributes),
     )
     token = _scope.set(scope.over(_scope.get()))
     try:
@@ -76,7 +95,58 @@ def scope_in(values: Mapping[str, Any] | None, keys: tuple[str, ...]) -> Scope:
     """Read a scope from metadata (with `METADATA_KEYS`) or from span attributes (with `ATTRIBUTE_KEYS`)."""
     if not values or values.keys().isdisjoint(keys):
         return EMPTY
-    return Scope(*(_as_label(values.get(key)) for key in keys))
+    subject, namespace, principal, approver, on_behalf_of, attributes = map(values.get, keys)
+    return Scope(
+        _subjects(map(_as_label, _one_or_several(subject))),
+        _as_label(namespace),
+        _as_label(principal),
+        _as_label(approver),
+        _as_label(on_behalf_of),
+        _as_attributes(attributes),
+    )
+
+
+def _one_or_several(value: object) -> Iterable[object]:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)  # The first subject must not depend on the order of a set.
+    if isinstance(value, list | tuple):
+        return value
+    return () if value is None else (value,)
+
+
+def _subjects(labels: Iterable[str | None]) -> tuple[str, ...] | None:
+    return tuple(dict.fromkeys(filter(None, labels))) or None
+
+
+def _checked_attributes(attributes: object) -> Attributes:
+    if not isinstance(attributes, Mapping):
+        raise InvalidTypeError(f"attributes must be a dictionary, not {type(attributes).__name__}")
+    checked: Attributes = {}
+    for key, value in attributes.items():
+        name = checked_label("an attribute's name", key)
+        if _is_a_number(value):
+            checked[name] = value
+        elif value is not None:
+            checked[name] = checked_label(f"the attribute {name!r}", _id_as_text(value))
+    return checked
+
+
+def _as_attributes(given: object) -> Attributes | None:
+    """Read attributes from a dictionary, or from its JSON, since a span's attribute cannot be one."""
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    if not isinstance(given, Mapping):
+        return None
+    return {
+        _as_label(key) or "": value if _is_a_number(value) else _as_label(value) or ""
+        for key, value in given.items()
+        if value is not None
+    }
+
+
+def _is_a_number(value: object) -> bool:
+    return type(value) in (int, bool) or (type(value) is float and math.isfinite(value))
 
 
 def _as_label(value: object) -> str | None:

@@ -19,7 +19,7 @@ from arcaeon_instrument._internal.ledger.canonical import digest_bytes, storable
 from arcaeon_instrument._internal.ledger.entries import (
     Entry,
     Place,
-    Subject,
+    by_pseudonym,
     envelope_header,
     subject_in_envelope,
 )
@@ -39,34 +39,31 @@ _DIGESTS_IN_A_ROW = 1000
 
 @dataclass(frozen=True)
 class Selection:
-    """Says what to erase: one subject, some calls, or all days before one."""
+    """Says what to erase: some subjects, some calls, or all days before one."""
 
-    subject: str | None = None
+    subjects: Sequence[str] = ()
     calls: Sequence[str] = ()
     before_day: str | None = None
-    namespace: str | None = None
+    namespaces: Sequence[str] = ()  # If there are none, every namespace is searched.
 
 
 def plans_for(store: Store, selection: Selection) -> list[ErasurePlan]:
-    """Returns a plan for each namespace that holds such content. It changes nothing."""
+    """Returns a plan for each namespace and subject that has such content. It changes nothing."""
     store.require_original()
-    alias = pseudonym_in(store, selection.subject) if selection.subject is not None else None
     plans = []
-    for namespace in dict.fromkeys(name.namespace for name in recovered_ledgers(store, selection.namespace)):
-        plan = ErasurePlan(namespace, pseudonym=alias)
+    for namespace in dict.fromkeys(name.namespace for name in recovered_ledgers(store, selection.namespaces)):
         if selection.before_day:
             before = min(selection.before_day, clock.now()[:10])  # Only a day that is over can be erased.
-            plan.days = [day for day in store.content_days(namespace) if day < before]
+            days = [day for day in store.content_days(namespace) if day < before]
+            plans.append(ErasurePlan(namespace, days=days))
         else:
-            _find(store, plan, selection)
-        if plan.places or plan.days:
-            plans.append(plan)
-    return plans
+            plans += _find(store, namespace, selection)
+    return [plan for plan in plans if plan.places or plan.days]
 
 
-def call_and_its_pauses(store: Store, start: str, namespace: str | None) -> list[str]:
+def call_and_its_pauses(store: Store, start: str, namespaces: Sequence[str]) -> list[str]:
     """Returns the id of the call that starts with these digits, and the ids of the pauses that it resumes."""
-    with searching(store, namespace) as search:
+    with searching(store, namespaces) as search:
         # A whole id need not have a row, because a crash may have left only the call's content.
         ids = [start if re.fullmatch("[0-9a-f]{32}", start) else search.whole_id(start)]
         for each in ids:
@@ -74,34 +71,56 @@ def call_and_its_pauses(store: Store, start: str, namespace: str | None) -> list
         return ids
 
 
-def _find(store: Store, plan: ErasurePlan, selection: Selection) -> None:
-    subjects = {storable(each) for each in (selection.subject, plan.pseudonym) if each}
-    calls = set(selection.calls)
-    # A call may learn its subject only at its end, so the subject's calls are found in a pass of their own.
-    for stored in store.stored_lines(plan.namespace) if subjects else ():
+def _find(store: Store, namespace: str, selection: Selection) -> list[ErasurePlan]:
+    """Returns a plan for each subject, and one for the calls. A call of several subjects is in one plan."""
+    of_calls = ErasurePlan(namespace)
+    plans = [of_calls]
+    by_name: dict[str, ErasurePlan] = {}  # An envelope names a subject by the id or by the pseudonym.
+    for subject in dict.fromkeys(selection.subjects):
+        alias = pseudonym_in(store, subject)
+        plans.append(ErasurePlan(namespace, pseudonym=alias))
+        by_name[storable(subject)] = by_name[alias] = plans[-1]
+    by_call = dict.fromkeys(selection.calls, of_calls)
+    marks = {call.encode(): of_calls for call in by_call}
+    marks |= {subject_in_envelope(name): plan for name, plan in by_name.items()}
+
+    # A call may learn its subjects only at its end, so their calls are found in a pass of their own.
+    for stored in store.stored_lines(namespace) if by_name else ():
         header = envelope_header(stored.line)
-        if header and header.call and header.subject in subjects:
-            calls.add(header.call)
-    marks = [*map(subject_in_envelope, subjects), *(call.encode() for call in selection.calls)]
+        if header and header.call and (named := by_name.keys() & header.subjects):
+            by_call.setdefault(header.call, by_name[min(named)])
+
     started, ended = set[str](), set[str]()
-    for day, offset, line in store.stored_lines(plan.namespace):
+    for day, offset, line in store.stored_lines(namespace):
         header = envelope_header(line)
-        if header and header.call and header.call in calls:
+        if header and header.call and header.call in by_call:
             (started if header.kind == "tool.start" else ended).add(header.call)
-        elif not _is_a_torn_piece(line, marks, has_header=header is not None):
-            continue
-        plan.places.append(Place(day, offset, len(line), digest_bytes(line)))
-    plan.calls, plan.unfinished = len(started | ended), len(started - ended)
+            plan: ErasurePlan | None = by_call[header.call]
+        else:
+            plan = _plan_for_torn_piece(line, marks, has_header=header is not None)
+        if plan:
+            plan.places.append(Place(day, offset, len(line), digest_bytes(line)))
+    for call in started | ended:
+        by_call[call].calls += 1
+        by_call[call].unfinished += call not in ended
+    return plans
 
 
-def _is_a_torn_piece(line: bytes, marks: list[bytes], *, has_header: bool) -> bool:
-    """Says whether a line is what a crash left of an envelope that may be one of the wanted ones.
+def _plan_for_torn_piece(
+    line: bytes, marks: dict[bytes, ErasurePlan], *, has_header: bool
+) -> ErasurePlan | None:
+    """Returns a plan if the line is what a crash left of an envelope that may be one of the wanted ones.
 
     A power cut leaves zeros in place of some bytes. If those hide whose envelope it was, it is erased too.
     """
-    if 0 in line:
-        return bool(line.strip(b"\0 ")) and (not has_header or any(mark in line for mark in marks))
-    return not has_header and any(mark.rstrip(b'"') in line for mark in marks)
+    if 0 not in line:
+        if has_header:
+            return None
+        return next((plan for mark, plan in marks.items() if mark.rstrip(b'"') in line), None)
+    if not line.strip(b"\0 "):
+        return None
+    if_unknown = None if has_header else next(iter(marks.values()))
+    return next((plan for mark, plan in marks.items() if mark in line), if_unknown)
 
 
 def carry_out(store: Store, plans: list[ErasurePlan]) -> None:
@@ -132,10 +151,10 @@ def finish_erasures(store: Store) -> int:
 
 
 def _entries(plan: ErasurePlan) -> Iterator[Entry]:
-    subject = Subject(plan.pseudonym, keep_id=False, is_pseudonym=True) if plan.pseudonym else None
+    subjects = by_pseudonym([plan.pseudonym] if plan.pseudonym else [])
     digests = [place.digest for place in plan.places]
     batches = [
         {"digests": digests[at : at + _DIGESTS_IN_A_ROW]} for at in range(0, len(digests), _DIGESTS_IN_A_ROW)
     ]
     for what in batches or [{"days": plan.days}]:
-        yield Entry({"op": "erased", **what}, plan.reason, subject, os.urandom(16).hex())
+        yield Entry({"op": "erased", **what}, plan.reason, subjects, os.urandom(16).hex())

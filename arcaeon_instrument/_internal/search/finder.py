@@ -26,6 +26,7 @@ from arcaeon_instrument._internal.proof.signing import newest_record
 from arcaeon_instrument._internal.reading import (
     MISSING_LEDGER,
     ContentReader,
+    Namespaces,
     content_reader,
     pseudonym_in,
     recovered_ledgers,
@@ -84,8 +85,8 @@ def _until_a_break(
 
 
 @contextmanager
-def searching(store: Store, namespace: str | None = None) -> Iterator["Search"]:
-    names = recovered_ledgers(store, namespace)
+def searching(store: Store, namespaces: Namespaces = None) -> Iterator["Search"]:
+    names = recovered_ledgers(store, namespaces)
     with store.index(names) as index:
         yield Search(store, index, names)
 

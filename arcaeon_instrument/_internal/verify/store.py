@@ -276,10 +276,20 @@ class _StoreCheck:
 
     def _judge_store_ids(self) -> None:
         """A trust file may list several stores, so a signature does not show whose ledger this is."""
-        opened = [check for check in self._checks.values() if check.report.findings.opening]
-        if len({str(check.report.findings.opening.get("store")) for check in opened}) > 1:
-            for check in opened:
-                check.leave_unchecked("several_stores")
+        store_ids = {
+            name: str(check.report.findings.opening.get("store"))
+            for name, check in self._checks.items()
+            if check.report.findings.opening
+        }
+        # A copy without its private part goes on under a new id, in generations that follow the old ones.
+        successors = {
+            store_ids[name.next()]
+            for name, store_id in store_ids.items()
+            if store_ids.get(name.next(), store_id) != store_id
+        }
+        if len(set(store_ids.values()) - successors) > 1:
+            for name in store_ids:
+                self._checks[name].leave_unchecked("several_stores")
 
     def _settle_generations(self) -> None:
         """Works from the newest generation back, for retirements, ends of calls, and damage that was seen."""

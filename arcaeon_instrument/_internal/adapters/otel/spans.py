@@ -91,7 +91,10 @@ class Span(msgspec.Struct, gc=False):
 
 
 class ParsedSpan(
-    msgspec.Struct, omit_defaults=True, gc=False, rename={"emitter_hash": "voice", "received_at": "received"}
+    msgspec.Struct,
+    omit_defaults=True,
+    gc=False,
+    rename={"emitter_hash": "voice", "received_at": "received", "pseudonyms": "pseudonym"},
 ):
     """This is what is kept of a span. The inbox stores it as JSON, so the stored names must not change."""
 
@@ -113,7 +116,7 @@ class ParsedSpan(
     # The remaining fields are set only on spans that are seen after they have ended.
     is_top: bool | None = False  # A top span has no parent in its own process. None means unknown.
     service: str = ""
-    pseudonym: str | None = None  # This replaces a subject whose id may not be stored.
+    pseudonyms: tuple[str, ...] = ()  # These replace subjects whose ids may not be stored.
     received_at: float = 0
     was_overdue: bool = False  # An overdue span has already waited the full time for its root.
 

@@ -23,7 +23,7 @@ from arcaeon_instrument._internal.adapters.otel.vocabularies import AGENT_ROLES,
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request
 from arcaeon_instrument._internal.recording.execution import Execution
 from arcaeon_instrument._internal.recording.runs import Run
-from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
+from arcaeon_instrument._internal.recording.scope import EMPTY, PRIVATE_FIELDS, Scope
 
 # Two start times this close are the same. A copy of a span may have been through a float, and rows have
 # only microseconds.
@@ -140,13 +140,13 @@ class SpanCall:
                 request.conversation = span.values.get("conversation")
             if request.schema_hash is None and node.schemas and node.call is not self:
                 request.schema_hash = node.schemas.get(request.tool)
-            # A received span has its approver among its masked values, and may have only a pseudonym.
-            if "approver" in span.values and not request.scope.approver:
-                request.scope = request.scope._replace(approver=span.values["approver"])
-            if span.pseudonym and not has_subject:
-                request.pseudonym = span.pseudonym
-                request.scope = request.scope._replace(subject=None)
-            has_subject = has_subject or bool(span.pseudonym or span.scope.subject)
+            # A received span has part of its scope among its masked values, and may have only pseudonyms.
+            if private := {name: span.values[name] for name in PRIVATE_FIELDS if name in span.values}:
+                request.scope = request.scope.over(Scope(**private))
+            if span.pseudonyms and not has_subject:
+                request.pseudonyms = span.pseudonyms
+                request.scope = request.scope._replace(subjects=None)
+            has_subject = has_subject or bool(span.pseudonyms or span.scope.subjects)
 
     def outcome(self) -> Outcome:
         """Return how the call ended. It failed if any of its spans did, unless it was tried again."""

@@ -12,8 +12,9 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -28,17 +29,24 @@ from arcaeon_instrument._internal.adapters.receiver.trace import (
     split_repeats,
 )
 from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
+from arcaeon_instrument._internal.reading import pseudonym_in
 from arcaeon_instrument._internal.recording.background import stragglers
 from arcaeon_instrument._internal.recording.received import (
     ReceivedRows,
     Recorded,
     mask_values,
     prepare_store,
-    storable_subject,
+    storable_subjects,
 )
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.recording.rows import is_plain_id, row_label
-from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, scope_in
+from arcaeon_instrument._internal.recording.scope import (
+    ATTRIBUTE_KEYS,
+    EMPTY,
+    PRIVATE_FIELDS,
+    Scope,
+    scope_in,
+)
 from arcaeon_instrument._internal.store.protocol import Inbox, PendingSpans, Store
 from arcaeon_instrument.errors import ArcaeonError
 
@@ -50,7 +58,7 @@ _SAVED_SECONDS = 3600.0  # If whoever saved a trace does not finish it in this t
 SpansByTrace = dict[str, list[ParsedSpan]]  # The key is the trace's name in the inbox.
 
 _encode_spans = msgspec.json.Encoder().encode
-_decode_spans = msgspec.json.Decoder(list[ParsedSpan]).decode
+_decode_current_spans = msgspec.json.Decoder(list[ParsedSpan]).decode
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -145,15 +153,14 @@ class Intake:
         scope = parsed.scope.over(scope_in(span.resource, ATTRIBUTE_KEYS))
         if sender.principal and (scope is not EMPTY or parsed.role in CALL_ROLES):
             principal = sender.principal if parsed.role in CALL_ROLES else None
-            scope = Scope(subject=scope.subject, principal=principal, approver=scope.approver)
+            scope = scope._replace(namespace=None, principal=principal)
         if scope is not EMPTY:
-            subject = scope.subject
-            if subject:
-                subject, parsed.pseudonym = storable_subject(self.recorder, subject)
-            if scope.approver:
-                parsed.values["approver"] = scope.approver
+            subjects = scope.subjects
+            if subjects:
+                subjects, parsed.pseudonyms = storable_subjects(self.recorder, subjects)
+            parsed.values |= {name: value for name in PRIVATE_FIELDS if (value := getattr(scope, name))}
             namespace = scope.namespace and self.recorder.internal.writer_for(scope.namespace).namespace
-            parsed.scope = Scope(subject, namespace, scope.principal and row_label(scope.principal))
+            parsed.scope = Scope(subjects, namespace, scope.principal and row_label(scope.principal))
 
         if parsed.values:
             parsed.values = mask_values(self.recorder, parsed.values)
@@ -293,8 +300,10 @@ def traces_in_inbox(store: Store, prefix: str) -> Iterator[str]:
         yield from names
 
 
-def erase_from_inbox(store: Store, subject: str, pseudonym: str, namespace: str | None) -> None:
-    """Erase a subject from the spans that are waiting. Their calls are still recorded, without content."""
+def erase_from_inbox(store: Store, subjects: Iterable[str], namespace: str | None) -> None:
+    """Erase subjects from the spans that are waiting. Their calls are still recorded, without content."""
+    alias_of = partial(pseudonym_in, store)
+    erased = set(map(alias_of, subjects))
     for names in _in_chunks(traces_in_inbox(store, f"{namespace} " if namespace else "")):
         with store.inbox() as inbox:
             stored = [(pending, _decode_spans(pending.notes)) for pending in inbox.take(names)]
@@ -302,19 +311,23 @@ def erase_from_inbox(store: Store, subject: str, pseudonym: str, namespace: str 
             for pending, spans in stored:
                 by_trace[pending.trace] += spans
             for spans in by_trace.values():
-                _erase_from_trace(spans, subject, pseudonym)
+                _erase_from_trace(spans, erased, alias_of)
             inbox.add([pending._replace(notes=_encode_spans(spans)) for pending, spans in stored])
 
 
-def _erase_from_trace(spans: list[ParsedSpan], subject: str, pseudonym: str) -> None:
-    """If a trace names the subject, erase all of its content that is not known to be another subject's."""
-    if not any(span.scope.subject == subject or span.pseudonym == pseudonym for span in spans):
+def _erase_from_trace(spans: list[ParsedSpan], erased: set[str], alias_of: Callable[[str], str]) -> None:
+    """If a trace names an erased subject, erase all of its content that is not known to be others' alone."""
+
+    def pseudonyms(span: ParsedSpan) -> tuple[str, ...]:
+        return tuple(map(alias_of, span.scope.subjects or ())) or span.pseudonyms
+
+    if all(erased.isdisjoint(pseudonyms(span)) for span in spans):
         return
     of_others = set()
     for node in build_tree([Node(span) for span in spans]):
-        named = (each.span.scope.subject or each.span.pseudonym for each in (node, *node.ancestors()))
+        named = (pseudonyms(each.span) for each in (node, *node.ancestors()))
         nearest = next(filter(None, named), None)
-        if nearest not in (None, subject, pseudonym):
+        if nearest and erased.isdisjoint(nearest):
             of_others.add((node.span.span_id, node.span.start_ns))
     for span in spans:
         if (span.span_id, span.start_ns) in of_others:
@@ -322,9 +335,24 @@ def _erase_from_trace(spans: list[ParsedSpan], subject: str, pseudonym: str) -> 
         span.values = (
             {"absent": {"arguments": "erased", "result": "erased"}} if span.role in CALL_ROLES else {}
         )
-        if span.scope.subject:
-            span.scope = span.scope._replace(subject=None)
-            span.pseudonym = pseudonym
+        if span.scope.subjects:
+            span.pseudonyms = pseudonyms(span)
+            span.scope = span.scope._replace(subjects=None)
+
+
+def _decode_spans(stored: bytes) -> list[ParsedSpan]:
+    """Read spans from the inbox. In stored format 1, a subject and a pseudonym are strings and not lists."""
+    try:
+        return _decode_current_spans(stored)
+    except msgspec.ValidationError:
+        spans = msgspec.json.decode(stored, type=list[dict[str, Any]])
+    for span in spans:
+        match span:
+            case {"scope": [str(subject), *others]}:
+                span["scope"] = [[subject], *others]
+            case {"pseudonym": str(alias)}:
+                span["pseudonym"] = [alias]
+    return msgspec.convert(spans, list[ParsedSpan])
 
 
 def _pack(name: str, spans: list[ParsedSpan], due: float, *, is_rooted: bool = False) -> PendingSpans:

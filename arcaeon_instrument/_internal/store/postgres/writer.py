@@ -177,7 +177,7 @@ class _Appender:
             self._store = identity.store
 
     def _warn_about_subjects(self, entries: Sequence[Entry]) -> None:
-        if any(entry.subject and not entry.subject.is_pseudonym for entry in entries):
+        if any(not subject.is_pseudonym for entry in entries for subject in entry.subjects):
             self._has_warned = True
             logger.warning(
                 "Calls in %r cannot be found by their subject, since ARCAEON_SUBJECT_KEY is not set",
