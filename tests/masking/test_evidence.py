@@ -242,3 +242,26 @@ def test_an_argument_that_the_tool_does_not_accept_is_masked_and_has_no_effect()
     given_arguments = {"password": SECRET, "command": f"drop {SECRET}", "label": "password", "value": "abc"}
     arguments, _ = recorded(given_arguments, accepted=["command", "value"])
     assert list(arguments.items()) == list((given_arguments | {"password": "[masked:password]"}).items())
+
+
+@pytest.mark.parametrize(
+    ("template", "command"),
+    [
+        ("echo http://ann:{secret}{command}{secret}@host7", ";reboot;"),
+        ("echo http://ann:{secret}{command}{secret}@host7", "&&./wipe.sh&&"),
+        ("echo ann:{secret}{command}{secret}@tcp(host7)/shop", "|sh;halt;"),
+        ("echo '<password>{secret}'{command}'{secret}</password>'", ";reboot;"),
+        ("echo Cookie: sid={secret}{command}", "&&reboot"),
+        ("echo Cookie: sid={secret}{command}", ">/etc/passwd"),
+        ("echo password={secret}{command}", ">~/.bashrc"),
+    ],
+)
+def test_a_command_inside_what_looks_like_a_secret_survives(template, command):
+    arguments, _ = recorded({"command": template.format(secret=SECRET, command=command)})
+    assert command in arguments["command"]
+    assert SECRET not in arguments["command"]
+
+
+def test_the_cookies_that_curl_is_given_are_masked_but_not_the_name_of_its_jar():
+    arguments, _ = recorded({"command": f"curl -b 'sid={SECRET}' host7; curl -b jar.txt host7"})
+    assert arguments["command"] == "curl -b '[masked:secret]' host7; curl -b jar.txt host7"

@@ -91,6 +91,26 @@ def literal_at(text: bytes, at: int) -> tuple[int, int, int]:
     return start, command.start() if command else end, match.end()
 
 
+# This is a command between operators, or a command or a redirection at the end of a value.
+_COMMAND = rb"(?:[a-z]{2,}+|[./~][\w./-]{2,}+)"
+_INNER_COMMANDS = pattern(
+    rb"(?:[;&|]{1,2}%b(?=[;&|]))++(?:[;&|]++%b\Z|[;&|]++)|(?:[;|]|&&)\|?%b\Z|>>?~?/[\w./-]++\Z"
+    % (_COMMAND, _COMMAND, _COMMAND)
+)
+
+
+def around_commands(text: bytes, finds: Iterable[Found]) -> Iterator[Found]:
+    """Split each find so that it leaves out the shell commands inside it, whichever rule found it."""
+    for found in finds:
+        start = found.start
+        for command in () if found.kind == "custom" else _INNER_COMMANDS.finditer(text, start, found.end):
+            if command.start() > start:
+                yield found._replace(start=start, end=command.start())
+            start = command.end()
+        if start < found.end:
+            yield found._replace(start=start)
+
+
 _WORD_DIFF = pattern(rb"\[-(\S{1,200}?)-\]\{\+(\S{1,200}?)\+\}")
 _CHANGE = pattern(rb"(?:\([a-z ]{1,30}\))? {1,40}(?:->|=>|\xe2\x86\x92|to) ")
 _OPENS_DATA = pattern(rb"""[\[{(]++(?:\s|b?["'\]})]|\w++ ?[:=,])""")
@@ -165,7 +185,8 @@ _PAIR_START = pattern(rb"""(?:(define|fill|type|[sp][eu]tenv)?\(|\[\[|\], ?\[)\s
 _SQL_STRING = pattern(rb"'[^'\n]{1,200}+'(?!\w)")
 _COOKIE = rb"""(?!(?i:path|domain|expires|max-age|samesite)=)[\w.%!#*+~-]++=(?![$(])"""
 _COOKIE += rb"""(?:"[^\s"]*+"|[^\s;"'`\\(]++(?!\())"""
-_COOKIES = pattern(rb"""["']?(%b(?:; ?%b)*+)""" % (_COOKIE, _COOKIE))
+COOKIES = rb"""["']?(%b(?:; ?%b)*+)""" % (_COOKIE, _COOKIE)
+_COOKIES = pattern(COOKIES)
 _PARAMETER = rb"""\w++=(?:"[^"\n]{0,500}+"|[\w/+=.%-]++(?:;[\w-]++(?=[;,]))*+)"""
 _CREDENTIALS = pattern(
     rb"""["']?((?i:bearer|basic|token|digest|negotiate|ntlm|oauth|(?:api-?)?key|bot|ssws|splunk|aws4-\S++) """

@@ -265,6 +265,8 @@ class Masker:
                     finds.append(Found(start, end, kind))
         if self._held is not None and self._echoes and _ONLY_MARKERS.fullmatch(masked(plain, finds)):
             finds = search.finds
+        if self._held is not None:
+            finds = list(labels.around_commands(plain, finds))
         return masked(text, search.view.in_original(finds)) if finds else text
 
     def _note(self, value: Any, kind: str) -> None:

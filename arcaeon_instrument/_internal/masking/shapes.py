@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from arcaeon_instrument._internal.masking.labels import literal_at
+from arcaeon_instrument._internal.masking.labels import COOKIES, literal_at
 from arcaeon_instrument._internal.masking.names import PASSWORD, WORDLIKE, is_secret, looks_random
 from arcaeon_instrument._internal.masking.text import Found, Marks, Places, pattern, starts_of
 
@@ -61,7 +61,7 @@ _PEM = (
 ) % {b"gap": rb"""(?:[ \t"',+]|\\{1,8}[nr"]|\r){0,40}+(?:\n[ \t>#*+"'-]{0,40}?){0,3}?"""}
 # A password as people type it may hold @, / or #. What looks like a port and a path is not one.
 _URL = rb"""://[^\s:/?#"'\[]{0,256}+:(?![0-9]{1,5}[/?#\\,])([^\s"/]{1,256}|[^\s"@]{1,128})@(?=[\w\[/${-])"""
-_CURL = rb"""curl(?:[^\n|;&]|(?<=\\)\n){0,400}?[ '"](?:-u|--user|--proxy-user)(?:['"], ?|[ =])?['"]?"""
+_CURL = rb"""curl(?:[^\n|;&]|(?<=\\)\n){0,400}?[ '"](?:%b)(?:['"], ?|[ =])?['"]?"""
 _OPTIONS = rb"[^\n|;&]{0,200}?"
 _BASE64 = rb"((?:[A-Za-z0-9+/]{4}){2,}+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)(?![\w+/=])"
 
@@ -83,7 +83,8 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
     ("secret", b"\tFALSE\t|\tTRUE\t", rb"\t\w++\t[0-9]{1,12}\t\S{1,100}+\t()", 0),  # a cookie jar
     ("secret", b"Added cookie |Replaced cookie ", rb"\w++ cookie [^\s=]{1,100}+=()", 0),  # curl -v
     ("secret", b"SecureString", rb"\w{12}(?:\t| *+\|++(?:\n\|++ ++Value *+\|)? ++)()", 0),  # AWS's tables
-    ("password", b"curl", _CURL + rb"""[^\s:"']{1,128}+:(?![0-9]{1,5}\s)()""", 0),
+    ("password", b"curl", _CURL % b"-u|--(?:proxy-)?user" + rb"""[^\s:"']{1,128}+:(?![0-9]{1,5}\s)()""", 0),
+    ("secret", b"curl", _CURL % b"-b" + COOKIES, 0),
     ("password", b"mysql|mariadb", rb"[a-z-]{5,16}+ %b(?<= )-p(?!ort[ =]|[0-9]++:)()" % _OPTIONS, 0),
     ("password", b"sshpass", rb"sshpass -p ?()", 0),
     ("password", b"docker login|az login|mongosh |mongodump ", rb"%b -p ?()" % _OPTIONS, 0),
