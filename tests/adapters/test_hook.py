@@ -1,9 +1,16 @@
 import json
 import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from helpers import API_KEY, PROJECT, calls, cli, only_call, outline, rows, stored_bytes, verdict
+
+from arcaeon_instrument import DeniedError, Recorder
+from arcaeon_instrument._internal.adapters.claude_code import take_event
+from arcaeon_instrument._internal.store.opening import open_store
 
 SETTINGS = json.loads((PROJECT / "integrations/claude-code/settings.json").read_text())["hooks"]
 
@@ -18,6 +25,17 @@ def event(name, *options, use="toolu_1", **fields):
     done = cli(*command[1:], *options, stdin=json.dumps(given).encode())
     assert done.stdout == ""
     return done
+
+
+def take(store, name, policy=None, **fields):
+    """Handle one event in this process, which is quick."""
+    given = {"hook_event_name": name, "session_id": str(store), **fields}
+    with Recorder("claude-code", store=store, policy=policy) as recorder:
+        take_event(recorder, json.dumps(given).encode())
+
+
+def use(tool="Bash", use_id="toolu_1", **fields):
+    return {"tool_name": tool, "tool_use_id": use_id, "tool_input": {"command": "ls"}, **fields}
 
 
 def test_a_call_is_recorded_before_and_after(store):
@@ -40,11 +58,14 @@ def test_each_ending_of_calls_that_overlap(store):
     event("PostToolUse", use="e", tool_response="", duration_ms=5)
     event("SessionEnd")
     assert [call["status"] for call in calls(store)] == ["error", "cancelled", "not_run", "unfinished", "ok"]
-    assert not list((store / "private/spool/hooks").iterdir())
+    assert len(open_store(store).key_values("hooks").names()) == 1  # The open call may be resumed.
 
 
-def test_a_deferred_call_is_paused_and_then_resumed(store):
+def test_a_deferred_call_is_paused_and_then_resumed(store, monkeypatch):
+    monkeypatch.setenv("CLAUDE_PID", "100")
     event("PreToolUse")
+    event("SessionEnd")
+    monkeypatch.setenv("CLAUDE_PID", "200")
     event("PreToolUse")
     event("PostToolUse", tool_response="")
     paused, resumed = calls(store)
@@ -70,3 +91,78 @@ def test_a_policy_is_enforced_and_written_once(store):
     assert (denied.returncode, "no rule allows" in denied.stderr) == (2, True)
     assert [row["op"] for row in rows(store, "claude-code")].count("policy") == 1
     assert outline(store) == [("Bash", "denied"), ("Read", "unfinished")]
+
+
+def test_each_event_arrives_three_times_at_once(store):
+    listed = [
+        use(tool_response="a.txt"),
+        use("Nope", "toolu_2", tool_response="<tool_use_error>No such tool"),
+    ]
+    events = {
+        "PreToolUse": use(),
+        "PostToolUse": use(tool_response={"stdout": "a.txt"}),
+        "PostToolBatch": {"tool_calls": listed},
+    }
+    for name, fields in events.items():
+        with ThreadPoolExecutor() as hooks:
+            copies = [hooks.submit(take, store, name, **fields) for _ in range(3)]
+        assert [copy.exception() for copy in copies] == [None] * 3
+    assert [call["status"] for call in calls(store)] == ["ok", "not_run"]
+
+
+def test_an_id_that_the_model_uses_again_is_a_new_call(store):
+    for _ in range(2):
+        take(store, "PreToolUse", **use())
+        take(store, "PostToolUse", **use(tool_response=""))
+        take(store, "PostToolBatch", tool_calls=[use(tool_response="")])
+    assert outline(store) == [("Bash", "ok")] * 2
+
+
+def test_a_denial_is_recorded_once_and_stops_each_copy_of_its_event(store):
+    Path("p.toml").write_text('version = "1"\n[[allow]]\nprincipals = "*"\ntools = "Read"')
+    for _ in range(2):
+        with pytest.raises(DeniedError):
+            take(store, "PreToolUse", "p.toml", **use())
+    take(store, "PostToolBatch", tool_calls=[use(tool_response="PreToolUse:Bash hook error: denied")])
+    assert outline(store) == [("Bash", "denied")]
+
+
+def test_a_policy_still_stops_a_call_that_a_hook_without_one_has_started(store):
+    Path("p.toml").write_text('version = "1"\n[[allow]]\nprincipals = "*"\ntools = "Read"')
+    take(store, "PreToolUse", **use())
+    with pytest.raises(DeniedError):
+        take(store, "PreToolUse", "p.toml", **use())
+
+
+@pytest.mark.parametrize("was_started", [True, False])
+@pytest.mark.parametrize(
+    ("response", "status", "reason"),
+    [
+        ("Permission to use Bash with command ls has been denied.", "not_run", "refused"),
+        ("The user doesn't want to proceed with this tool use.", "not_run", "rejected"),
+        ("<tool_use_error>InputValidationError: no command</tool_use_error>", "not_run", "invalid_arguments"),
+        ("a.txt", "unfinished", None),
+        ("Exit code 2\nls: Permission denied", "unfinished", None),
+    ],
+)
+def test_a_call_without_an_end_event_is_not_run_only_if_it_was_refused(
+    store, was_started, response, status, reason
+):
+    if was_started:
+        take(store, "PreToolUse", **use())
+    take(store, "PostToolBatch", tool_calls=[use(tool_response=response)])
+    call = only_call(store)
+    assert (call["status"], call["reason"], call["arguments"]) == (status, reason, {"command": "ls"})
+
+
+def test_sub_agents_of_one_type_are_told_apart(store):
+    for agent in ("a1", "a2"):
+        take(store, "PreToolUse", **use(use_id=agent), agent_type="Explore", agent_id=agent)
+    assert [call["notes"]["agent_id"] for call in calls(store)] == ["a1", "a2"]
+
+
+def test_a_hook_that_is_stuck_stops_the_tool():
+    command = [sys.executable, "-m", "arcaeon_instrument", "hook", "--timeout", "0.1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as hook:
+        assert hook.wait(60) == 2
+        assert b"could not be recorded within 0.1 s" in hook.stderr.read()

@@ -38,7 +38,7 @@ def reply_to(request, script):
     ]
 
 
-def claude_code(script, **environment):
+def claude_code(script, local_settings=None, **environment):
     def model(request):
         if not request.path.startswith("/v1/messages"):
             return respond(request, b"", 404)
@@ -50,6 +50,7 @@ def claude_code(script, **environment):
     for folder in (".claude", "home"):
         Path(folder).mkdir()
     shutil.copy(PROJECT / "integrations/claude-code/settings.json", ".claude")
+    Path(".claude/settings.local.json").write_text(json.dumps(local_settings or {}))
     with web_server(model) as url:
         environment |= {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}",
@@ -60,7 +61,15 @@ def claude_code(script, **environment):
             "HTTPS_PROXY": url,  # That server refuses to be a proxy, so nothing leaves this machine.
             "NO_PROXY": "127.0.0.1",
         }
-        command = [program, "--print", "Go on.", "--allowedTools", "Bash,Read"]
+        command = [
+            program,
+            "--print",
+            "Go on.",
+            "--permission-mode",
+            "default",
+            "--allowedTools",
+            "Bash,Read",
+        ]
         subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=120)
 
 
@@ -82,6 +91,34 @@ def test_each_call_is_recorded_with_its_status(store):
     assert echoed["arguments"] == {"command": "echo shipped"} and echoed["result"]["stdout"] == "shipped"
     assert "no-such-file" in failed["error"] and "[masked:api_key]" in json.dumps(read["result"])
     assert API_KEY.encode() not in stored_bytes(store) and verdict(store, strict=True)
+
+
+def test_refused_calls_are_recorded_once_with_the_hook_set_up_twice(store):
+    shipped = (PROJECT / "integrations/claude-code/settings.json").read_text()
+    # Claude Code runs two identical commands only once.
+    again = json.loads(shipped.replace("instrument hook", "instrument hook --namespace claude-code"))
+    notes = os.path.abspath("notes.txt")
+    Path(notes).write_text("hello")
+    Path("secret.txt").touch()
+    claude_code(
+        [
+            ("Read", {"file_path": os.path.abspath("secret.txt")}),
+            ("Nope", {}),
+            ("Edit", {"file_path": notes, "old_string": "absent", "new_string": "new"}),
+            ("Bash", {"command": "rm notes.txt"}),
+            ("Write", {"file_path": os.path.abspath("new.txt"), "content": "new"}),
+            ("Bash", {"command": "echo ran"}),
+        ],
+        again | {"permissions": {"deny": ["Read(./secret.txt)", "Bash(rm *)"]}},
+    )
+    assert [(call["status"], call["reason"]) for call in calls(store)] == [
+        ("not_run", "refused"),
+        ("not_run", "unknown_tool"),
+        ("not_run", "invalid_arguments"),
+        ("not_run", "refused"),
+        ("not_run", "refused"),
+        ("ok", None),
+    ]
 
 
 def test_a_call_that_cannot_be_recorded_does_not_run():

@@ -1,88 +1,263 @@
 """Recording Claude Code's hook events.
 
-Each event is given to a new process. `PreToolUse` starts a call, and a later event ends it. The two processes
-find the same call through `StartedCalls`.
+Each event is given to a new process. `PreToolUse` starts a call, and a later event ends it. `PostToolBatch`
+lists every call of a turn afterwards, which is the only news of a call that Claude Code refused.
+
+The processes of one session take turns, and keep a small note on each call in the store. The note links a
+call's events, and shows that an event has arrived before. That happens when a hook is set up twice, for
+example in the settings and in a plugin.
 """
 
 import json
-from typing import Any
+import os
+import re
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Literal
 
 import msgspec
 
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome
-from arcaeon_instrument._internal.recording.notes import PausedCall, StartedCalls
+from arcaeon_instrument._internal.recording.notes import UNREADABLE, PausedCall, opaque_name
 from arcaeon_instrument._internal.recording.recorder import Recorder
-from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument._internal.recording.scope import EMPTY
+from arcaeon_instrument._internal.store.locks import locked
+from arcaeon_instrument.errors import ArcaeonError, DeniedError, InvalidInputError
 
 MAX_EVENT_BYTES = 256 << 20
 
 _END_EVENTS = ("PostToolUse", "PostToolUseFailure", "PermissionDenied")
 _LONGEST_DURATION_MS = 1e10
+_REPEAT_NS = 120 * 10**9  # The copies of one event arrive within this time.
+
+# Claude Code gives no code for a refusal, only the text that it showed to the model. The first match counts.
+_REFUSALS = {
+    "unknown_tool": re.compile(r"<tool_use_error>.{0,20}No such tool"),
+    "rejected": re.compile(r"The user doesn't want to"),
+    "refused": re.compile(r"(?is)(?!Exit code).{0,2000}?(denied|permission|approval|blocked|hook error)"),
+    "cancelled": re.compile(r"<tool_use_error>(Cancelled|Sibling tool call)"),
+    "invalid_arguments": re.compile(r"<tool_use_error>"),
+}
 
 
-class _Event(msgspec.Struct):
-    hook_event_name: str
-    session_id: str = ""
+class _ToolUse(msgspec.Struct, kw_only=True):
     tool_name: str = ""
     tool_use_id: str | None = None
     tool_input: Any = ABSENT
     tool_response: Any = ABSENT
+
+
+class _Event(_ToolUse, kw_only=True):
+    hook_event_name: str
+    session_id: str = ""
     error: Any = ABSENT
     reason: Any = ABSENT
     is_interrupt: bool | None = None
     duration_ms: float | None = None
     agent_type: str | None = None
+    agent_id: str | None = None
+    model: Any = None
+    tool_calls: list[_ToolUse] = []
+
+
+class _Note(msgspec.Struct):
+    """This is what the store remembers of a call. It holds no content."""
+
+    call: str
+    at_ns: int  # This is the time of the last change.
+    arguments: str  # This is a salted digest of the masked arguments.
+    state: Literal["started", "denied", "ended", "listed"] = "started"  # `PostToolBatch` makes it "listed".
+    process: str = ""  # This is the process id of the Claude Code that sent the event.
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the event that changed this note may be the one that is handled now."""
+        return self.process == _claude_process() and abs(time.time_ns() - self.at_ns) < _REPEAT_NS
 
 
 def take_event(recorder: Recorder, data: bytes) -> None:
     """Record one event, given as JSON. If this raises, the event's tool must not run."""
     event = _parse(data)
-    started = StartedCalls(recorder.internal, event.session_id)
-    if event.hook_event_name == "PreToolUse":
-        _start(recorder, event, started)
-    elif event.hook_event_name in _END_EVENTS:
-        _end(recorder, event, started)
-    elif event.hook_event_name == "SessionEnd":
-        started.clear()
+    session = _Session(recorder, event)
+    with ExitStack() as turn:
+        with suppress(OSError):  # Without the lock, the worst result is a call that is recorded twice.
+            turn.enter_context(locked(session.lock))
+        if event.hook_event_name == "PreToolUse":
+            session.start()
+        elif event.hook_event_name in _END_EVENTS:
+            session.end()
+        elif event.hook_event_name == "PostToolBatch":
+            for use in event.tool_calls:
+                session.account_for(use)
+        elif event.hook_event_name == "SessionEnd":
+            session.forget_ended_calls()
 
 
-def _start(recorder: Recorder, event: _Event, started: StartedCalls) -> None:
-    # If the same request has started before, then another hook deferred it, and this is its resumption.
-    earlier = _describe(recorder, event)
-    if event.tool_use_id and started.end(earlier, Outcome("paused", duration_ns=1)):
-        started.remove(earlier)
-    call = _describe(recorder, event, resumes=earlier.paused)
-    call.start()
-    started.add(call)
+class _Session:
+    """This handles one event of a session.
 
+    A call's note is found by its tool and its id. If it has no id, its arguments take that place. Two such
+    calls look like one event that came twice, so both are recorded.
+    """
 
-def _end(recorder: Recorder, event: _Event, started: StartedCalls) -> None:
-    call = _describe(recorder, event)
-    outcome = _outcome_of(event)
-    if started.end(call, outcome):
-        recorder.flush()
-        started.remove(call)
-    else:
-        milliseconds = min(max(0, event.duration_ms or 0), _LONGEST_DURATION_MS)  # This turns NaN into 0.
-        outcome.duration_ns = int(milliseconds * 1e6)
+    def __init__(self, recorder: Recorder, event: _Event) -> None:
+        self._recorder = recorder
+        self._event = event
+        self._notes = recorder.store.key_values("hooks")
+        self._prefix = f"{opaque_name(recorder.namespace, event.session_id, length=24)}-"
+        self.lock = Path(tempfile.gettempdir(), f"arcaeon-hook-{self._prefix}lock")
+
+    def start(self) -> None:
+        event = self._event
+        note = self._read_note(event) if event.tool_use_id else None
+        is_repeat = note is not None and note.is_fresh and self._has_arguments_of(note, event)
+        paused = None
+        if note and is_repeat and note.state == "denied":
+            raise DeniedError(f"{event.tool_name} did not run: the policy denies it.", None)
+        if note and note.state == "started":
+            if is_repeat and not self._objects_to(event):
+                return
+            # Another hook deferred the call, and the session has now been resumed.
+            paused = self._finish(note, event, Outcome("paused", duration_ns=1)).paused
+        call = self._describe(event, resumes=paused)
+        try:
+            call.start()
+        except DeniedError:
+            self._write_note(event, call, "denied")
+            raise
+        self._write_note(event, call, "started")
+
+    def end(self) -> None:
+        event = self._event
+        outcome = _outcome_of(event)
+        note = self._read_note(event)
+        if note and note.state == "started":
+            call = self._finish(note, event, outcome)
+        elif note and self._is_repeated_end(note):
+            return
+        else:
+            milliseconds = min(max(0, event.duration_ms or 0), _LONGEST_DURATION_MS)  # This turns NaN into 0.
+            outcome.duration_ns = int(milliseconds * 1e6)
+            call = self._describe(event)
+            call.end(outcome)
+        self._recorder.flush()
+        self._write_note(event, call, "ended")
+
+    def account_for(self, use: _ToolUse) -> None:
+        """Record a call of a finished turn, unless an earlier event has ended it."""
+        note = self._read_note(use)
+        if note and note.state == "listed" and self._has_arguments_of(note, use):
+            return
+        if note and note.state in ("ended", "denied"):
+            self._write_note(use, note.call, "listed")
+            return
+        reason = _refusal_in(use.tool_response)
+        outcome = Outcome("not_run", error=use.tool_response, reason=reason)
+        if note and note.state == "started":
+            if not reason:
+                return  # The tool may have run while its end could not be recorded, so it stays unfinished.
+            call = self._finish(note, use, outcome)
+        else:
+            call = self._describe(use, tool_exists=reason != "unknown_tool")
+            if reason:
+                call.end(outcome)
+            else:
+                call.observe()
+        self._recorder.flush()
+        self._write_note(use, call, "listed")
+
+    def forget_ended_calls(self) -> None:
+        """Remove the session's notes. Those of open calls stay, since a deferred call is resumed later."""
+        for name in self._notes.names():
+            if name.startswith(self._prefix):
+                note = self._read_note_named(name)
+                if not note or note.state != "started":
+                    self._notes.remove(name)
+        with suppress(OSError):
+            self.lock.unlink()
+
+    def _describe(self, use: _ToolUse, resumes: PausedCall | None = None, tool_exists: bool = True) -> Call:
+        if not use.tool_name:
+            raise InvalidInputError("the event has no tool_name")
+        event = self._event
+        notes = {"agent": event.agent_type, "agent_id": event.agent_id}
+        return self._recorder.call(
+            use.tool_name,
+            use.tool_input,
+            via="hook",
+            tool_call_id=use.tool_use_id,
+            model=event.model if type(event.model) is str else None,
+            conversation=event.session_id or None,
+            notes={name: value for name, value in notes.items() if value},
+            tool_exists=tool_exists,
+            remote=True,
+            resumes=resumes,
+        )
+
+    def _finish(self, note: _Note, use: _ToolUse, outcome: Outcome) -> Call:
+        """Give `outcome` to a call that another process started."""
+        if outcome.status != "paused":
+            outcome.duration_ns = max(1, time.time_ns() - note.at_ns)
+            if outcome.status != "not_run" and not self._has_arguments_of(note, use):
+                outcome.notes = {"ran_with": use.tool_input}  # Someone changed them after the start.
+        call = self._describe(use)
+        call.reopen(note.call)
         call.end(outcome)
-        recorder.flush()
+        return call
+
+    def _is_repeated_end(self, note: _Note) -> bool:
+        event = self._event
+        if not event.tool_use_id:
+            return False
+        if note.state == "denied":
+            return event.hook_event_name == "PermissionDenied"
+        return self._has_arguments_of(note, event)
+
+    def _objects_to(self, use: _ToolUse) -> bool:
+        """Say whether this hook's policy stops a call. The hook that started the call may have had none."""
+        return self._recorder.internal.would_deny(self._describe(use).request, EMPTY)
+
+    # Notes
+
+    def _read_note(self, use: _ToolUse) -> _Note | None:
+        return self._read_note_named(self._name_of(use))
+
+    def _read_note_named(self, name: str) -> _Note | None:
+        try:
+            return msgspec.json.decode(self._notes.read(name) or b"", type=_Note)
+        except UNREADABLE:
+            return None
+
+    def _write_note(
+        self, use: _ToolUse, call: Call | str, state: Literal["started", "denied", "ended", "listed"]
+    ) -> None:
+        """Remember a call. If that fails, its next event is recorded as a call of its own."""
+        if self._recorder.internal.is_behind:
+            return  # The call's row is not in the ledger, and this process is about to exit.
+        call_id = call if isinstance(call, str) else call.execution.id
+        note = _Note(call_id, time.time_ns(), self._digest_of(use, call_id), state, _claude_process())
+        with suppress(OSError, ArcaeonError):
+            self._notes.write(self._name_of(use), msgspec.json.encode(note))
+
+    def _name_of(self, use: _ToolUse) -> str:
+        return self._prefix + opaque_name(
+            use.tool_name, use.tool_use_id or self._digest_of(use, ""), length=24
+        )
+
+    def _has_arguments_of(self, note: _Note, use: _ToolUse) -> bool:
+        return note.arguments == self._digest_of(use, note.call)
+
+    def _digest_of(self, use: _ToolUse, salt: str) -> str:
+        arguments = None if use.tool_input is ABSENT else use.tool_input
+        masked = msgspec.json.decode(self._recorder.internal.encode({"arguments": arguments}))
+        return opaque_name(salt, msgspec.json.encode(masked, order="sorted").decode(), length=24)
 
 
-def _describe(recorder: Recorder, event: _Event, resumes: PausedCall | None = None) -> Call:
-    if not event.tool_name:
-        raise InvalidInputError("the event has no tool_name")
-    return recorder.call(
-        event.tool_name,
-        event.tool_input,
-        via="hook",
-        tool_call_id=event.tool_use_id,
-        conversation=event.session_id or None,
-        notes={"agent": event.agent_type} if event.agent_type else None,
-        remote=True,
-        resumes=resumes,
-    )
+def _claude_process() -> str:
+    return os.environ.get("CLAUDE_PID", "")
 
 
 def _outcome_of(event: _Event) -> Outcome:
@@ -91,6 +266,13 @@ def _outcome_of(event: _Event) -> Outcome:
     if event.hook_event_name == "PostToolUseFailure":
         return Outcome("cancelled" if event.is_interrupt else "error", error=event.error)
     return Outcome("ok", event.tool_response)
+
+
+def _refusal_in(response: Any) -> str | None:
+    """Return the reason why a call never ran, if `response` reads like a refusal."""
+    if type(response) is not str:
+        return None
+    return next((reason for reason, pattern in _REFUSALS.items() if pattern.match(response)), None)
 
 
 def _parse(data: bytes) -> _Event:

@@ -6,7 +6,7 @@ from importlib import import_module
 
 import click
 
-from arcaeon_instrument._internal.cli.output import FAILED, complain
+from arcaeon_instrument._internal.cli.output import BLOCKS_THE_TOOL, FAILED, complain
 from arcaeon_instrument.errors import ArcaeonError
 
 # This has the commands as `--help` groups them, each with its module. A module is imported only when one of
@@ -35,9 +35,6 @@ _GROUPS = {
     "RunVouch's day seals and proofs": {"seal": "upkeep", "prove": "evidence", "verify-anchor": "evidence"},
 }
 _MODULE_OF = {name: module for group in _GROUPS.values() for name, module in group.items()}
-
-# Claude Code stops a tool only if its hook exits with this code. After any other, it would run unrecorded.
-_BLOCKS_THE_TOOL = 2
 
 
 class _Commands(click.Group):
@@ -81,7 +78,7 @@ def main() -> None:
         code = _run()
     except Exception as error:
         complain(f"{type(error).__name__}: {error}")
-    sys.exit(_BLOCKS_THE_TOOL if code else 0)
+    sys.exit(BLOCKS_THE_TOOL if code else 0)
 
 
 def _run() -> int:

@@ -17,6 +17,8 @@ import click
 from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE
 
 VERIFIED, FAILED, BOUNDED = 0, 1, 3
+# Claude Code stops a tool only if its hook exits with this code. After any other, it would run unrecorded.
+BLOCKS_THE_TOOL = 2
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

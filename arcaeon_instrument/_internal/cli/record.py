@@ -6,13 +6,20 @@
 import os
 import re
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from arcaeon_instrument._internal.adapters.claude_code import MAX_EVENT_BYTES, take_event
-from arcaeon_instrument._internal.cli.output import complain, policy_option, store_option, warn
+from arcaeon_instrument._internal.cli.output import (
+    BLOCKS_THE_TOOL,
+    complain,
+    policy_option,
+    store_option,
+    warn,
+)
 from arcaeon_instrument._internal.recording.options import default_namespace, from_environment
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.store.folder import store_around
@@ -30,8 +37,22 @@ _KILLED = 128  # The signal's number is added to this.
 @click.option("--namespace", help="Default: $ARCAEON_NAMESPACE, or `claude-code`.")
 @click.option("--principal", help="Who makes the calls.")
 @policy_option
-def hook(store: str | None, namespace: str | None, principal: str | None, policy: Path | None) -> None:
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 3600, min_open=True),
+    default=45,
+    show_default=True,
+    metavar="SECONDS",
+    help="Stop the tool if the event is not recorded in this time.",
+)
+def hook(
+    store: str | None, namespace: str | None, principal: str | None, policy: Path | None, timeout: float
+) -> None:
     """Record the Claude Code hook event on standard input. Exit code 2 stops its tool."""
+    # By default, Claude Code runs the tool when it has to end a slow hook. So the hook ends itself first.
+    deadline = threading.Timer(timeout, _give_up, [timeout])
+    deadline.daemon = True
+    deadline.start()
     # A hook runs in whichever directory the agent last changed to, so the default store is the project's.
     in_project = os.path.join(os.environ.get("CLAUDE_PROJECT_DIR", ""), DEFAULT_STORE)
     recorder = Recorder(
@@ -41,6 +62,12 @@ def hook(store: str | None, namespace: str | None, principal: str | None, policy
         policy=policy,
     )
     take_event(recorder, sys.stdin.buffer.read(MAX_EVENT_BYTES + 1))
+
+
+def _give_up(seconds: float) -> None:
+    complain(f"the call could not be recorded within {seconds:g} s")
+    sys.stderr.flush()
+    os._exit(BLOCKS_THE_TOOL)  # The main thread may be stuck in the store.
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

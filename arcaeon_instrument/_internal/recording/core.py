@@ -104,6 +104,11 @@ class RecorderCore:
         request.policy = self._enforcer.as_row_field(verdict)
         return verdict
 
+    def would_deny(self, request: Request, scope: Scope) -> bool:
+        """Say whether the policy stops such a call. The call is not recorded."""
+        verdict = self.judge(request, scope)
+        return bool(verdict and verdict.verdict != "allowed" and self._enforcer and self._enforcer.enforces)
+
     def _record_for(
         self, execution: Execution, request: Request, scope: Scope, *, can_refuse: bool
     ) -> tuple[Record | None, bool]:
@@ -229,6 +234,7 @@ class PolicyEnforcer:
 
     def __init__(self, policy: CallPolicy) -> None:
         self._policy = policy
+        self.enforces = policy.enforces
         self._recorded_on: dict[str, str] = {}  # For each namespace, the day of the last `policy` row.
 
     def judge(self, principal: str, request: Request, *, is_masked: bool) -> Verdict:

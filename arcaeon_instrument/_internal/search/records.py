@@ -79,7 +79,7 @@ class RecordedRun(TypedDict):
 
 _KEYS = list(RecordedCall.__annotations__)
 BRIEF_KEYS = _KEYS[: _KEYS.index("reason")]
-_NOTES = ("server", "agent", "responses", "ran_with")
+_NOTES = ("server", "agent", "agent_id", "responses", "ran_with")
 _WORST_FIRST: tuple[ContentState, ...] = ("altered", "missing", "erased", "not_given", "intact")
 
 
