@@ -22,8 +22,9 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, timedelta, timezone
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 # Each check is a statement and whether it holds. None means that it could not be checked.
 Checks = Iterator[tuple[Optional[bool], str]]
@@ -264,7 +265,7 @@ def check_pack(pack: zipfile.ZipFile) -> Checks:
         for position, text, envelope in ledger["rows"]
     }
     yield any(row["op"] in CALL_OPS for row, _ in rows.values()) or None, "the pack has calls"
-    yield from check_content(rows, evidence["filters"].get("subject"))
+    yield from check_content(rows, as_list(evidence["filters"].get("subject")))
     # 4. If the ledgers came whole, no call of the subject was left out.
     if evidence["opening"]:
         yield from check_complete(pack, evidence, ledgers, rows)
@@ -324,7 +325,17 @@ def check_seal(pack: zipfile.ZipFile, seal: Any, checkpoint: str) -> Checks:
         yield follows, f"the day after {seal['date']} follows it"
 
 
-def check_content(rows: dict[Any, Any], subject: str | None) -> Checks:
+def as_list(value: Any) -> list[Any]:
+    """Returns no value, one value or a list of values as a list."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def subjects_of(record: Any) -> set[str]:
+    """Returns the subjects that a row or an envelope names."""
+    return {*as_list(record.get("subject")), *as_list(record.get("subjects"))}
+
+
+def check_content(rows: dict[Any, Any], subjects: list[str]) -> Checks:
     """`rows` maps a namespace, a generation and a position to a row and its envelope, in that order."""
     erased_at = {}
     for place, (row, _) in rows.items():
@@ -332,14 +343,17 @@ def check_content(rows: dict[Any, Any], subject: str | None) -> Checks:
             # A day can be erased only once it is over.
             days = [day for day in row.get("days", []) if day < row["ts"][:10]]
             erased_at.update({(place[0], key): place for key in row.get("digests", []) + days})
-    pseudonyms = {row.get("subject") for row, _ in rows.values()}
+    pseudonyms = {each for row, _ in rows.values() for each in subjects_of(row)}
+    patterns = [re.sub(r"[?[]", r"[\g<0>]", each) for each in subjects]  # Only `*` is a wildcard.
     for place, (row, envelope) in rows.items():
         where = "{}, generation {}: the content of row {}".format(*place[:2], place[2] + 1)
         if envelope is not None and not binds(row, envelope):
             yield False, f"{where} is the original"
-        elif envelope is not None and subject is not None:
-            if parse(envelope.encode())["subject"] not in (None, subject, *pseudonyms):
-                yield False, f"{where} concerns {subject}"
+        elif envelope is not None and subjects:
+            named = subjects_of(parse(envelope.encode()))
+            is_named = any(fnmatchcase(each, pattern) for each in named for pattern in patterns)
+            if named and not (is_named or named & pseudonyms):
+                yield False, f"{where} concerns {' or '.join(subjects)}"
         elif envelope is None and row["op"] in CALL_OPS and "artefact" in row:
             # Only a later row of the same namespace can excuse absent content.
             keys = (row["artefact"]["digest"], row["artefact"]["source_meta"]["day"])
@@ -347,39 +361,64 @@ def check_content(rows: dict[Any, Any], subject: str | None) -> Checks:
                 yield None, f"{where}, which is absent and not erased"
 
 
+class Call(NamedTuple):
+    """What the rows of a whole ledger say about one call."""
+
+    began: str
+    links: set[str]  # These are the ids of the call, and of its run, its parent and its pause.
+    subjects: set[str]
+    places: list[Any]
+
+
 def check_complete(
     pack: zipfile.ZipFile, evidence: Any, ledgers: dict[Any, Any], given: dict[Any, Any]
 ) -> Checks:
     filters, opening = evidence["filters"], bytes.fromhex(evidence["opening"])
-    subject, since, until = filters["subject"], filters.get("since", ""), filters.get("until", "~")
-    is_provable = len(opening) == 32 and not filters.keys() - {"subject", "namespace", "since", "until"}
+    subjects, since, until = as_list(filters["subject"]), filters.get("since", ""), filters.get("until", "~")
+    has_openings = bool(subjects) and len(opening) == 32 * len(subjects)
+    is_provable = has_openings and not filters.keys() - {"subject", "namespace", "since", "until"}
     # Times are compared as text, which gives the right order for this one spelling only.
     has_times = all(TIME.fullmatch(filters[end]) for end in ("since", "until") if end in filters)
     yield is_provable and has_times, "the pack's filters are those of a complete pack"
-    pseudonym = sha256(opening + subject.encode()).hex()
+    pseudonyms = {
+        sha256(opening[32 * at : 32 * at + 32] + each.encode()).hex() for at, each in enumerate(subjects)
+    }
+    whom = " or ".join(subjects)
 
-    # For each call in the whole ledgers, this has when it began, its subject, and the places of its rows.
-    calls: dict[tuple[str, str], tuple[str, str | None, list[Any]]] = {}
+    # This has the subjects' calls, the calls with no subject, and the calls that have not ended yet.
+    calls: dict[tuple[str, str], Call] = {}
     for name, ledger in ledgers.items():
         yield from check_whole_ledger(pack, name, ledgers)
         for position, row in enumerate(map(parse, pack.open(f"ledgers/{ledger['name']}.jsonl"))):
             place, key = (*name, position), (name[0], row.get("call"))
             if row["op"] in CALL_OPS and (key in calls or row["op"] != "decision"):
-                began, whose, places = calls.pop(key, (row.get("at", row["ts"]), None, []))
-                whose = whose or (None if row["op"] == "decision" else row.get("subject"))
-                if whose == pseudonym or row["op"] == "tool.start":
-                    calls[key] = (began, whose, [*places, place])
+                links = {row[link] for link in ("call", "run", "parent", "resumes") if row.get(link)}
+                call = calls.pop(key, None) or Call(row.get("at", row["ts"]), links, set(), [])
+                call.places.append(place)
+                if not call.subjects and row["op"] != "decision":
+                    call.subjects.update(subjects_of(row))
+                if call.subjects & pseudonyms or not call.subjects or row["op"] == "tool.start":
+                    calls[key] = call
             elif row["op"] == "gap" and (row["since"] or "") < until and (row["until"] or "~") >= since:
                 yield place in given, f"the gap at row {position + 1} of {ledger['name']} is shown"
-    own = {key: (began, places) for key, (began, whose, places) in calls.items() if whose == pseudonym}
-    owed = {place for began, places in own.values() if since <= began < until for place in places}
+    own = [call for call in calls.values() if call.subjects & pseudonyms]
+    in_time = [call for call in own if since <= call.began < until]
+    owed = {place for call in in_time for place in call.places}
     shown = {place for place, (row, _) in given.items() if row["op"] in CALL_OPS}
-    count = sum(since <= began < until for began, _ in own.values())
     names = ", ".join(ledger["name"] for ledger in ledgers.values())
     yield (
         (owed == shown if own else None),
-        f"exactly the {count} calls of {subject} in {names} are here ({filters})",
+        f"exactly the {len(in_time)} calls of {whom} in {names} are here ({filters})",
     )
+    if own and pseudonyms.difference(*(call.subjects for call in own)):
+        yield None, "whether each of the subjects has calls, since no row has the pseudonym of one of them"
+    linked = {link for call in own for link in call.links}
+    for (_, call_id), call in calls.items():
+        if not call.subjects and since <= call.began < until and call.links & linked:
+            yield (
+                None,
+                f"whether the call {call_id}, which has no subject, concerns {whom} as its neighbours do",
+            )
 
 
 def check_whole_ledger(pack: zipfile.ZipFile, name: tuple[str, int], ledgers: dict[Any, Any]) -> Checks:

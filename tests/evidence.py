@@ -24,10 +24,10 @@ def fill(store, monkeypatch):
                     ("x", "first"),
                     ("other-customer", "private"),
                     ("x", HOSTILE),
-                    (None, "none"),
                 ):
                     with context(subject=subject):
                         pay(note)
+            pay("none")
             with context(subject="x"), suppress(DeniedError):
                 record_tool(lambda: 1, recorder=recorder, name="wipe")()
         if days_ago:

@@ -33,7 +33,7 @@ def filled(store):
 
 
 def erase(*options):
-    done = cli("erase", *options, "--reason", f"asked by {SUBJECT}", "--json")
+    done = cli("erase", *options, "--all-namespaces", "--reason", f"asked by {SUBJECT}", "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -9,7 +9,7 @@ from helpers import cli, content_of, ledger_of
 from arcaeon_instrument import Recorder, context, record_tool
 
 KEYS = """namespace run call parent tool tool_call_id via status started ended subject authority decision
-    arguments result error"""
+    arguments result error subjects on_behalf_of attributes"""
 
 
 @pytest.fixture(autouse=True)

@@ -56,6 +56,23 @@ def test_an_empty_store_is_no_verified_one(store):
     assert "no ledgers" in cli("verify").stderr and open_store(store).newest("billing") is None
 
 
+def test_a_call_is_found_and_erased_by_any_of_its_subjects(store):
+    with Recorder("billing", store=store) as recorder:
+        for tool, subjects in (("split", ["a", "b", "c"]), ("pay", ["b"]), ("move", ["c", "a"])):
+            with context(subject=subjects):
+                record_tool(lambda: 1, recorder=recorder, name=tool)()
+
+    def tools(**wanted):
+        return [call["tool"] for call in calls(store, **wanted)]
+
+    assert tools(subject="c") == ["split", "move"]
+    assert tools(subject=["b", "a"], status=["ok", "unfinished"]) == ["split", "pay", "move"]
+    assert tools(subject="a", tool="m*", since="1h", namespace="bill*") == ["move"]
+    ran("erase", "--subject", "c", "--reason", "asked")
+    assert [call["content"] for call in calls(store)] == ["erased", "intact", "erased"]
+    assert verdict(store)
+
+
 def test_any_stretch_of_a_ledger_reads_the_same(store):
     record(store, 900)
     with open_store(store).snapshot(BILLING) as snapshot:

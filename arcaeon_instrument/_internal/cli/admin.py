@@ -40,10 +40,10 @@ from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, WitnessEr
 @namespace_option
 @click.option("--witness", metavar="URL", help="Also require this witness server's cosignature.")
 @json_option
-def key(store: str | None, namespace: str | None, witness: str | None, as_json: bool) -> None:
+def key(store: str | None, namespaces: tuple[str, ...], witness: str | None, as_json: bool) -> None:
     """Print a trust file, for an auditor or a witness. The keys are derived from the signing seed."""
     opened = open_store(store)
-    names = ledgers_of(opened, namespace)
+    names = ledgers_of(opened, namespaces)
     never_signed = not any(newest_record(opened, name) for name in opened.ledgers())
     seed = opened.signing_seed(create=never_signed)
     if seed is None:
@@ -87,15 +87,15 @@ def key(store: str | None, namespace: str | None, witness: str | None, as_json: 
 @namespace_option
 @json_option
 def pin(
-    named: tuple[str, ...], take_over: bool, store: str | None, namespace: str | None, as_json: bool
+    named: tuple[str, ...], take_over: bool, store: str | None, namespaces: tuple[str, ...], as_json: bool
 ) -> int:
     """Sign what the store holds now, and publish it once."""
     opened = open_store(store)
     witnesses = witnesses_named(named)
-    names = ledgers_of(opened, namespace)
+    names = ledgers_of(opened, namespaces)
     opened.require_original()
     failed = not _sign_all(opened, names)
-    for name in ledgers_of(opened, namespace):  # Signing may have started a new generation.
+    for name in ledgers_of(opened, namespaces):  # Signing may have started a new generation.
         if not _is_worth_publishing(opened, name):
             continue
         for witness in witnesses:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO, TypeVar, Unpack
@@ -11,14 +12,17 @@ import click
 import msgspec
 
 from arcaeon_instrument._internal.cli.output import (
+    all_namespaces_option,
     complain,
     complain_of_breaks,
     counted,
     exit_code,
     json_option,
+    namespace_option,
     print_json,
     printable,
     private_output,
+    refuse_several_namespaces,
     say,
     store_option,
     trust_option,
@@ -34,8 +38,9 @@ from arcaeon_instrument._internal.packs.prove import NotSigned, prove_call, prov
 from arcaeon_instrument._internal.proof.notes import Origin
 from arcaeon_instrument._internal.proof.signing import sign_if_possible, signer_for
 from arcaeon_instrument._internal.proof.trust import TrustFile
-from arcaeon_instrument._internal.reading import ledgers_of
-from arcaeon_instrument._internal.search.filters import FilterOptions, filter_of
+from arcaeon_instrument._internal.reading import Namespaces, ledgers_of
+from arcaeon_instrument._internal.search.filters import Filter, FilterOptions, filter_of
+from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.store.files import read_whole
 from arcaeon_instrument._internal.store.folder.store import FolderKeyValues
 from arcaeon_instrument._internal.store.opening import open_store
@@ -83,16 +88,24 @@ _out_option = click.option(
 @filter_options()
 @_out_option
 @click.option("--complete", is_flag=True, help="Add the ledgers whole, to show that no call was withheld.")
+@all_namespaces_option
 @trust_option
 def pack(
-    store: str | None, out: Path, complete: bool, trust: Path | None, **filters: Unpack[FilterOptions]
+    store: str | None,
+    out: Path,
+    complete: bool,
+    all_namespaces: bool,
+    trust: Path | None,
+    **filters: Unpack[FilterOptions],
 ) -> None:
     """Write a zip file of calls and their proofs, which an auditor can check offline."""
-    opened, wanted = open_store(store), filter_of(filters)
-    if complete and (wanted.subject is None or wanted.given().keys() - PROVABLE_FILTERS):
+    opened, wanted = open_store(store), replace(filter_of(filters), has_exact_subjects=complete)
+    if complete and (not wanted.subject or wanted.given().keys() - PROVABLE_FILTERS):
         raise click.UsageError(
-            "--complete needs --subject, and takes no other filter than --namespace and times"
+            "--complete needs --subject, and takes no other filter than --namespace and one span of time"
         )
+    if wanted.subject and not all_namespaces:
+        wanted = _within_one_namespace(opened, wanted, complete=complete)
     trusted = TrustFile.read(trust) if trust else None
     excerpt = make_excerpt(opened, wanted, trusted, every_ledger=complete)
     if excerpt.breaks:
@@ -100,10 +113,26 @@ def pack(
     if _check_own_excerpt(excerpt, trusted) is False:
         raise DamagedLedgerError("no pack was made, since it would not verify")
     if complete:
-        excerpt.opening = opening(opened.subject_key() or b"", wanted.subject or "").hex()
+        excerpt.opening = "".join(opening(opened.subject_key() or b"", each).hex() for each in wanted.subject)
     with private_output(out) as file:
         write_pack(file, opened, excerpt)
     _say_what_was_written(out, excerpt)
+
+
+def _within_one_namespace(store: Store, wanted: Filter, *, complete: bool) -> Filter:
+    """Returns a filter that reaches only the subject's namespace, or only those that the user named."""
+    with searching(store, wanted.namespace) as search:
+        candidates = {name.namespace for name in search.names}
+        if len(candidates) == 1 or candidates <= set(wanted.namespace):
+            return wanted
+        reached = {call["namespace"] for call in search.calls(wanted)}
+    refuse_several_namespaces(reached, wanted.namespace)
+    if complete and not reached:
+        raise click.UsageError(
+            "no call matches, and a complete pack holds whole ledgers. "
+            "Say which with --namespace, or give --all-namespaces."
+        )
+    return replace(wanted, namespace=tuple(sorted(reached))) if complete else wanted
 
 
 @click.command()
@@ -153,7 +182,7 @@ def _say_what_was_written(out: Path, excerpt: Excerpt) -> None:
     "--base-url", default="days", envvar="ARCAEON_BASE_URL", help="Where you publish the days folder."
 )
 @click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Default: standard output.")
-@click.option("--namespace", help="Look only there.")
+@namespace_option
 @_header_option
 @_root_option
 @store_option
@@ -164,7 +193,7 @@ def prove(
     then_verify: bool,
     base_url: str,
     out: Path | None,
-    namespace: str | None,
+    namespaces: tuple[str, ...],
     headers: tuple[str, ...],
     tsa_root: Path | None,
     store: str | None,
@@ -176,11 +205,13 @@ def prove(
     proof: CallProof | RunProof
     if call is not None:
         proof = _once_signed(
-            opened, namespace, lambda: prove_call(opened, call, namespace=namespace, content=content)
+            opened, namespaces, lambda: prove_call(opened, call, namespace=namespaces, content=content)
         )
     else:
         proof = _once_signed(
-            opened, namespace, lambda: prove_run(opened, run_id or "", namespace=namespace, base_url=base_url)
+            opened,
+            namespaces,
+            lambda: prove_run(opened, run_id or "", namespace=namespaces, base_url=base_url),
         )
     text = msgspec.json.format(msgspec.json.encode(proof)) + b"\n"
     if out and content:
@@ -197,13 +228,13 @@ def prove(
     )
 
 
-def _once_signed(store: Store, namespace: str | None, find: Callable[[], T]) -> T:
+def _once_signed(store: Store, namespaces: Namespaces, find: Callable[[], T]) -> T:
     """Returns the proof that `find` makes, after signing any rows that it lacks if the key is here."""
     with suppress(NotSigned):
         proof = find()
         if not isinstance(proof, CallProof) or any('"op": "tool.end"' in each.row for each in proof.rows):
             return proof
-    sign_if_possible(store, ledgers_of(store, namespace))
+    sign_if_possible(store, ledgers_of(store, namespaces))
     return find()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from importlib import import_module
 
 import click
@@ -52,6 +53,14 @@ class _Commands(click.Group):
         )
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            _refuse_repeats(command, click.Context(command, ctx, name, **command.context_settings), rest)
+        return name, command, rest
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _MODULE_OF))
         for title, group in _GROUPS.items():
@@ -59,6 +68,19 @@ class _Commands(click.Group):
             rows = [(name.ljust(width), each.get_short_help_str(200)) for name, each in found.items() if each]
             with formatter.section(title):
                 formatter.write_dl(rows)
+
+
+def _refuse_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
+    """Raises if an option that takes one value is given twice. Click would quietly keep only the last."""
+    try:
+        _, rest, given = command.make_parser(ctx).parse_args(list(args))
+    except click.UsageError:
+        return  # The command's own parsing reports this.
+    for option, times in Counter(given).items():
+        if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+            raise click.UsageError(f"{option.opts[0]} takes one value, but was given {times} times", ctx)
+    if isinstance(command, click.Group) and rest and (inner := command.get_command(ctx, rest[0])):
+        _refuse_repeats(inner, click.Context(inner, ctx, rest[0], **inner.context_settings), rest[1:])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

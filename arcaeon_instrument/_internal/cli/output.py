@@ -7,7 +7,7 @@ it.
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -25,17 +25,39 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 store_option = click.option(
     "--store", metavar="FOLDER|URL", help="The store. Default: $ARCAEON_STORE, or ./agent-audit."
 )
-namespace_option = click.option("--namespace", help="Only this namespace.")
+namespace_option = click.option(
+    "--namespace",
+    "namespaces",
+    multiple=True,
+    metavar="NAME",
+    help="Only this namespace. It can be repeated.",
+)
 trust_option = click.option(
     "--trust",
     type=click.Path(path_type=Path),
     metavar="FILE",
     help="A trust file: the keys to accept, as `key` prints them.",
 )
+all_namespaces_option = click.option(
+    "--all-namespaces", is_flag=True, help="The subject's id means the same person in every namespace."
+)
 policy_option = click.option(
     "--policy", type=click.Path(path_type=Path), metavar="FILE", help="Deny the calls that it does not allow."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def refuse_several_namespaces(reached: Iterable[str], named: Sequence[str]) -> None:
+    """Raises if a subject was found in several namespaces, unless the user named each of them.
+
+    Customer 42 of one tenant is not customer 42 of another.
+    """
+    found = sorted(set(reached))
+    if len(found) > 1 and not set(found) <= set(named):
+        raise click.UsageError(
+            f"that id is in {len(found):,} namespaces, where it may mean different people: "
+            f"{', '.join(found)}. Choose with --namespace, or give --all-namespaces."
+        )
 
 
 def exit_code(ok: bool | None) -> int:

@@ -20,7 +20,7 @@ from arcaeon_instrument._internal.cli.output import (
     warn,
 )
 from arcaeon_instrument._internal.ledger.chain import ChainWalk
-from arcaeon_instrument._internal.search.filters import Filter, window
+from arcaeon_instrument._internal.search.filters import Filter, as_patterns, window
 from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.store.folder import store_around
 from arcaeon_instrument._internal.store.ledger_file import snapshot_of
@@ -116,7 +116,7 @@ class _Reader:
     def _calls_in_store(self, store: Store, namespace: str | None) -> Iterator[Call]:
         with searching(store, namespace) as search:
             self._read_once({(store.location, name.namespace) for name in search.names})
-            for call in search.calls(replace(self._wanted, namespace=namespace)):
+            for call in search.calls(replace(self._wanted, namespace=as_patterns(namespace))):
                 if call["reason"] != "proposed":
                     yield dict(call)
             self.breaks += search.breaks

@@ -17,15 +17,15 @@ from arcaeon_instrument.errors import InvalidInputError
 _MOST_DOUBTS_NAMED = 10
 
 
-def replay_in(places: Sequence[Path | str | None], namespace: str | None, policy_path: str) -> Replay:
+def replay_in(places: Sequence[Path | str | None], namespaces: tuple[str, ...], policy_path: str) -> Replay:
     policy, result = CallPolicy.read(policy_path) if policy_path else None, Replay()
     for place in places:
-        store, only = open_store(place), namespace
+        store, only = open_store(place), namespaces
         if isinstance(place, Path) and not place.is_dir():
             around = store_around(place.resolve())
             if not around:
                 raise InvalidInputError(f"a replay needs the content of {place}, so give its store")
-            store, only = around[0], around[1].namespace
+            store, only = around[0], (around[1].namespace,)
         with searching(store, only) as search:
             replay(search, Filter(only), policy, result)
             result.is_broken |= bool(search.breaks)

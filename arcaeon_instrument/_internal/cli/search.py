@@ -15,7 +15,6 @@ from arcaeon_instrument._internal.cli.output import (
     complain_of_breaks,
     counted,
     json_option,
-    namespace_option,
     print_json,
     printable,
     store_option,
@@ -40,16 +39,36 @@ _tz_option = click.option(
 
 def filter_options(statuses: tuple[str, ...] = STATUSES) -> Callable[[Command], Command]:
     """Returns a decorator that gives a command one option for each of `FilterOptions`."""
+
+    def any_of(name: str, metavar: str | None, text: str, **more: Any) -> Callable[[Command], Command]:
+        return click.option(
+            name,
+            multiple=True,
+            metavar=metavar,
+            help=text,
+            callback=lambda _, __, given: given or None,
+            **more,
+        )
+
     options = [
-        namespace_option,
-        click.option("--subject", metavar="ID", help="Only what concerns this subject."),
-        click.option("--run", metavar="ID", help="Only this run."),
-        click.option("--tool", help="Only this tool."),
-        click.option("--status", type=click.Choice(statuses), help="Only this status."),
-        click.option("--principal", help="Only this principal."),
-        click.option("--conversation", metavar="ID", help="Only this conversation."),
-        click.option("--text", help="Only with this text in its values, in any case."),
-        click.option("--on", metavar="DAY", help="Only this day: 2026-08-25, 25 Aug, yesterday."),
+        any_of("--namespace", "NAME", "Only this namespace. Repeat a filter for any of several, or use *."),
+        any_of("--subject", "ID", "Only what concerns this subject."),
+        any_of("--run", "ID", "Only this run."),
+        any_of("--tool", "NAME", "Only this tool."),
+        any_of("--status", None, "Only this status.", type=click.Choice(statuses)),
+        any_of("--principal", "NAME", "Only this principal."),
+        any_of("--conversation", "ID", "Only this conversation."),
+        any_of("--on-behalf-of", "ID", "Only what was done for this person."),
+        any_of("--attribute", "NAME=VALUE", "Only with this attribute."),
+        any_of("--approver", "NAME", "Only what this person approved or decided on."),
+        any_of("--agent-version", "VERSION", "Only this version of the agent."),
+        any_of("--capability-version", "VERSION", "Only this version of its permissions or its policy."),
+        any_of("--schema-hash", "HASH", "Only this version of a tool's schema."),
+        any_of("--model", "NAME", "Only what this model asked for."),
+        any_of("--provider", "NAME", "Only what this provider's models asked for."),
+        any_of("--host-run-id", "ID", "Only what the framework's own tracing shows under this id."),
+        any_of("--text", "TEXT", "Only with this text in its values, in any case."),
+        any_of("--on", "DAY", "Only this day: 2026-08-25, 25 Aug, yesterday."),
         click.option("--since", metavar="TIME", help="From then: a day, 2026-08-25 14:00, 3h."),
         click.option("--until", metavar="TIME", help="Before then, or through that day."),
         _tz_option,
@@ -125,7 +144,7 @@ def show(run_or_call: str, store: str | None, tz: str | None, as_json: bool) -> 
     with searching(open_store(store)) as search:
         whole = search.whole_id(run_or_call)
         run = next((each for each, _ in search.runs_with_rows(Filter(), [whole])), None)
-        calls = list(search.calls(Filter(run=whole))) if run else search.calls_with_id(whole)
+        calls = list(search.calls(Filter(run=(whole,)))) if run else search.calls_with_id(whole)
         if as_json:
             print_json({"run": run, "calls": calls})
         else:

@@ -44,7 +44,7 @@ def print_calls(calls: Iterable[RecordedCall], zone: tzinfo | None, *, as_they_c
         _printable(
             moment(call["started"], zone),
             call["namespace"],
-            call["subject"] or "-",
+            ", ".join(call["subjects"]) or "-",
             call["tool"],
             call["status"],
             arguments(call["arguments"]),
@@ -178,7 +178,9 @@ def print_tree(run: RecordedRun | None, calls: list[RecordedCall], zone: tzinfo 
             _COLOURS.get(call["status"]),
         )
         details = {
-            "subject": call["subject"],
+            "subject": ", ".join(call["subjects"]),
+            "on behalf of": call["on_behalf_of"] and value(call["on_behalf_of"], _LONGEST_VALUE + 1),
+            "attributes": call["attributes"] and arguments(call["attributes"], _LONGEST_VALUE + 1),
             "principal": (call["authority"] or {}).get("principal"),
             "resumes": call["resumes"] and call["resumes"][:12],
             "arguments": arguments(call["arguments"], _LONGEST_VALUE + 1),

@@ -2,17 +2,22 @@
 
 import re
 import time
+from collections.abc import Sequence
+from itertools import groupby
 
 import click
 import msgspec
 
-from arcaeon_instrument._internal.adapters.receiver.intake import erase_from_inbox
+from arcaeon_instrument._internal.adapters.receiver.intake import erase_from_inbox, namespaces_in_inbox
 from arcaeon_instrument._internal.cli.output import (
     FAILED,
+    all_namespaces_option,
     complain,
     counted,
     json_option,
+    namespace_option,
     print_json,
+    refuse_several_namespaces,
     say,
     store_option,
     warn,
@@ -22,16 +27,19 @@ from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.proof import sealing
 from arcaeon_instrument._internal.proof.anchors import Anchors
 from arcaeon_instrument._internal.proof.day_files import Listed, day_of
-from arcaeon_instrument._internal.reading import ErasurePlan, ledgers_of
+from arcaeon_instrument._internal.reading import ErasurePlan, ledgers_of, pseudonym_in
 from arcaeon_instrument._internal.retention.erase import (
+    LeftCall,
     Selection,
     call_and_its_pauses,
+    calls_left_beside,
     carry_out,
     finish_erasures,
     plans_for,
 )
 from arcaeon_instrument._internal.search.times import seconds_in
 from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.store.protocol import Store
 
 
 @click.command()
@@ -92,77 +100,114 @@ def _described(day: Listed) -> str:
 
 
 @click.command()
-@click.option("--subject", metavar="ID", help="Every call that concerns this subject.")
-@click.option("--call", metavar="ID", help="This call.")
+@click.option(
+    "--subject", "subjects", multiple=True, metavar="ID", help="Every call that concerns this subject."
+)
+@click.option("--call", "calls", multiple=True, metavar="ID", help="This call.")
 @click.option("--older-than", metavar="AGE", help="Every whole UTC day that is older, as in 365d.")
 @click.option("--reason", help="Why. It is kept with the `erased` row.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be erased.")
-@click.option("--namespace", help="Only there.")
+@namespace_option
+@all_namespaces_option
 @store_option
 @json_option
 def erase(
-    subject: str | None,
-    call: str | None,
+    subjects: tuple[str, ...],
+    calls: tuple[str, ...],
     older_than: str | None,
     reason: str | None,
     dry_run: bool,
-    namespace: str | None,
+    namespaces: tuple[str, ...],
+    all_namespaces: bool,
     store: str | None,
     as_json: bool,
 ) -> None:
-    """Remove content for good. The ledger and every proof still verify."""
-    given = [each for each in (subject, call, older_than) if each is not None]
-    if len(given) != 1 or not given[0]:
+    """Remove content for good. The ledger and every proof still verify.
+
+    Repeat --subject or --call to erase several. An id is taken exactly as it is typed.
+    """
+    if sum(map(bool, (subjects, calls, older_than))) != 1 or not all((*subjects, *calls)):
         raise click.UsageError("give one of --subject, --call and --older-than")
     if not (dry_run or (reason or "").strip()):
         raise click.UsageError("say why, with --reason")
     opened = open_store(store)
     before_day = day_of(max(0, time.time() - seconds_in(older_than))) if older_than else None
-    namespaces = [namespace] if namespace else []
-    calls = call_and_its_pauses(opened, call, namespaces) if call else []
-    selection = Selection([subject] if subject else [], calls, before_day, namespaces)
+    whole_ids = [each for call in calls for each in call_and_its_pauses(opened, call, namespaces)]
+    selection = Selection(subjects, whole_ids, before_day, namespaces)
     if not dry_run:
         opened.require_original()
         finish_erasures(opened)
-        if subject:
-            erase_from_inbox(opened, [subject], namespace)
     plans = plans_for(opened, selection)
+    if subjects:
+        # Even looking into the inbox takes its lock, and a dry run writes nothing.
+        waiting = set() if dry_run else namespaces_in_inbox(opened, subjects, namespaces)
+        _refuse_wildcards(opened, subjects, plans)
+        if not all_namespaces:
+            refuse_several_namespaces({*waiting, *(plan.namespace for plan in plans)}, namespaces)
+        if waiting:
+            erase_from_inbox(opened, subjects, waiting)
+            plans = plans_for(opened, selection)  # The receiver may have recorded those spans meanwhile.
     if not dry_run:
-        why = _without_subject(reason or "", subject) if subject else reason
+        why = _without_subjects(reason or "", subjects)
         for plan in plans:
             plan.reason = envelope_data({"reason": why}, Masker(BUILT_IN), content=True)
         carry_out(opened, plans)
-        opened.erase_leftovers([subject_in_envelope(subject)] if subject else [])
-    _print_plans(plans, dry_run=dry_run, as_json=as_json)
+        opened.erase_leftovers(list(map(subject_in_envelope, subjects)))
+    left = calls_left_beside(opened, selection) if subjects else []
+    _print_plans(plans, left, dry_run=dry_run, as_json=as_json)
 
 
-def _print_plans(plans: list[ErasurePlan], *, dry_run: bool, as_json: bool) -> None:
+def _refuse_wildcards(store: Store, subjects: Sequence[str], plans: list[ErasurePlan]) -> None:
+    """Raises if a subject looks like a pattern and is nobody's id, so that it does not pass as erased."""
+    found = {plan.pseudonym for plan in plans}
+    for subject in subjects:
+        if "*" in subject and pseudonym_in(store, subject) not in found:
+            raise click.UsageError(
+                f"no stored call has the subject {subject!r}. An erasure cannot be undone, so it takes no "
+                "wildcard. List the subjects with `log --subject`, and repeat --subject for each."
+            )
+
+
+def _print_plans(plans: list[ErasurePlan], left: list[LeftCall], *, dry_run: bool, as_json: bool) -> None:
     unfinished = sum(plan.unfinished for plan in plans)
     totals = {
         "calls": sum(plan.calls for plan in plans),
         "envelopes": sum(len(plan.places) for plan in plans),
         "days": sorted({day for plan in plans for day in plan.days}),
-        "namespaces": [plan.namespace for plan in plans],
+        "namespaces": list(dict.fromkeys(plan.namespace for plan in plans)),
         "unfinished": unfinished,
+        "related_without_subject": [each._asdict() for each in left],
     }
     if as_json:
         print_json({"dry_run": dry_run, **totals})
     elif not plans:
         say("No such content is stored.")
     else:
-        for plan in plans:
-            if plan.days:
-                what = f"{counted(len(plan.days), 'day')}, from {plan.days[0]} through {plan.days[-1]}"
-            else:
-                what = f"{counted(plan.calls, 'call')} ({counted(len(plan.places), 'envelope')})"
-            say(f"{plan.namespace}: {'would erase' if dry_run else 'erased'} the content of {what}.")
+        for namespace, of_namespace in groupby(plans, lambda plan: plan.namespace):
+            what = _what_is_in(list(of_namespace))
+            say(f"{namespace}: {'would erase' if dry_run else 'erased'} the content of {what}.")
         say("The rows remain: pseudonyms, tool names, times, statuses, principals and ids.")
     if unfinished:
         warn(
             f"{counted(unfinished, 'call')} had not ended. If one is still running, erase again once it has."
         )
+    for namespace, call, tool in left:
+        warn(
+            f"{namespace}: the call {call} of {tool} has no subject, but shares a run or a parent with this "
+            "subject's calls. Its content remains. Read it with `show`, and erase it with --call if need be."
+        )
 
 
-def _without_subject(reason: str, subject: str) -> str:
-    """Takes the subject's id out of the reason, which is kept. The id counts only as a word of its own."""
-    return re.sub(rf"(?i)(?<![^\W_]){re.escape(subject)}(?![^\W_])", "[subject]", reason)
+def _what_is_in(plans: list[ErasurePlan]) -> str:
+    if days := plans[0].days:
+        return f"{counted(len(days), 'day')}, from {days[0]} through {days[-1]}"
+    calls = sum(plan.calls for plan in plans)
+    envelopes = sum(len(plan.places) for plan in plans)
+    return f"{counted(calls, 'call')} ({counted(envelopes, 'envelope')})"
+
+
+def _without_subjects(reason: str, subjects: Sequence[str]) -> str:
+    """Takes the subjects' ids out of the reason, which is kept. An id counts only as a word of its own."""
+    for subject in sorted(subjects, key=len, reverse=True):
+        reason = re.sub(rf"(?i)(?<![^\W_]){re.escape(subject)}(?![^\W_])", "[subject]", reason)
+    return reason

@@ -47,7 +47,11 @@ _MOST_NAMED = 5
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path, readable=False))
 @store_option
 @click.option(
-    "--namespace", help="Only this one. For a file outside a store, the name that it is pinned under."
+    "--namespace",
+    "namespaces",
+    multiple=True,
+    metavar="NAME",
+    help="Only this one. For a file outside a store, the name that it is pinned under.",
 )
 @trust_option
 @click.option(
@@ -78,7 +82,7 @@ _MOST_NAMED = 5
 def verify(
     paths: tuple[Path, ...],
     store: str | None,
-    namespace: str | None,
+    namespaces: tuple[str, ...],
     trust: Path | None,
     named: tuple[str, ...],
     since: str | None,
@@ -95,7 +99,7 @@ def verify(
     trusted = TrustFile.read(trust) if trust else next((each.trust for each in witnesses if each.trust), None)
     seconds = span_of(since, UTC)[0].timestamp() if since else None
     with closing(ProgressLine()) as progress:
-        verifier = Verifier(strict, progress, trusted, witnesses, namespace, seconds, _required(require))
+        verifier = Verifier(strict, progress, trusted, witnesses, namespaces, seconds, _required(require))
         reports = [report for path in paths for report in _reports_on(verifier, path)]
         # Files of one store each bring the same report on its seals, which is shown once.
         reports = [each for at, each in enumerate(reports) if each.name != DAYS or each not in reports[:at]]
@@ -108,7 +112,7 @@ def verify(
     if replay is not None:
         from arcaeon_instrument._internal.cli.replay import print_replay, replay_in
 
-        replayed = replay_in([*paths, *([store] if store or not paths else [])], namespace, replay)
+        replayed = replay_in([*paths, *([store] if store or not paths else [])], namespaces, replay)
         said |= {"ok": worst([total.ok, replayed.ok]), "replay": replayed.as_json()}
         if not as_json:
             print_replay(replayed)

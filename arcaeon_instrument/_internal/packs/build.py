@@ -10,7 +10,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import msgspec
 
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.entries import erased_by, place_of_envelope
+from arcaeon_instrument._internal.ledger.entries import erased_by, place_of_envelope, pseudonyms_of
 from arcaeon_instrument._internal.ledger.lines import CheckpointRecord, row_in
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.packs.excerpt import (
@@ -34,7 +34,7 @@ from arcaeon_instrument._internal.proof.ledger_tree import with_tree
 from arcaeon_instrument._internal.proof.notes import Checkpoint, Origin, to_base64
 from arcaeon_instrument._internal.proof.signing import newest_record, sign_if_possible
 from arcaeon_instrument._internal.proof.trust import TrustFile
-from arcaeon_instrument._internal.reading import MISSING_LEDGER, opening_of, pseudonym_in
+from arcaeon_instrument._internal.reading import MISSING_LEDGER, opening_of
 from arcaeon_instrument._internal.search.filters import Filter
 from arcaeon_instrument._internal.search.finder import Search, searching
 from arcaeon_instrument._internal.search.records import LoadedRow
@@ -64,9 +64,8 @@ def make_excerpt(
     }
     # 3. Choose the rows.
     chosen = _ChosenRows(ends)
-    alias = None if wanted.subject is None else pseudonym_in(store, wanted.subject)
     with searching(store, wanted.namespace) as search:
-        chosen.choose(search, wanted, alias, every_ledger=every_ledger)
+        chosen.choose(search, wanted, every_ledger=every_ledger)
     # 4. Prove them.
     ledgers, breaks = [], [*search.breaks, *_missing_ledgers(store, wanted, trust)]
     for name, by_position in sorted(chosen.rows.items()):
@@ -102,7 +101,7 @@ def _missing_ledgers(store: Store, wanted: Filter, trust: TrustFile | None) -> l
     return [
         f"{name}: {MISSING_LEDGER}"
         for name in listed
-        if wanted.namespace in (None, name.namespace) and name.generation > newest.get(name.namespace, 0)
+        if wanted.has_namespace(name.namespace) and name.generation > newest.get(name.namespace, 0)
     ]
 
 
@@ -118,15 +117,17 @@ class _ChosenRows:
         self._size = 0
         self.rows: dict[LedgerName, dict[int, ExcerptRow]] = defaultdict(dict)
 
-    def choose(self, search: Search, wanted: Filter, alias: str | None, *, every_ledger: bool) -> None:
-        """If `alias` is given, only the content of the subject with that pseudonym is taken."""
+    def choose(self, search: Search, wanted: Filter, *, every_ledger: bool) -> None:
+        """If the filter names subjects, no content is taken that may concern anyone else alone."""
         runs, policies, erased = set[str](), set[str](), set[tuple[str, str]]()
         for call, rows in search.calls_with_rows(wanted):
             if call["run"]:
                 runs.add(call["run"])
             policies.add(str((call["policy"] or {}).get("digest")))
+            concerned = set(next(filter(None, (pseudonyms_of(each.row) for each in rows)), ()))
             for found in rows:
-                self._add(found, with_content=alias is None or found.row.get("subject") in (None, alias))
+                named = pseudonyms_of(found.row)
+                self._add(found, with_content=not wanted.subject or concerned.issuperset(named))
                 if found.state == "erased" and (place := place_of_envelope(found.row)):
                     erased.update((found.name.namespace, key) for key in (place.digest, place.day))
         for _, rows in search.runs_with_rows(Filter(), runs):
@@ -145,7 +146,9 @@ class _ChosenRows:
             elif row["op"] == "policy":
                 if str(row.get("digest")) in policies:
                     policies.remove(str(row.get("digest")))
-                    self._add(found, with_content=alias is None)  # A policy's rules may name other subjects.
+                    self._add(
+                        found, with_content=not wanted.subject
+                    )  # A policy's rules may name other subjects.
             elif row["op"] != "gap" or wanted.overlaps(row):
                 self._add(found, with_content=False)
 

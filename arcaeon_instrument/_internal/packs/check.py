@@ -13,9 +13,14 @@ from zipfile import BadZipFile, ZipFile
 import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import Row
-from arcaeon_instrument._internal.ledger.entries import erased_by, parse_envelope, place_of_envelope
+from arcaeon_instrument._internal.ledger.entries import (
+    erased_by,
+    parse_envelope,
+    place_of_envelope,
+    pseudonyms_of,
+)
 from arcaeon_instrument._internal.ledger.lines import row_in
-from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.packs.completeness import CompletenessCheck
 from arcaeon_instrument._internal.packs.excerpt import (
     EVIDENCE,
@@ -35,6 +40,7 @@ from arcaeon_instrument._internal.proof import merkle
 from arcaeon_instrument._internal.proof.day_files import Day, Opening, day_after
 from arcaeon_instrument._internal.proof.notes import Note, Origin, from_base64
 from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.search.filters import as_patterns
 from arcaeon_instrument._internal.verify.proofs import (
     AnchorTrust,
     binds,
@@ -129,15 +135,17 @@ class ExcerptCheck:
             self.notes.append(f"{name}: gaps, in which calls went unrecorded: {gaps:,}.")
 
     def _check_subject(self, rows: list[Row]) -> Iterator[Check]:
-        subject = self._excerpt.filters.get("subject")
-        if subject is None:
+        subjects = as_patterns(self._excerpt.filters.get("subject"))
+        if not subjects:
             return
+        # An envelope holds the pseudonym where a subject's id was not kept.
+        pseudonyms = {alias for row in rows for alias in pseudonyms_of(row)}
         texts = (row.envelope for ledger in self.ledgers.values() for row in ledger.rows if row.envelope)
-        named = {envelope.subject for text in texts if (envelope := parse_envelope(encoded(text)))}
-        # An envelope holds the pseudonym where the subject's id was not kept.
-        pseudonyms = {str(row.get("subject")) for row in rows}
-        if named - pseudonyms - {None, subject}:
-            yield Check(False, f"its calls concern {subject}, as it says")
+        for envelope in filter(None, (parse_envelope(encoded(text)) for text in texts)):
+            named = envelope.subjects
+            if named and not any(each in pseudonyms or any_matches(subjects, each) for each in named):
+                yield Check(False, f"its calls concern {' or '.join(subjects)}, as it says")
+                return
 
     def _check_proofs(self, name: LedgerName, stores: set[str]) -> Iterator[Check]:
         ledger, trust = self.ledgers[name], self._trust

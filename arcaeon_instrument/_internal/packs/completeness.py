@@ -12,7 +12,7 @@ from zipfile import ZipFile
 
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import ChainWalk
-from arcaeon_instrument._internal.ledger.entries import opened
+from arcaeon_instrument._internal.ledger.entries import opened, pseudonyms_of
 from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.packs.excerpt import (
@@ -24,7 +24,8 @@ from arcaeon_instrument._internal.packs.excerpt import (
 )
 from arcaeon_instrument._internal.proof.notes import Note, Origin
 from arcaeon_instrument._internal.proof.trust import TrustFile
-from arcaeon_instrument._internal.search.filters import Filter, is_spelled_as_in_rows
+from arcaeon_instrument._internal.search.filters import Filter, as_patterns, is_spelled_as_in_rows
+from arcaeon_instrument._internal.search.records import links_of, related_without_subject
 from arcaeon_instrument._internal.verify.results import Check
 from arcaeon_instrument._internal.verify.signatures import Claim, Evidence, RootCheck
 
@@ -35,26 +36,26 @@ _MOST_CALLS_NAMED = 20
 class _OwedRows:
     """Works out from whole ledgers, taken in order, which rows a complete pack has to hold."""
 
-    def __init__(self, pseudonym: str, wanted: Filter) -> None:
-        self._pseudonym, self._wanted = pseudonym, wanted
-        # A call's key is its namespace and its id. For a call that has not ended, this keeps its subject,
-        # whether it began in the time that was asked for, and its rows so far.
-        self._running: dict[tuple[str, str], tuple[object, bool, list[RowPlace]]] = {}
+    def __init__(self, pseudonyms: set[str], wanted: Filter) -> None:
+        self._pseudonyms, self._wanted = pseudonyms, wanted
+        # A call's key is its namespace and its id. For a call that has not ended, this keeps its start row
+        # and the places of its rows so far.
+        self._running: dict[tuple[str, str], tuple[Row, list[RowPlace]]] = {}
         self.calls: dict[tuple[str, str], list[RowPlace]] = defaultdict(list)
         self.gaps: list[RowPlace] = []
+        self.links: set[str] = set()  # These tie the subjects' calls to other calls.
+        self.unseen = set(pseudonyms)
         self.at_other_times = self.without_subject = 0
 
     def take(self, row: Row, place: RowPlace) -> None:
         op, key = row.get("op"), (place[0].namespace, str(row.get("call")))
         if op == "tool.start":
-            self._running[key] = (row.get("subject"), self._wanted.covers(row.get("at")), [place])
-        elif op == "tool.end" and key in self._running:
-            subject, is_in_time, places = self._running.pop(key)
-            self._settle(key, subject or row.get("subject"), is_in_time, [*places, place])
+            self._running[key] = (row, [place])
         elif op == "tool.end":
-            self._settle(key, row.get("subject"), self._wanted.covers(row.get("ts")), [place])
+            first, places = self._running.pop(key, (row, []))
+            self._settle(key, first, pseudonyms_of(first) or pseudonyms_of(row), [*places, place])
         elif op == "decision" and key in self._running:
-            self._running[key][2].append(place)
+            self._running[key][1].append(place)
         elif op == "decision" and key in self.calls:
             self.calls[key].append(place)
         elif op == "gap" and self._wanted.overlaps(row):
@@ -62,18 +63,20 @@ class _OwedRows:
 
     def finish(self) -> None:
         """Settles the calls that never ended."""
-        for key, known in self._running.items():
-            self._settle(key, *known)
+        for key, (start, places) in self._running.items():
+            self._settle(key, start, pseudonyms_of(start), places)
 
-    def _settle(
-        self, key: tuple[str, str], subject: object, is_in_time: bool, places: list[RowPlace]
-    ) -> None:
-        if subject == self._pseudonym and is_in_time:
+    def _settle(self, key: tuple[str, str], first: Row, named: list[str], places: list[RowPlace]) -> None:
+        is_in_time = self._wanted.covers(first.get("at" if first.get("op") == "tool.start" else "ts"))
+        if self._pseudonyms.isdisjoint(named):
+            self.without_subject += is_in_time and not named
+            return
+        self.unseen.difference_update(named)
+        self.links |= links_of(first)
+        if is_in_time:
             self.calls[key] += places
-        elif subject == self._pseudonym:
+        else:
             self.at_other_times += 1
-        elif subject is None and is_in_time:
-            self.without_subject += 1
 
 
 @dataclass
@@ -87,16 +90,20 @@ class CompletenessCheck:
     def checks(self, excerpt: Excerpt) -> Iterator[Check]:
         # 1. The pack says what it is complete for, in terms that can be applied to rows.
         filters = excerpt.filters
-        subject, opening = filters.get("subject"), bytes.fromhex(excerpt.opening or "")
-        if not subject or len(opening) != 32 or filters.keys() - PROVABLE_FILTERS:
+        subjects, opening = as_patterns(filters.get("subject")), bytes.fromhex(excerpt.opening or "")
+        if not subjects or len(opening) != 32 * len(subjects) or filters.keys() - PROVABLE_FILTERS:
             yield Check(False, "the pack was made with --complete")
             return
-        if not all(is_spelled_as_in_rows(filters[end]) for end in ("since", "until") if end in filters):
+        since, until = (str(filters[end]) if end in filters else None for end in ("since", "until"))
+        if not all(time is None or is_spelled_as_in_rows(time) for time in (since, until)):
             yield Check(False, "the pack's times are as `pack` writes them")
             return
-        wanted = Filter(**filters)
+        wanted = Filter(as_patterns(filters.get("namespace")), subjects, since=since, until=until)
+        by_pseudonym = {
+            opened(opening[32 * at : 32 * at + 32], each): each for at, each in enumerate(subjects)
+        }
         # 2. Each ledger is here whole, and so are the generations before and after it.
-        owed, last_times = _OwedRows(opened(opening, subject), wanted), []
+        owed, last_times = _OwedRows(set(by_pseudonym), wanted), []
         for name in sorted(self.ledgers):
             last = yield from self._check_whole_ledger(name, owed)
             neighbours = [LedgerName(name.namespace, name.generation - 1)] if name.generation > 1 else []
@@ -112,6 +119,32 @@ class CompletenessCheck:
         yield from self._check_trusted_ledgers(wanted)
         # 4. The excerpt holds the rows that these ledgers show it to owe.
         yield from self._compare(owed, wanted, as_of=min(last_times, default=None))
+        for subject in sorted(by_pseudonym[alias] for alias in owed.unseen):
+            yield Check(
+                None, f"whether there are calls of {subject}: no row has the pseudonym that the pack gives"
+            )
+        # 5. No call beside the subject's calls has lost its subject.
+        if owed.without_subject:
+            yield from self._check_related_calls(owed, wanted)
+
+    def _check_related_calls(self, owed: _OwedRows, wanted: Filter) -> Iterator[Check]:
+        members = [self.ledgers[name].member for name in sorted(self.ledgers)]
+        chunks = (chunk for each in members if each in self.pack.NameToInfo for chunk in self._chunks(each))
+        rows = filter(None, (row_in(line) for lines in split_lines(chunks) for line in lines))
+        related = [row for row in related_without_subject(rows, owed.links) if wanted.covers(row.get("at"))]
+        whom = " or ".join(wanted.subject)
+        for row in related[:_MOST_CALLS_NAMED]:
+            yield Check(
+                None,
+                f"whether the call {row.get('call')} of {row.get('tool')} concerns {whom}: "
+                "it has no subject, but shares a run or a parent with a call that does",
+            )
+        if more := related[_MOST_CALLS_NAMED:]:
+            yield Check(None, f"more calls of that kind: {len(more):,}")
+
+    def _chunks(self, member: str) -> Iterator[bytes]:
+        with self.pack.open(member) as file:
+            yield from iter(partial(file.read, _CHUNK_BYTES), b"")
 
     def _check_whole_ledger(self, name: LedgerName, owed: _OwedRows) -> Generator[Check, None, Row]:
         """Checks the pack's copy of a ledger, shows its rows to `owed`, and returns its last row."""
@@ -120,11 +153,7 @@ class CompletenessCheck:
         if ledger.member not in self.pack.NameToInfo or not signed:
             yield Check(False, f"{name} is in the pack whole, with a checkpoint")
             return last
-
-        def chunks() -> Iterator[bytes]:
-            with self.pack.open(ledger.member) as file:
-                yield from iter(partial(file.read, _CHUNK_BYTES), b"")
-
+        chunks = partial(self._chunks, ledger.member)
         heads = [proof.head() for proof in ledger.proofs]
         evidence = Evidence(claims=[Claim(size, root, "its checkpoint") for _, size, root in heads])
         evidence.add_successor(name, self._first_row_of(name.next()))
@@ -156,31 +185,29 @@ class CompletenessCheck:
             return row_in(file.readline(_CHUNK_BYTES)) or {}
 
     def _check_trusted_ledgers(self, wanted: Filter) -> Iterator[Check]:
-        is_of_one_namespace = {name.namespace for name in self.ledgers} == {wanted.namespace}
+        is_as_stated = all(wanted.has_namespace(name.namespace) for name in self.ledgers)
         for origin in filter(None, map(Origin.parse, self.trust.logs if self.trust else ())):
             name = origin.ledger
             if name in self.ledgers:
                 continue
-            if is_of_one_namespace and name.namespace != wanted.namespace:
-                self.notes.append(f"It is of {wanted.namespace} alone. The trust file also names {name}.")
+            if is_as_stated and not wanted.has_namespace(name.namespace):
+                stated = " and ".join(wanted.namespace)
+                self.notes.append(f"It is of {stated} alone. The trust file also names {name}.")
             else:
                 yield Check(None, f"{name}, which the trust file names, and which is not in the pack")
 
     def _compare(self, owed: _OwedRows, wanted: Filter, as_of: str | None) -> Iterator[Check]:
-        subject = wanted.subject
+        subject = " or ".join(wanted.subject)
         given = {(name, row.position) for name, ledger in self.ledgers.items() for row in ledger.rows}
         withheld = [call for (_, call), places in owed.calls.items() if not given.issuperset(places)]
         for call in withheld[:_MOST_CALLS_NAMED]:
             yield Check(False, f"the call {call}, which concerns {subject}, is in the pack")
         if not given.issuperset(owed.gaps):
             yield Check(False, "the pack shows every gap in that time")
-        if not (owed.calls or owed.at_other_times):
-            yield Check(
-                None, f"whether there are calls of {subject}: no row has the pseudonym that the pack gives"
-            )
-        elif self._calls_in_excerpt() - owed.calls.keys():
+        has_calls = owed.calls or owed.at_other_times
+        if has_calls and self._calls_in_excerpt() - owed.calls.keys():
             yield Check(False, f"the pack has only the calls of {subject} in that time")
-        elif not withheld:
+        elif has_calls and not withheld:
             when = f" from {wanted.since}" if wanted.since else ""
             when += f" before {wanted.until}" if wanted.until else ""
             when += f", as of {as_of}" if as_of and wanted.is_before_end(as_of) else ""

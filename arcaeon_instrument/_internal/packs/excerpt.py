@@ -101,13 +101,13 @@ class PageTrust(msgspec.Struct):
 class Excerpt(msgspec.Struct):
     format: Literal["arcaeon-pack/1"]
     made: str
-    filters: dict[str, str]
+    filters: dict[str, str | list[str]]
     ledgers: list[LedgerExcerpt]
     witnesses: list[str] = []  # These are the witnesses' keys, for the page.
     trust: PageTrust | None = None
     breaks: list[str] = []  # This is what was found broken in the store.
     unrecognised: int = 0  # This counts the things in the store that belonged to no ledger.
-    opening: str | None = None  # A complete pack has this. It shows which pseudonym is the subject's.
+    opening: str | None = None  # A complete pack has 32 bytes here for each subject, in hex.
     page: str = ""  # This is the digest of the report's code.
 
     def day_files(self) -> set[str]:

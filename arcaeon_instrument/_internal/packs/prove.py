@@ -12,7 +12,7 @@ from arcaeon_instrument._internal.proof.day_files import Day, day_of, days_on, p
 from arcaeon_instrument._internal.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument._internal.proof.notes import Checkpoint, Inclusion, Note
 from arcaeon_instrument._internal.proof.signing import newest_record
-from arcaeon_instrument._internal.reading import content_reader, ledgers_of
+from arcaeon_instrument._internal.reading import Namespaces, content_reader, ledgers_of
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.verify.proofs import CallProof, ProvenRow, RunProof
 from arcaeon_instrument.errors import DamagedLedgerError, InvalidInputError
@@ -30,13 +30,13 @@ class _Included(NamedTuple):
     path: list[bytes]
 
 
-def prove_call(store: Store, call: str, *, namespace: str | None = None, content: bool = False) -> CallProof:
+def prove_call(store: Store, call: str, *, namespace: Namespaces = None, content: bool = False) -> CallProof:
     """`call` is a call's id, or at least its first eight digits."""
     whole_id, rows = _proven_rows(store, "call", call, namespace, content=content)
     return CallProof("arcaeon-call-proof/1", whole_id, rows)
 
 
-def prove_run(store: Store, run: str, *, namespace: str | None = None, base_url: str = "days") -> RunProof:
+def prove_run(store: Store, run: str, *, namespace: Namespaces = None, base_url: str = "days") -> RunProof:
     """`run` is a run's id, or at least its first eight digits."""
     # A run that was abandoned may still end by itself. Its first end is the one that is sealed.
     _, (end, *_) = _proven_rows(store, "run", run, namespace)
@@ -72,7 +72,7 @@ def _add_seal(store: Store, proof: RunProof, base_url: str) -> None:
 
 
 def _proven_rows(
-    store: Store, field: Literal["call", "run"], prefix: str, namespace: str | None, *, content: bool = False
+    store: Store, field: Literal["call", "run"], prefix: str, namespace: Namespaces, *, content: bool = False
 ) -> tuple[str, list[ProvenRow]]:
     """Returns the whole id, with the rows of that call or the end rows of that run."""
     prefix = prefix.strip().lower()

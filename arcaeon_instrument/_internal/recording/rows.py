@@ -117,8 +117,6 @@ class Rows:
             host_run_id = str(request.host_run_id)
             place = row if is_plain_id(host_run_id) else values
             place["host_run_id"] = host_run_id
-        if self._options.agent_version:
-            row["agent_version"] = row_label(self._options.agent_version)
         if request.conversation is not None:
             values["conversation"] = request.conversation
         if scope.approver:
@@ -211,7 +209,10 @@ def may_keep(subject: str, options: Options, rules: Rules) -> bool:
 def _authority(options: Options, principal: str | None, namespace: str, schema_hash: str | None) -> Row:
     """Return a start row's authority block. Many rows share it, so it must not be changed."""
     label = row_label(options.principal_in(principal, namespace))
-    return authority_block(label, options.capability_version, schema_hash, options.time_source)
+    block = authority_block(label, options.capability_version, schema_hash, options.time_source)
+    if options.agent_version:
+        block["agent_version"] = row_label(options.agent_version)
+    return block
 
 
 @lru_cache(maxsize=1024)

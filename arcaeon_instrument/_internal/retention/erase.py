@@ -11,11 +11,14 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 import msgspec
 
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.canonical import digest_bytes, storable
+from arcaeon_instrument._internal.ledger.canonical import Row, digest_bytes, storable
 from arcaeon_instrument._internal.ledger.entries import (
     Entry,
     Place,
@@ -23,15 +26,20 @@ from arcaeon_instrument._internal.ledger.entries import (
     envelope_header,
     subject_in_envelope,
 )
+from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner
 from arcaeon_instrument._internal.reading import (
     ErasurePlan,
+    content_reader,
+    ledgers_of,
     pseudonym_in,
     recovered_ledgers,
     unfinished_erasures,
 )
 from arcaeon_instrument._internal.search.finder import searching
+from arcaeon_instrument._internal.search.records import links_of, related_without_subject
 from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument._internal.store.queries import rows_with
 from arcaeon_instrument.errors import ArcaeonError
 
 _DIGESTS_IN_A_ROW = 1000
@@ -69,6 +77,37 @@ def call_and_its_pauses(store: Store, start: str, namespaces: Sequence[str]) -> 
         for each in ids:
             ids += {call["resumes"] for call in search.calls_with_id(each) if call["resumes"]} - set(ids)
         return ids
+
+
+class LeftCall(NamedTuple):
+    """A call whose content an erasure leaves, although it may concern the subject."""
+
+    namespace: str
+    call: str
+    tool: str
+
+
+def calls_left_beside(store: Store, selection: Selection) -> list[LeftCall]:
+    """Returns the calls that have content and no subject, and share a run or a parent with the subjects'."""
+    aliases = [pseudonym_in(store, each) for each in selection.subjects]
+    names = ledgers_of(store, selection.namespaces)
+    left = []
+    for namespace, generations in groupby(names, lambda name: name.namespace):
+        rows = partial(_rows_with, store, list(generations))
+        links = {link for alias in aliases for row in rows(alias.encode()) for link in links_of(row)}
+        if not links:
+            continue
+        with content_reader(store, namespace) as reader:
+            for row in related_without_subject(rows(b'"op": "tool.'), links):
+                if reader.read_bound_by(row)[0] != "erased":
+                    left.append(LeftCall(namespace, str(row.get("call")), str(row.get("tool"))))
+    return left
+
+
+def _rows_with(store: Store, names: list[LedgerName], mark: bytes) -> Iterator[Row]:
+    for name in names:
+        with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
+            yield from rows_with(mark, snapshot, 0, None)
 
 
 def _find(store: Store, namespace: str, selection: Selection) -> list[ErasurePlan]:

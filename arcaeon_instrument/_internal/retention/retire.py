@@ -24,7 +24,7 @@ class Retirement:
             raise InvalidInputError(
                 f"{newest} is the generation in use; `rotate` first, and retire earlier ones"
             )
-        reports = Verifier(namespace=last.namespace).store(store)
+        reports = Verifier(namespaces=[last.namespace]).store(store)
         named = [(name, report) for report in reports if (name := LedgerName.parse(report.name))]
         # This has each generation that is still to be retired, and whether it is broken.
         self.generations = {

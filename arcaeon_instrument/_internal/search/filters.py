@@ -1,13 +1,17 @@
 """Which calls or runs are asked for: the filters as users give them, and as a search applies them."""
 
+import json
 import re
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
+from operator import itemgetter
 from typing import Any, TypedDict, get_args
+from uuid import UUID
 
 from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument._internal.ledger.entries import Status
+from arcaeon_instrument._internal.ledger.names import any_matches
 from arcaeon_instrument._internal.search.records import RecordedCall
 from arcaeon_instrument._internal.search.times import When, span_of, zone_named
 from arcaeon_instrument._internal.store.protocol import Query
@@ -22,52 +26,109 @@ _LATEST = datetime(9995, 1, 1, tzinfo=UTC)
 _TIME_OPTIONS = ("on", "since", "until", "tz")
 _SEARCHED_FOR_TEXT = ("tool", "arguments", "result", "error", "output", "decision")
 
+Given = str | int | UUID | Sequence[str | int | UUID] | None
+Patterns = tuple[str, ...]  # `*` is the only wildcard, as in a policy.
+
 
 class FilterOptions(TypedDict, total=False):
     """The keywords of `find_calls` and `find_runs`, which are also the options of `log`."""
 
-    namespace: str | None
-    subject: str | None
-    run: str | None
-    tool: str | None
-    status: str | None
-    principal: str | None
-    conversation: str | None
-    text: str | None
-    on: When | None
+    namespace: Given
+    subject: Given
+    run: Given
+    tool: Given
+    status: Given
+    principal: Given
+    conversation: Given
+    on_behalf_of: Given
+    attribute: Given
+    approver: Given
+    agent_version: Given
+    capability_version: Given
+    schema_hash: Given
+    model: Given
+    provider: Given
+    host_run_id: Given
+    text: Given
+    on: When | Sequence[When] | None
     since: When | None
     until: When | None
     tz: str | tzinfo | None
 
 
+# For each filter that is compared with a recorded call, this gives what the call has.
+_VALUES_OF: dict[str, Callable[[RecordedCall], Any]] = {
+    **{name: itemgetter(name) for name in ("run", "tool", "status", "conversation", "on_behalf_of")},
+    **{name: itemgetter(name) for name in ("agent_version", "model", "provider", "host_run_id")},
+    "principal": lambda call: (call["authority"] or {}).get("principal"),
+    "capability_version": lambda call: (call["authority"] or {}).get("capability_version"),
+    "schema_hash": lambda call: (call["authority"] or {}).get("tool_schema_hash"),
+    "approver": lambda call: [call["approver"], call["decision"] and call["decision"]["approver"]],
+    "attribute": lambda call: [
+        f"{key}={_as_typed(each)}" for key, each in (call["attributes"] or {}).items()
+    ],
+}
+
+
 @dataclass(frozen=True)
 class Filter:
-    """Checked filters. The times are spelled as in rows, and `until` itself is not included."""
+    """Checked filters. A call has to match every filter that is given, and any one of each filter's patterns.
 
-    namespace: str | None = None
-    subject: str | None = None
-    run: str | None = None
-    tool: str | None = None
-    status: str | None = None
-    principal: str | None = None
-    conversation: str | None = None
-    text: str | None = None
+    The times are spelled as in rows, and `until` itself is not included.
+    """
+
+    namespace: Patterns = ()
+    subject: Patterns = ()
+    run: Patterns = ()
+    tool: Patterns = ()
+    status: Patterns = ()
+    principal: Patterns = ()
+    conversation: Patterns = ()
+    on_behalf_of: Patterns = ()
+    attribute: Patterns = ()
+    approver: Patterns = ()
+    agent_version: Patterns = ()
+    capability_version: Patterns = ()
+    schema_hash: Patterns = ()
+    model: Patterns = ()
+    provider: Patterns = ()
+    host_run_id: Patterns = ()
+    text: Patterns = ()
     since: str | None = None
     until: str | None = None
+    on: tuple[str, ...] = ()  # For several days, this has each as "start/end". `since` and `until` span them.
+    has_exact_subjects: bool = False  # If true, a `*` in a subject is part of the id.
 
-    def given(self) -> dict[str, str]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+    def given(self) -> dict[str, str | list[str]]:
+        """Returns the filters as a pack states them: one value as text, and several as a list."""
+        stated: dict[str, str | list[str]] = {}
+        for name, value in vars(self).items():
+            if value and name in FilterOptions.__annotations__:
+                values = as_patterns(value)
+                stated[name] = values[0] if len(values) == 1 else list(values)
+        return stated
 
-    def query(self, pseudonym: str | None) -> Query:
+    @property
+    def subject_patterns(self) -> list[str]:
+        """The subjects with a wildcard. They have no pseudonym, so they are looked for in the content."""
+        return [] if self.has_exact_subjects else [each for each in self.subject if "*" in each]
+
+    def query(self, pseudonyms: Sequence[str]) -> Query:
         """Returns the part of the filter that an index can answer."""
         a_day_later = self.until and _spelled(datetime.fromisoformat(self.until) + timedelta(days=1))
-        about = (self.namespace, pseudonym, self.run, self.tool, self.status, self.principal)
+        subjects = () if self.subject_patterns else pseudonyms
+        about = (self.namespace, subjects, self.run, self.tool, self.status, self.principal)
         return Query(*about, self.since, self.until, a_day_later)
+
+    def has_namespace(self, namespace: str) -> bool:
+        return allows(self.namespace, namespace)
 
     def is_before_end(self, moment: object) -> bool:
         return str(moment) < (self.until or _NEVER)
 
     def covers(self, moment: object) -> bool:
+        if self.on:
+            return any(start <= str(moment) < end for start, end in (day.split("/") for day in self.on))
         return (self.since or _ALWAYS) <= str(moment) and self.is_before_end(moment)
 
     def overlaps(self, gap: dict[str, Any]) -> bool:
@@ -75,30 +136,57 @@ class Filter:
         began, ended = gap.get("since") or _ALWAYS, gap.get("until") or _NEVER
         return self.is_before_end(began) and str(ended) >= (self.since or _ALWAYS)
 
-    def matches(self, call: RecordedCall) -> bool:
-        """Applies every filter except the subject, which has to be compared with the rows' pseudonyms."""
-        authority = call["authority"]
-        return (
-            self.run in (None, call["run"])
-            and self.tool in (None, call["tool"])
-            and self.status in (None, call["status"])
-            and self.principal in (None, authority.get("principal") if type(authority) is dict else None)
-            and (self.conversation is None or self.conversation in _texts(call["conversation"]))
-            and self.covers(call["started"] or call["ended"])
-            and (self.text is None or _has_text(call, self.text.casefold()))
-        )
+    def matcher(self) -> Callable[[RecordedCall], bool]:
+        """Returns a test of every filter except the subject, which is compared with the rows' pseudonyms."""
+        compared = [
+            (values_of, given) for name, values_of in _VALUES_OF.items() if (given := vars(self)[name])
+        ]
+        texts = [each.casefold() for each in self.text]
+
+        def matches(call: RecordedCall) -> bool:
+            for values_of, patterns in compared:
+                if not any(any_matches(patterns, each) for each in _texts(values_of(call))):
+                    return False
+            return self.covers(call["started"] or call["ended"]) and (not texts or _has_text(call, texts))
+
+        return matches
+
+
+def allows(patterns: Patterns, value: str) -> bool:
+    """Says whether one filter lets a value through. A filter that was not given lets every value through."""
+    return not patterns or any_matches(patterns, value)
+
+
+def as_patterns(given: Any) -> Patterns:
+    """Returns one value, several or none as a tuple of texts."""
+    several = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    return tuple(dict.fromkeys(storable(str(each)) for each in several if each is not None))
 
 
 def filter_of(options: FilterOptions) -> Filter:
     if unknown := options.keys() - FilterOptions.__annotations__.keys():
         raise InvalidInputError(f"there is no filter {min(unknown)!r}")
-    times = window(options.get("on"), options.get("since"), options.get("until"), options.get("tz"))
-    texts = {
-        name: storable(str(value))
-        for name, value in options.items()
-        if value is not None and name not in _TIME_OPTIONS
+    # An empty list must not quietly mean "everyone". A command's absent option arrives as None.
+    if empty := [
+        name for name, given in options.items() if isinstance(given, Sized) and given != "" and not given
+    ]:
+        raise InvalidInputError(f"the filter {empty[0]!r} is empty; give a value, or leave it out")
+    fields: dict[str, Any] = {
+        name: as_patterns(given) for name, given in options.items() if name not in _TIME_OPTIONS
     }
-    return Filter(**texts, **times)
+    if unnamed := [each for each in fields.get("attribute", ()) if "=" not in each]:
+        raise InvalidInputError(f"give an attribute as NAME=VALUE, or as {unnamed[0]}=* for any value")
+    on = options.get("on")
+    days: Sequence[Any] = on if isinstance(on, list | tuple) else [on]
+    windows = [window(day, options.get("since"), options.get("until"), options.get("tz")) for day in days]
+    if len(windows) == 1:
+        return Filter(**fields, **windows[0])
+    return Filter(
+        **fields,
+        since=min(each["since"] for each in windows),
+        until=max(each["until"] for each in windows),
+        on=tuple("{since}/{until}".format(**each) for each in windows),
+    )
 
 
 def window(
@@ -129,9 +217,16 @@ def _spelled(moment: datetime) -> str:
     return min(moment, _LATEST).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
-def _has_text(call: RecordedCall, wanted: str) -> bool:
-    values = [call.get(key) for key in _SEARCHED_FOR_TEXT]
-    return any(wanted in text.casefold() for text in _texts(values))
+def _has_text(call: RecordedCall, wanted: list[str]) -> bool:
+    texts = (text.casefold() for text in _texts([call.get(key) for key in _SEARCHED_FOR_TEXT]))
+    return any(
+        any_matches([f"*{each}*"], text) if "*" in each else each in text for text in texts for each in wanted
+    )
+
+
+def _as_typed(value: object) -> str:
+    """Spells an attribute's value as `log --json` shows it, so that True is `true`."""
+    return value if type(value) is str else json.dumps(value)
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -17,9 +17,9 @@ from typing import Literal, TypeVar, Unpack
 import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import Row
-from arcaeon_instrument._internal.ledger.entries import Envelope, parse_envelope
+from arcaeon_instrument._internal.ledger.entries import Envelope, parse_envelope, pseudonyms_of
 from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
-from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.proof.ledger_tree import with_tree
 from arcaeon_instrument._internal.proof.notes import BadNote, Checkpoint
 from arcaeon_instrument._internal.proof.signing import newest_record
@@ -31,14 +31,16 @@ from arcaeon_instrument._internal.reading import (
     pseudonym_in,
     recovered_ledgers,
 )
-from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of
+from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, allows, filter_of
 from arcaeon_instrument._internal.search.records import (
     LoadedRow,
     RecordedCall,
     RecordedRun,
     call_in,
     decision_in,
+    inherit_values,
     run_in,
+    values_from,
 )
 from arcaeon_instrument._internal.store import queries
 from arcaeon_instrument._internal.store.opening import open_store
@@ -62,9 +64,10 @@ _decode = msgspec.json.Decoder(dict).decode
 
 def find_calls(store: Location = None, **filters: Unpack[FilterOptions]) -> Iterator[RecordedCall]:
     """Yields the calls that `log` would list, oldest first. Raises `DamagedLedgerError` at a break."""
-    if filters.get("status") not in (None, *STATUSES):
+    wanted = filter_of(filters)
+    if not set(wanted.status) <= set(STATUSES):
         raise InvalidInputError(f"status is one of: {', '.join(STATUSES)}")
-    return _until_a_break(store, filter_of(filters), Search.calls)
+    return _until_a_break(store, wanted, Search.calls)
 
 
 def find_runs(store: Location = None, **filters: Unpack[FilterOptions]) -> Iterator[RecordedRun]:
@@ -107,21 +110,37 @@ class Search:
         self, wanted: Filter, among: Collection[Key] | None = None
     ) -> Iterator[tuple[RecordedCall, list[LoadedRow]]]:
         """Yields calls, oldest first. A resumed call gets its pause's decision, but not its pause's rows."""
-        alias = None if wanted.subject is None else pseudonym_in(self._store, wanted.subject)
-        wanted = self._with_whole_run_id(wanted)
+        aliases = [pseudonym_in(self._store, each) for each in wanted.subject]
+        wanted = self._with_whole_run_ids(wanted)
+        matches, patterns = wanted.matcher(), wanted.subject_patterns
         pages: Iterable[list[Key]] = [list(among or ())]
         if among is None:
-            pages = self._index.select(queries.calls_matching(wanted.query(alias)))
+            pages = self._index.select(queries.calls_matching(wanted.query(aliases)))
         for page in pages:
             by_key = self._rows_of(page)
-            found = (by_key.get(key, []) for key in page)
-            calls = [(call_in(rows), rows) for rows in found if _is_a_call_of(alias, rows)]
-            pauses = self._rows_of([_key_of_pause(call) for call, _ in calls if call["resumes"]])
+            calls = [(call_in(rows), rows) for key in page if _is_a_call(rows := by_key.get(key, []))]
+            self._follow_links(calls)
             for call, rows in calls:
-                if call["resumes"] and not call["decision"]:
-                    call["decision"] = decision_in(pauses.get(_key_of_pause(call), []))
-                if wanted.matches(call):
+                if matches(call) and (not aliases or _concerns(call, rows, aliases, patterns)):
                     yield call, rows
+
+    def _follow_links(self, calls: list[tuple[RecordedCall, list[LoadedRow]]]) -> None:
+        """Gives each resumed call the decision on its pause, and the values that its agent could not read."""
+        linked = [(call, rows, values_from(rows)) for call, rows in calls]
+        ids = {each for call, _, source in linked for each in (call["resumes"], source) if each}
+        earlier = self._grouped("id", ids) if ids else {}
+        for call, rows, source in linked:
+            namespace = call["namespace"]
+            if call["resumes"] and not call["decision"]:
+                call["decision"] = decision_in(earlier.get((namespace, call["resumes"]), []))
+            followed = set()
+            while source and source not in followed:  # That call may have been resumed without a key too.
+                followed.add(source)
+                if (namespace, source) not in earlier:
+                    earlier |= self._grouped("id", [source])
+                of_source = earlier.get((namespace, source), [])
+                inherit_values(call, rows, of_source)
+                source = values_from(of_source)
 
     def calls_with_id(self, whole_id: str) -> list[RecordedCall]:
         keys = [(namespace, whole_id) for namespace in dict.fromkeys(name.namespace for name in self.names)]
@@ -134,14 +153,14 @@ class Search:
         self, wanted: Filter, ids: Collection[str] | None = None
     ) -> Iterator[tuple[RecordedRun, list[LoadedRow]]]:
         """Yields runs. The time, status and namespace apply to the run, and other filters to its calls."""
-        wanted = self._with_whole_run_id(wanted)
-        of_calls = replace(wanted, namespace=None, run=None, status=None, since=None, until=None)
+        wanted = self._with_whole_run_ids(wanted)
+        of_calls = replace(wanted, namespace=(), run=(), status=(), since=None, until=None, on=())
         if ids is None and of_calls != Filter():
             ids = {str(call["run"]) for call in self.calls(replace(of_calls, since=wanted.since))}
         for rows in self._rows_of_runs(wanted, ids):
             if rows[0].row.get("op") in ("run.start", "run.end"):
                 run = run_in(rows)
-                is_wanted = wanted.status in (None, run["status"]) and wanted.run in (None, run["run"])
+                is_wanted = allows(wanted.status, run["status"]) and allows(wanted.run, run["run"])
                 if is_wanted and (run["started"] is None or wanted.covers(run["started"])):
                     yield run, rows
 
@@ -160,14 +179,14 @@ class Search:
             raise InvalidInputError(f"no call or run has the id {start}")
         return found[0]
 
-    def _with_whole_run_id(self, wanted: Filter) -> Filter:
-        return replace(wanted, run=self.whole_id(wanted.run)) if wanted.run else wanted
+    def _with_whole_run_ids(self, wanted: Filter) -> Filter:
+        return replace(wanted, run=tuple(each if "*" in each else self.whole_id(each) for each in wanted.run))
 
     def _rows_of_runs(self, wanted: Filter, ids: Collection[str] | None) -> Iterator[list[LoadedRow]]:
         if ids is not None:
             yield from sorted(self._grouped("id", ids).values(), key=lambda rows: str(rows[0].row.get("at")))
             return
-        for page in self._index.select(queries.runs_matching(wanted.query(None))):
+        for page in self._index.select(queries.runs_matching(wanted.query(()))):
             by_key = self._rows_of(page)
             yield from (by_key[key] for key in page if key in by_key)
 
@@ -244,12 +263,13 @@ class Search:
             self.breaks.append(what)
 
 
-def _is_a_call_of(alias: str | None, rows: list[LoadedRow]) -> bool:
-    return any(each.row.get("op") in _CALL_OPS and alias in (None, each.row.get("subject")) for each in rows)
+def _is_a_call(rows: list[LoadedRow]) -> bool:
+    return any(each.row.get("op") in _CALL_OPS for each in rows)
 
 
-def _key_of_pause(call: RecordedCall) -> Key:
-    return call["namespace"], str(call["resumes"])
+def _concerns(call: RecordedCall, rows: list[LoadedRow], aliases: list[str], patterns: list[str]) -> bool:
+    named = {alias for each in rows if each.row.get("op") in _CALL_OPS for alias in pseudonyms_of(each.row)}
+    return not named.isdisjoint(aliases) or any(any_matches(patterns, each) for each in call["subjects"])
 
 
 def _parsed(line: bytes) -> Row | None:
@@ -269,8 +289,8 @@ def follow_calls(
             read_to[name] = end_of_whole_rows(snapshot)
     # A call may end while the first ones are being listed. It must not be shown twice in the same state.
     newest_shown: deque[object] = deque(maxlen=10_000)
-    if any(wanted.namespace in (None, name.namespace) for name in read_to):
-        with searching(store, wanted.namespace) as search:
+    if any(wanted.has_namespace(name.namespace) for name in read_to):
+        with searching(store, _namespaces_in_use(wanted, read_to)) as search:
             for call in search.calls(wanted):
                 newest_shown.append(_state_of(call))
                 yield call
@@ -281,13 +301,18 @@ def follow_calls(
         if not keys:
             time.sleep(_POLL_SECONDS)
             continue
-        with searching(store, wanted.namespace) as search:
+        with searching(store, _namespaces_in_use(wanted, read_to)) as search:
             waiting = iter(keys)
             while page := list(islice(waiting, _MOST_FOLLOWED_AT_ONCE)):
                 yield from (
                     call for call, _ in search.calls_with_rows(wanted, page) if _state_of(call) not in shown
                 )
             after_each(search)
+
+
+def _namespaces_in_use(wanted: Filter, names: Collection[LedgerName]) -> list[str]:
+    """Leaves out the wanted namespaces that have no ledger yet, since they may get one later."""
+    return [each for each in wanted.namespace if any(any_matches([each], name.namespace) for name in names)]
 
 
 def _state_of(call: RecordedCall) -> object:
@@ -297,7 +322,7 @@ def _state_of(call: RecordedCall) -> object:
 def _keys_in_new_rows(store: Store, wanted: Filter, read_to: dict[LedgerName, int]) -> Iterator[Key]:
     """Yields the key of each call that has a new end or decision, and moves `read_to` past those rows."""
     for name in store.ledgers():
-        if wanted.namespace not in (None, name.namespace):
+        if not wanted.has_namespace(name.namespace):
             continue
         with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
             start = read_to.get(name, 0)

@@ -1,12 +1,13 @@
 """Calls and runs as `log` and `find_calls` give them, put together from their rows and envelopes."""
 
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Annotated, Any, NamedTuple, TypedDict
 
 import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import Row
-from arcaeon_instrument._internal.ledger.entries import Envelope
+from arcaeon_instrument._internal.ledger.entries import Envelope, pseudonyms_of
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.reading import ContentState
 
@@ -42,6 +43,9 @@ class RecordedCall(TypedDict):
     arguments: Any
     result: Any
     error: Any
+    subjects: list[str]
+    on_behalf_of: Any
+    attributes: dict[str, Any] | None
     # `log` prints the remaining keys only with `--full`.
     reason: str | None
     observed: str | None
@@ -60,6 +64,9 @@ class RecordedCall(TypedDict):
     policy: dict[str, Any] | None
     content: ContentState
     notes: dict[str, Any] | None
+    provider: str | None
+    agent_version: str | None
+    host_run_id: str | None
 
 
 class RecordedRun(TypedDict):
@@ -162,6 +169,8 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
     absent = (
         {**asked.data.get("absent", {}), **answered.data.get("absent", {})} if "absent" in known else None
     )
+    subjects = asked.subjects or answered.subjects or pseudonyms_of(start) or pseudonyms_of(end)
+    attributes = known.get("attributes")
     return {
         "namespace": rows[0].name.namespace,
         "run": either.get("run"),
@@ -173,12 +182,15 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
         "status": end.get("status", "unfinished"),
         "started": start.get("at"),
         "ended": _ended(start, end),
-        "subject": asked.subject or answered.subject or start.get("subject") or end.get("subject"),
+        "subject": subjects[0] if subjects else None,
         "authority": start.get("authority"),
         "decision": decision_in(rows) if len(rows) > 2 else None,
         "arguments": known.get("arguments"),
         "result": known.get("result"),
         "error": known.get("error"),
+        "subjects": subjects,
+        "on_behalf_of": known.get("on_behalf_of"),
+        "attributes": attributes if type(attributes) is dict else None,
         "reason": end.get("reason"),
         "observed": start.get("observed"),
         "duration_us": end.get("duration_us"),
@@ -196,7 +208,50 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
         "policy": end.get("policy") or start.get("policy"),
         "content": min(first.state, last.state, key=_WORST_FIRST.index),
         "notes": {name: known[name] for name in _NOTES if name in known} or None,
+        "provider": start.get("provider", known.get("provider")),
+        "agent_version": (start.get("authority") or {}).get("agent_version"),
+        "host_run_id": start.get("host_run_id", known.get("host_run_id")),
     }
+
+
+def values_from(rows: list[LoadedRow]) -> str | None:
+    """Returns the id of the call that has this call's private values, if its agent could not read them."""
+    linked = _row_with("tool.start", rows).row.get("values_from")
+    return linked if type(linked) is str else None
+
+
+def inherit_values(call: RecordedCall, rows: list[LoadedRow], source: list[LoadedRow]) -> None:
+    """Fills in a call from the rows of the call that its `values_from` names."""
+    own, earlier = _row_with("tool.start", rows), _row_with("tool.start", source)
+    if own.state != "intact":
+        return  # An erased call must not get its values back.
+    ids = dict(zip(pseudonyms_of(earlier.row), earlier.envelope.subjects, strict=False))
+    call["subjects"] = [ids.get(each, each) for each in call["subjects"]]
+    call["subject"] = call["subjects"][0] if call["subjects"] else None
+    data = earlier.envelope.data
+    call["on_behalf_of"] = call["on_behalf_of"] or data.get("on_behalf_of")
+    if type(data.get("attributes")) is dict:
+        call["attributes"] = data["attributes"] | (call["attributes"] or {})
+
+
+def links_of(row: Row) -> set[str]:
+    """Returns the ids that tie a call to other calls: its own, and those of its run, parent and pause."""
+    return {link for link in map(row.get, ("call", "run", "parent", "resumes")) if type(link) is str}
+
+
+def related_without_subject(rows: Iterable[Row], links: set[str]) -> list[Row]:
+    """Returns the start of each call that has no subject, and has one of these links.
+
+    Such a call has probably lost its subject, so it may concern the same person as the calls around it.
+    """
+    found: dict[str, Row] = {}
+    for row in rows:
+        op = row.get("op")
+        if op == "tool.start" and not pseudonyms_of(row) and not links.isdisjoint(links_of(row)):
+            found[str(row.get("call"))] = row
+        elif op == "tool.end" and pseudonyms_of(row):
+            found.pop(str(row.get("call")), None)
+    return list(found.values())
 
 
 def run_in(rows: list[LoadedRow]) -> RecordedRun:

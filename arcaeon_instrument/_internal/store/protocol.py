@@ -111,14 +111,14 @@ class KeyValueStore(KeyValueReader, Protocol):
 
 
 class Query(NamedTuple):
-    """The conditions of a search. None means that any value matches."""
+    """The conditions of a search. Each lists the patterns that match, and an empty one allows any value."""
 
-    namespace: str | None = None
-    subject: str | None = None  # This is a pseudonym.
-    run: str | None = None
-    tool: str | None = None
-    status: str | None = None
-    principal: str | None = None
+    namespaces: Sequence[str] = ()
+    subjects: Sequence[str] = ()  # These are pseudonyms.
+    runs: Sequence[str] = ()
+    tools: Sequence[str] = ()
+    statuses: Sequence[str] = ()
+    principals: Sequence[str] = ()
     since: str | None = None
     until: str | None = None
     ends_until: str | None = None  # This is `until` for an end row, which is later than its call's time.

@@ -5,7 +5,7 @@ whose search columns repeat parts of each row. The second part scans a stretch o
 parses only those. Nothing here checks the chain: the caller checks the rows that it relies on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +16,8 @@ from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
 from arcaeon_instrument._internal.store.protocol import Query, Snapshot
 
 COLUMNS = "op, id, run, at, tool, status, subject, principal"
-
+# This says that a pseudonym is among a row's `subjects`. Each database puts its own SQL in its place.
+HAS_LATER_SUBJECT = "has_later_subject(?)"
 
 Statement = tuple[str, list[Any]]
 
@@ -64,42 +65,45 @@ def calls_matching(query: Query) -> Statement:
 
     It may find too many, never too few.
     """
-    # Without statistics, SQLite prefers the time index to the narrower one for runs. An expression prevents
-    # that.
-    at = "(at || '')" if query.run and not query.subject else "at"
-    starts = _Conditions("tool.start", query)
-    starts.add(f"{at} >= ?", query.since)
-    starts.add(f"{at} < ?", query.until)
-    starts.add("run = ?", query.run)
-    starts.add("principal = ?", query.principal)
-    if query.status == "unfinished":
-        starts.parts.append(f"NOT {_has('tool.end')}")
-    else:
-        starts.add(_has("tool.end", "AND other.status = ?"), query.status)
-    searches = [starts]
-
+    # The column `subject` has only a row's first subject, so the others are looked up one by one.
+    by_subject = [_any_of("subject", query.subjects)]
+    by_subject += [(HAS_LATER_SUBJECT, [each]) for each in query.subjects]
+    searches = [_starts(query, *each) for each in by_subject]
     # An end stands for its call if the start has been retired, or did not know the subject.
-    if query.subject or not (query.run or query.principal):
-        ends = _Conditions("tool.end", query)
-        ends.add("at >= ?", query.since)
-        ends.add("at < ?", query.ends_until)
-        ends.add("status = ?", query.status)
-        same_subject = "AND other.subject = entries.subject" if query.subject else ""
-        ends.parts.append(f"NOT {_has('tool.start', same_subject)}")
-        searches.append(ends)
+    if query.subjects or not (query.runs or query.principals):
+        searches += [_ends(query, *each) for each in by_subject]
     union = " UNION ALL ".join(
         f"SELECT at, line, namespace, id FROM entries WHERE {each}" for each in searches
     )
+    order = "GROUP BY namespace, id ORDER BY min(at), min(line)" if query.subjects else "ORDER BY at, line"
     values = [value for search in searches for value in search.values]
-    return f"SELECT namespace, id FROM ({union}) AS found ORDER BY at, line", values
+    return f"SELECT namespace, id FROM ({union}) AS found {order}", values
+
+
+def _starts(query: Query, of_subject: str, subjects: Sequence[str]) -> "_Conditions":
+    has_own_index = of_subject == HAS_LATER_SUBJECT or bool(query.runs and not subjects)
+    starts = _Conditions("tool.start", query, query.until, by_time=not has_own_index)
+    starts.add(of_subject, subjects)
+    starts.add(*_any_of("run", query.runs))
+    starts.add(*_any_of("principal", query.principals))
+    status, statuses = _any_of("other.status", query.statuses)
+    ended_so = _has("tool.end", f"AND {status}")
+    starts.add(f"({ended_so} OR NOT {_has('tool.end')})" if "unfinished" in statuses else ended_so, statuses)
+    return starts
+
+
+def _ends(query: Query, of_subject: str, subjects: Sequence[str]) -> "_Conditions":
+    ends = _Conditions("tool.end", query, query.ends_until, by_time=of_subject != HAS_LATER_SUBJECT)
+    ends.add(of_subject, subjects)
+    ends.add(*_any_of("status", query.statuses))
+    ends.parts.append(f"NOT {_has('tool.start', 'AND other.subject = entries.subject' if subjects else '')}")
+    return ends
 
 
 def runs_matching(query: Query) -> Statement:
     """Return a statement for each run's namespace and id, oldest first."""
-    runs = _Conditions("run.start", Query(query.namespace))
-    runs.add("at >= ?", query.since)
-    runs.add("at < ?", query.until)
-    runs.add("id = ?", query.run)
+    runs = _Conditions("run.start", query._replace(tools=()), query.until, by_time=True)
+    runs.add(*_any_of("id", query.runs))
     return f"SELECT namespace, id FROM entries WHERE {runs} ORDER BY at, line", runs.values
 
 
@@ -114,22 +118,33 @@ def _has(op: str, more: str = "") -> str:
     return f"EXISTS (SELECT 1 FROM entries AS other WHERE {same} {more})"
 
 
+def _any_of(column: str, patterns: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """Return the condition that a column matches one of these patterns, and its values."""
+    if not any("*" in each for each in patterns):
+        return f"{column} IN ({', '.join('?' * len(patterns))})", patterns
+    # The signs that are special to LIKE may act as wildcards, because finding too many is allowed.
+    likes = [each.replace("*", "%").replace("\\", "_") for each in patterns]
+    return f"({' OR '.join([f'{column} LIKE ?'] * len(likes))})", likes
+
+
 class _Conditions:
     """A WHERE clause and its values."""
 
-    def __init__(self, op: str, query: Query) -> None:
-        column = "op || ''" if query.run and not query.subject else "op"  # This also avoids the time index.
-        self.parts = [f"{column} = '{op}'"]
+    def __init__(self, op: str, query: Query, until: str | None, *, by_time: bool) -> None:
+        # Without statistics, SQLite prefers the time index to a narrower one. An expression prevents that.
+        hidden = "" if by_time else " || ''"
+        self.parts = [f"op{hidden} = '{op}'"]
         self.values: list[str] = []
-        self.add("namespace = ?", query.namespace)
-        self.add("subject = ?", query.subject)
-        self.add(f"tool IN (?, '{UNKNOWN_TOOL}')", query.tool)
+        self.add(f"(at{hidden}) >= ?", [query.since] if query.since else [])
+        self.add(f"(at{hidden}) < ?", [until] if until else [])
+        self.add(*_any_of("namespace", query.namespaces))
+        self.add(*_any_of("tool", [*query.tools, UNKNOWN_TOOL] if query.tools else []))
 
-    def add(self, condition: str, value: str | None) -> None:
-        """Add a condition, unless its value is None."""
-        if value is not None:
+    def add(self, condition: str, values: Sequence[str]) -> None:
+        """Add a condition, unless it has no values."""
+        if values:
             self.parts.append(condition)
-            self.values.append(storable(value))
+            self.values += map(storable, values)
 
     def __str__(self) -> str:
         return " AND ".join(self.parts)

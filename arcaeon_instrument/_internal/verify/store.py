@@ -12,7 +12,7 @@ from pathlib import Path
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
 from arcaeon_instrument._internal.ledger.entries import key_fingerprint
-from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.proof.notes import Origin
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.proof.witnesses import Statement, Witness
@@ -52,7 +52,7 @@ class Verifier:
     progress: Progress | None = None
     trust: TrustFile | None = None
     witnesses: Sequence[Witness] = ()
-    namespace: str | None = None
+    namespaces: Sequence[str] = ()  # These are patterns. If there are none, every namespace is checked.
     since: float | None = None  # Generations that had ended by this time are left out.
     require: Collection[str] = ()
 
@@ -120,7 +120,7 @@ class Verifier:
             with source.ledger() as snapshot:
                 opening = first_row(snapshot) or {}
         origin = Origin.of(opening)
-        ledger = str((origin and origin.ledger) or self.namespace or path.stem)
+        ledger = str((origin and origin.ledger) or next(iter(self.namespaces), path.stem))
         answers = WitnessAnswers(self.witnesses, {ledger: source.checkpoints})
         report = self.run(source, self.witness_evidence(answers, ledger, opening)).report
         return [self.apply_requirements(report)]
@@ -145,12 +145,12 @@ class _StoreCheck:
         return has_successor or bool(self._store.content_days(name.namespace)) or name in self._seals.claims
 
     def all_ledgers(self) -> list[LedgerReport]:
-        store, namespace = self._store, self._verifier.namespace
+        store, namespaces = self._store, self._verifier.namespaces
         # 1. Ask the witnesses. They may know of a ledger that began meanwhile, so list the ledgers again.
-        names = ledgers_of(store, namespace)
+        names = ledgers_of(store, namespaces)
         if self._verifier.witnesses:
             self._ask_witnesses(names)
-            names = ledgers_of(store, namespace)
+            names = ledgers_of(store, namespaces)
         # 2. Add the ledgers that a witness, a seal or the trust file names. They have to be here too.
         openings = {name: opening_of(store, name) for name in names}
         named_outside, of_other_stores = self._named_outside(openings)
@@ -209,9 +209,10 @@ class _StoreCheck:
             name = LedgerName.parse(ledger)
             if name and (name.namespace in namespaces or (store and store in stores)):
                 expected.add(name)
-            elif verifier.namespace is None:
+            elif not verifier.namespaces:
                 of_other_stores.add(ledger)
-        return {name for name in expected if verifier.namespace in (None, name.namespace)}, of_other_stores
+        wanted = verifier.namespaces or ["*"]
+        return {name for name in expected if any_matches(wanted, name.namespace)}, of_other_stores
 
     def _left_out(self, names: set[LedgerName], openings: dict[LedgerName, Row]) -> set[LedgerName]:
         """Returns the generations that had ended by `since`, because a later one had begun by then."""

@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from arcaeon_instrument._internal.adapters.receiver.trace import (
     split_repeats,
 )
 from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
+from arcaeon_instrument._internal.ledger.names import any_matches
 from arcaeon_instrument._internal.reading import pseudonym_in
 from arcaeon_instrument._internal.recording.background import stragglers
 from arcaeon_instrument._internal.recording.received import (
@@ -300,11 +301,31 @@ def traces_in_inbox(store: Store, prefix: str) -> Iterator[str]:
         yield from names
 
 
-def erase_from_inbox(store: Store, subjects: Iterable[str], namespace: str | None) -> None:
+def namespaces_in_inbox(store: Store, subjects: Iterable[str], patterns: Sequence[str]) -> set[str]:
+    """Return each namespace, of those that match, for which spans of these subjects are waiting."""
+    alias_of = partial(pseudonym_in, store)
+    wanted = set(map(alias_of, subjects))
+    found = set()
+    for names in _in_chunks(traces_in_inbox(store, "")):
+        with store.inbox() as inbox:
+            waiting = inbox.take(names)
+            inbox.add(waiting)
+        for pending in waiting:
+            spans = _decode_spans(pending.notes)
+            if any(wanted.intersection(_pseudonyms_of(span, alias_of)) for span in spans):
+                found.add(pending.trace.partition(" ")[0])
+    return {namespace for namespace in found if any_matches(patterns or ["*"], namespace)}
+
+
+def _pseudonyms_of(span: ParsedSpan, alias_of: Callable[[str], str]) -> tuple[str, ...]:
+    return tuple(map(alias_of, span.scope.subjects or ())) or span.pseudonyms
+
+
+def erase_from_inbox(store: Store, subjects: Iterable[str], namespaces: Iterable[str]) -> None:
     """Erase subjects from the spans that are waiting. Their calls are still recorded, without content."""
     alias_of = partial(pseudonym_in, store)
     erased = set(map(alias_of, subjects))
-    for names in _in_chunks(traces_in_inbox(store, f"{namespace} " if namespace else "")):
+    for names in _in_chunks(name for each in namespaces for name in traces_in_inbox(store, f"{each} ")):
         with store.inbox() as inbox:
             stored = [(pending, _decode_spans(pending.notes)) for pending in inbox.take(names)]
             by_trace: SpansByTrace = defaultdict(list)
@@ -317,10 +338,7 @@ def erase_from_inbox(store: Store, subjects: Iterable[str], namespace: str | Non
 
 def _erase_from_trace(spans: list[ParsedSpan], erased: set[str], alias_of: Callable[[str], str]) -> None:
     """If a trace names an erased subject, erase all of its content that is not known to be others' alone."""
-
-    def pseudonyms(span: ParsedSpan) -> tuple[str, ...]:
-        return tuple(map(alias_of, span.scope.subjects or ())) or span.pseudonyms
-
+    pseudonyms = partial(_pseudonyms_of, alias_of=alias_of)
     if all(erased.isdisjoint(pseudonyms(span)) for span in spans):
         return
     of_others = set()

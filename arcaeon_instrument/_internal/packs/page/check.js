@@ -127,11 +127,33 @@ async function checkLedger(ledger, model, found) {
   }
 }
 
+// `*` is the only wildcard. Taking each piece at its first place is enough, and needs no backtracking.
+function matchesPattern(pattern, text) {
+  const [first, ...rest] = pattern.split("*");
+  if (!rest.length) return pattern === text;
+  const last = rest.pop();
+  let at = first.length;
+  for (const piece of rest) {
+    at = text.indexOf(piece, at);
+    if (at < 0) return false;
+    at += piece.length;
+  }
+  return text.startsWith(first) && text.endsWith(last) && at <= text.length - last.length;
+}
+
+// This returns the subjects that a row or an envelope names.
+function subjectsOf({ subject, subjects }) {
+  return [...new Set([subject ?? [], subjects ?? []].flat().map(String))];
+}
+
 function checkSubject({ filters, rows }, found) {
-  // An envelope holds the pseudonym where the subject's id was not kept.
-  const allowed = new Set([null, undefined, filters.subject, ...rows.map((row) => row.fields.subject)]);
-  if (filters.subject !== undefined && !rows.every((row) => allowed.has(contentOf(row).subject))) {
-    found.failures.push(`These calls do not concern ${filters.subject}.`);
+  const wanted = [filters.subject ?? []].flat();
+  // An envelope holds the pseudonym where a subject's id was not kept.
+  const pseudonyms = new Set(rows.flatMap((row) => subjectsOf(row.fields)));
+  const isWanted = (name) => pseudonyms.has(name) || wanted.some((pattern) => matchesPattern(pattern, name));
+  const isOfOthers = (names) => names.length > 0 && !names.some(isWanted);
+  if (wanted.length && rows.some((row) => isOfOthers(subjectsOf(contentOf(row))))) {
+    found.failures.push(`These calls do not concern ${wanted.join(" or ")}.`);
   }
 }
 

@@ -18,6 +18,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
+from arcaeon_instrument._internal.ledger.entries import pseudonyms_of
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store import locks, queries
 from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE, read_at
@@ -37,6 +38,8 @@ _TAIL_BYTES = 64  # These include the last row's chain value, which depends on e
 _SCHEMA = f"""
     PRAGMA cache_size = -32000; {BOOKMARKS}
     CREATE TABLE IF NOT EXISTS entries (ledger, namespace, line, start, length, digest, {queries.COLUMNS});
+    CREATE TABLE IF NOT EXISTS later_subjects (
+        subject, id, ledger, PRIMARY KEY (subject, id, ledger)) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS walks (ledger INTEGER PRIMARY KEY, chain, first_break);
 """
 
@@ -47,6 +50,7 @@ _INDEXES = {
     "by_run": "(run, at) WHERE run IS NOT NULL",
 }
 
+_HAS_LATER_SUBJECT = "id IN (SELECT id FROM later_subjects WHERE subject = ?)"
 _LAYOUT = sha256(f"{_SCHEMA}{_INDEXES}".encode()).digest()
 _PAGE = 500
 _LONGEST_WAIT_SECONDS = 3600  # Another command may be building the index for the first time.
@@ -191,12 +195,17 @@ class _Indexer:
         walk = self._walk = self._walk or self._resumed(ledger, line)
         starts = list(accumulate((len(text) + 1 for text in lines), initial=offset))
         entries = []
+        later_subjects = []
         for row in walk.over(lines):
             at = walk.line - line - 1
             text = lines[at]
             place = (ledger, self._namespace, walk.line, starts[at], len(text), _digest(text))
             columns = queries.storable_columns(row) if b"\\u" in text else queries.columns_of(row)
             entries.append((*place, *columns))
+            if "subjects" in row:
+                call = queries.storable(str(row.get("call")))
+                later_subjects += [(queries.storable(each), call, ledger) for each in pseudonyms_of(row)[1:]]
+        self._database.executemany("INSERT OR IGNORE INTO later_subjects VALUES (?, ?, ?)", later_subjects)
         self._database.executemany(f"INSERT INTO entries VALUES ({', '.join('?' * 14)})", entries)
         self._database.execute(
             "INSERT INTO walks VALUES (?1, ?2, ?3) "
@@ -205,7 +214,7 @@ class _Indexer:
         )
 
     def forget(self, ledger: int) -> None:
-        for table in ("entries", "walks"):
+        for table in ("entries", "later_subjects", "walks"):
             self._database.execute(f"DELETE FROM {table} WHERE ledger = ?", (ledger,))
 
     def _resumed(self, ledger: int, line: int) -> ChainWalk:
@@ -246,7 +255,8 @@ class FolderIndex:
     def select(self, statement: Statement) -> Iterator[list[tuple[str, ...]]]:
         """Copy the results to a temporary table first, so that a slow reader holds no lock on the index."""
         table = f"found_{os.urandom(8).hex()}"
-        self._database.execute(f"CREATE TEMP TABLE {table} AS {statement[0]}", statement[1])
+        query = statement[0].replace(queries.HAS_LATER_SUBJECT, _HAS_LATER_SUBJECT)
+        self._database.execute(f"CREATE TEMP TABLE {table} AS {query}", statement[1])
         for first in count(1, _PAGE):
             page = self._database.execute(f"SELECT * FROM {table} WHERE rowid >= ? LIMIT {_PAGE}", (first,))
             if not (found := page.fetchall()):

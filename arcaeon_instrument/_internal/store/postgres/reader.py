@@ -16,7 +16,7 @@ from arcaeon_instrument._internal.ledger.lines import row_in
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store.postgres.connection import Database, NotPermitted
 from arcaeon_instrument._internal.store.protocol import FoundRow
-from arcaeon_instrument._internal.store.queries import COLUMNS, Statement, columns_in
+from arcaeon_instrument._internal.store.queries import COLUMNS, HAS_LATER_SUBJECT, Statement, columns_in
 from arcaeon_instrument._internal.store.rules import DATE, SEAL_NAMES
 
 _PAGE_BYTES = 1 << 20
@@ -137,6 +137,12 @@ class ContentTable:
             yield from (row_in(text) or {} for (text,) in self._database.rows(query, self._namespace, *place))
 
 
+# This repeats the condition and the expression of the index `by_later_subject`, so that it is used.
+_HAS_LATER_SUBJECT = (
+    """(position('"subjects": ['::bytea IN text) > 0 AND arcaeon.subjects_in(text) @> ARRAY[?::text])"""
+)
+
+
 class PostgresIndex:
     """Searches with the database's own indexes."""
 
@@ -147,7 +153,8 @@ class PostgresIndex:
         return {}
 
     def select(self, statement: Statement) -> Iterator[list[tuple[str, ...]]]:
-        query = statement[0].replace("?", "%s").replace("FROM entries", "FROM arcaeon.entries")
+        query = statement[0].replace(HAS_LATER_SUBJECT, _HAS_LATER_SUBJECT)
+        query = query.replace("?", "%s").replace("FROM entries", "FROM arcaeon.entries")
         with (
             self._database.connection() as connection,
             connection.transaction(),

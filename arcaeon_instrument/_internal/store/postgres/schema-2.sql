@@ -94,6 +94,12 @@ BEGIN
     RETURN NOT has_long_key AND padded::jsonb::text = padded;
 END $$;
 
+-- The column `subject` has only a row's first subject. This index finds a row by the others.
+CREATE FUNCTION arcaeon.subjects_in(line bytea) RETURNS text[] LANGUAGE sql IMMUTABLE
+    RETURN string_to_array(substring(encode(line, 'escape') FROM '"subjects": \["([^]]*)"\]'), '", "');
+CREATE INDEX by_later_subject ON arcaeon.entries USING gin (arcaeon.subjects_in(text))
+    WHERE position('"subjects": ['::bytea IN text) > 0;
+
 -- This returns the start of a row that binds `envelope`, as `entries._binding` spells it.
 CREATE FUNCTION arcaeon.binding(ts text, digest text, size bigint, start bigint)
 RETURNS text LANGUAGE sql STABLE
