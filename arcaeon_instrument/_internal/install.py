@@ -1,5 +1,6 @@
 """`instrument()`, which connects one recorder to every adapter and exporter in the process."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -22,7 +23,9 @@ from arcaeon_instrument._internal.recording.options import (
     default_namespace,
 )
 from arcaeon_instrument._internal.recording.recorder import Recorder, install_default
-from arcaeon_instrument.errors import LedgerWriteError
+from arcaeon_instrument.errors import ArcaeonError, LedgerWriteError
+
+logger = logging.getLogger("arcaeon_instrument")
 
 _switching = threading.RLock()
 _exporters: list[SpanExporter] = []
@@ -68,8 +71,26 @@ def instrument(
         prices=prices,
         policy=policy,
     )
+    _report_if_unwritable(recorder)
     switch_to(recorder, start_exporters(recorder, witness, on_break, calendars, tsa), tracer_provider)
     return recorder
+
+
+def _report_if_unwritable(recorder: Recorder) -> None:
+    """Log an error if the store would refuse a call. This does not raise, because the store may recover."""
+    store = recorder.store
+    try:
+        store.check_writable(recorder.namespace, try_a_write=False)
+    except (ArcaeonError, OSError) as error:
+        effect = "tools are refused" if recorder.internal.fails_closed else "tools run unrecorded"
+        logger.error(
+            "Calls cannot be recorded in %s: %s. Until that is fixed, %s. Run `arcaeon-instrument doctor`.",
+            store.location,
+            error,
+            effect,
+        )
+    except Exception:  # Some hosts raise an error of their own at any input or output in an event loop.
+        logger.debug("The store could not be checked", exc_info=True)
 
 
 def uninstrument() -> None:

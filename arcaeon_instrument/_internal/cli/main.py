@@ -8,6 +8,7 @@ from importlib import import_module
 import click
 
 from arcaeon_instrument._internal.cli.output import BLOCKS_THE_TOOL, FAILED, complain
+from arcaeon_instrument._internal.recording.options import warn_of_unknown_variables
 from arcaeon_instrument.errors import ArcaeonError
 
 # This has the commands as `--help` groups them, each with its module. A module is imported only when one of
@@ -26,6 +27,7 @@ _GROUPS = {
     },
     "Get an outside witness": {"pin": "admin", "witness": "witness"},
     "Look after a store": {
+        "doctor": "doctor",
         "erase": "upkeep",
         "rotate": "admin",
         "retire": "admin",
@@ -90,6 +92,7 @@ def commands() -> None:
 
     Exit codes: 0 verified, 1 broken or failed, 3 verified only within a stated scope.
     """
+    warn_of_unknown_variables()
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from arcaeon_instrument._internal.cli.output import (
 from arcaeon_instrument._internal.recording.options import default_namespace, from_environment
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.store.folder import store_around
-from arcaeon_instrument._internal.store.opening import DEFAULT_STORE
+from arcaeon_instrument._internal.store.opening import DEFAULT_STORE, chosen_location
 from arcaeon_instrument.errors import InvalidInputError, LedgerWriteError, RecordingError
 
 # These are a shell's exit codes.
@@ -57,7 +57,7 @@ def hook(
     in_project = os.path.join(os.environ.get("CLAUDE_PROJECT_DIR", ""), DEFAULT_STORE)
     recorder = Recorder(
         namespace or from_environment("namespace") or "claude-code",
-        store=store or from_environment("store") or in_project,
+        store=chosen_location(store, in_project),
         principal=principal,
         policy=policy,
     )

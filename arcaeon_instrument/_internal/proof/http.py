@@ -73,6 +73,7 @@ class Connection:
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
         self._timeout = timeout
+        self.clock_offset: float | None = None  # Our clock was this many seconds ahead of the last answer's.
         self._paused_until = 0.0
         self._why_paused = ""
         # Making the context imports modules, so it must not be left to an exporter's thread (see above).
@@ -99,6 +100,8 @@ class Connection:
         body = bytearray()
         try:
             with self._client.stream(method, self.url + path, **options) as response:
+                if date := _parse_date(response.headers.get("Date", "")):
+                    self.clock_offset = time.time() - date.timestamp()
                 self._pause_if_asked(response)
                 for chunk in response.iter_raw():
                     body += chunk

@@ -3,9 +3,12 @@
 Each option comes from its argument, or else from its environment variable, or else has a default.
 """
 
+import logging
 import os
+import re
 import tomllib
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -22,6 +25,47 @@ MAX_LABEL_CHARACTERS = 1024
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
+
+# These are all the variables that this package reads. A test compares the list with the source.
+VARIABLES = (
+    "ARCAEON_AGENT_VERSION",
+    "ARCAEON_BASE_URL",
+    "ARCAEON_CALENDARS",
+    "ARCAEON_CAPABILITY_VERSION",
+    "ARCAEON_CONTENT",
+    "ARCAEON_DATABASE_WAIT_SECONDS",
+    "ARCAEON_DURABILITY",
+    "ARCAEON_NAMESPACE",
+    "ARCAEON_ON_FAILURE",
+    "ARCAEON_POLICY",
+    "ARCAEON_PRICES",
+    "ARCAEON_PRINCIPAL",
+    "ARCAEON_REDACT",
+    "ARCAEON_RUN",
+    "ARCAEON_SEAL_EVERY_SECONDS",
+    "ARCAEON_SIGNING_KEY",
+    "ARCAEON_STORE",
+    "ARCAEON_SUBJECT_KEY",
+    "ARCAEON_TIME_SOURCE",
+    "ARCAEON_TSA",
+    "ARCAEON_TZ",
+    "ARCAEON_VERIFY_BUDGET_BYTES",
+    "ARCAEON_VERIFY_EVERY_SECONDS",
+    "ARCAEON_WITNESS",
+    "ARCAEON_WITNESS_EVERY_ROWS",
+    "ARCAEON_WITNESS_EVERY_SECONDS",
+    "ARCAEON_WITNESS_FOLDER",
+    "ARCAEON_WITNESS_KEY",
+)
+# These belong to the `arcaeon` package, to our collector example, and to Kubernetes, which sets variables for
+# each Service, such as one named `arcaeon-witness`.
+_VARIABLES_OF_OTHERS = re.compile(
+    r"ARCAEON_(KEY|HOME|JOURNAL|CALL_RECORD|OFFERS_FILE|(BALLOT|CONNECT|LEDGER|LICENSE|SEALED|VET)_\w+"
+    r"|RECEIVER_(KEY|URL)|(\w+_)?(SERVICE_HOST|PORT(_\w+)?))"
+)
+
+logger = logging.getLogger("arcaeon_instrument")
+_warned_of: set[str] = set()
 
 
 class Options(NamedTuple):
@@ -41,6 +85,28 @@ class Options(NamedTuple):
 def from_environment(option: str) -> str | None:
     """Return the value of the option's `ARCAEON_` variable, or None if that is unset or empty."""
     return os.environ.get(f"ARCAEON_{option.upper()}", "").strip() or None
+
+
+def unknown_variables() -> dict[str, str | None]:
+    """Return each variable that looks like ours but that nothing reads, with the name that may be meant."""
+    unknown: dict[str, str | None] = {}
+    for name in sorted(name for name in os.environ if name[:2].upper() == "AR"):
+        if name in VARIABLES or _VARIABLES_OF_OTHERS.fullmatch(name):
+            continue
+        prefix, _, rest = name.upper().partition("_")
+        if get_close_matches(prefix, ["ARCAEON"], cutoff=0.8):
+            meant = get_close_matches(f"ARCAEON_{rest}", VARIABLES, n=1, cutoff=0.8)
+            unknown[name] = meant[0] if meant else None
+    return unknown
+
+
+def warn_of_unknown_variables() -> None:
+    """Log one warning for each misspelt variable. Its value is left out, because it may be a key."""
+    for name, meant in unknown_variables().items():
+        if name not in _warned_of:
+            _warned_of.add(name)
+            question = f" Did you mean {meant}?" if meant else ""
+            logger.warning("%r is not a setting of arcaeon-instrument, so it is ignored.%s", name, question)
 
 
 def default_namespace() -> str:

@@ -33,11 +33,12 @@ from arcaeon_instrument._internal.recording.options import (
     from_environment,
     read_prices,
     resolve_options,
+    warn_of_unknown_variables,
 )
 from arcaeon_instrument._internal.recording.runs import OwnRun, Run, current_run, innermost_run
 from arcaeon_instrument._internal.recording.scope import METADATA_KEYS, current_scope, scope_in
 from arcaeon_instrument._internal.store.opening import open_store
-from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, InvalidTypeError, RecordingError
 
 _VERDICTS = ("approved", "rejected", "edited", "answered")
 _known_labels: BoundedDict[str, None] = BoundedDict(256)  # These values of `via` have passed the check.
@@ -66,6 +67,7 @@ class Recorder:
         prices: PriceTable | None = None,
         policy: str | os.PathLike[str] | None = None,
     ) -> None:
+        warn_of_unknown_variables()
         self.namespace = checked_namespace(namespace)
         policy_path = from_environment("policy") if policy is None else policy
         call_policy = None if policy_path is None else CallPolicy.read(policy_path)
@@ -236,6 +238,21 @@ class Recorder:
         namespace = scope_in(metadata, METADATA_KEYS).over(current_scope()).namespace
         run = self.internal.open_run(str(agent), via, namespace)
         return RunHandle(self.internal, self.prices, run, run, counts_usage)
+
+    def check(self) -> None:
+        """Raise `RecordingError` unless a call could be recorded now. This suits a readiness probe.
+
+        It records no call, and does not create the store. It waits for the disk or the database.
+        """
+        try:
+            self.store.check_writable(self.namespace, try_a_write=True)
+            if self.store.newest(self.namespace):
+                self.internal.writer_for(None).settle()
+            for writer in self.internal.writers:
+                if writer.is_behind:
+                    writer.flush()
+        except (ArcaeonError, OSError) as error:
+            raise RecordingError(f"calls cannot be recorded in {self.store.location}: {error}") from error
 
     def flush(self) -> None:
         """Return once every row so far is on disk and signed. Raise `LedgerWriteError` if one is not."""

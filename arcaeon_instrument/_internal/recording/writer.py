@@ -134,6 +134,10 @@ class RetryingWriter:
         self._write_held()
         self._writer.sync()
 
+    def settle(self) -> None:
+        """Open and lock the ledger as an append would, and sync it, or raise."""
+        self._writer.settle()
+
     def flush_and_sign(self) -> None:
         self.flush()
         self._sign_quietly()

@@ -21,6 +21,26 @@ DEFAULT_STORE = "agent-audit"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{1,30}):(?://|/(?=.*@))")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")  # Docker's --env-file leaves the quotes around a value.
 _KEYWORDS = re.compile(r"(?:^|\s)(?:password|dbname)\s*=")
+# These would otherwise become folders, some with a password in their name.
+_MISSPELT_URL = re.compile(
+    r"""(?i)[\s"']*([a-z][a-z+]+:/|postgres[\w+]*([:;]|//)|[\w+]+;?//.*@|\w+:[^/\\]+@)"""
+)
+_UNRESOLVED = re.compile(r"\$\{[A-Za-z_][^}]*\}|\$\([A-Z_][A-Z0-9_]*\)|\A\$[A-Z_][A-Z0-9_]*(/|\Z)|\Aarn:aws")
+
+
+def chosen_location(given: str | os.PathLike[str] | None, default: str = DEFAULT_STORE) -> str:
+    """Return the location that was given, or else the one in `ARCAEON_STORE`, or else the default.
+
+    An empty value is refused. It comes from a setting that went missing on the way, and falling back to the
+    default would put the records where nobody looks for them.
+    """
+    source = "ARCAEON_STORE" if given is None else "the store's location"
+    text = os.environ.get("ARCAEON_STORE", default) if given is None else os.fspath(given)
+    if not text.strip().strip("\"'"):
+        raise InvalidInputError(f"{source} is empty; give a folder or a postgresql:// URL")
+    if _UNRESOLVED.search(text):
+        raise InvalidInputError(f"{source} has a reference that nothing has replaced; give the value itself")
+    return text
 
 
 def open_store(location: str | os.PathLike[str] | None = None) -> Store:
@@ -29,10 +49,15 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
     This touches nothing, because a store is made by its first row. No error quotes a URL, since it may hold a
     password.
     """
-    text = os.fspath(location or os.environ.get("ARCAEON_STORE") or DEFAULT_STORE)
+    text = chosen_location(location)
     if _KEYWORDS.search(text):
         raise InvalidInputError("write a database's settings as a URL: postgresql://user@host/name")
     if not _URL.search(text):
+        if _MISSPELT_URL.match(text):
+            raise InvalidInputError(
+                "the store looks like a misspelt URL; write postgresql://user@host/name, "
+                "or start a folder's name with ./"
+            )
         return FolderStore(Path(text).expanduser())
     text = text.strip()
     if quoted := _QUOTED.fullmatch(text):
@@ -51,7 +76,7 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
 
 def is_url(text: str) -> bool:
     """Return whether this text names a database, and so may hold a password."""
-    return bool(_URL.search(text) or _KEYWORDS.search(text))
+    return bool(_URL.search(text) or _KEYWORDS.search(text) or _MISSPELT_URL.match(text))
 
 
 def copy_of(store: Store) -> Copy:

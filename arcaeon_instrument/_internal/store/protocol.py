@@ -277,6 +277,12 @@ class StoreWriter(Protocol):
     def check_spelling(self, namespace: str) -> None:
         """Refuse a namespace that differs only in case from one that exists."""
 
+    def check_writable(self, namespace: str, *, try_a_write: bool) -> None:
+        """Raise if an append would fail now. This adds nothing to the store, and waits out no outage.
+
+        With `try_a_write`, a folder also writes and syncs a temporary file.
+        """
+
     def require_original(self) -> None:
         """Refuse a copy that came without its private part, because writing would make it another store."""
 

@@ -38,12 +38,30 @@ DAY_ENDS = "day_ends"
 Opener = Callable[[LedgerName], AbstractContextManager[Snapshot]]
 
 
+# These are what shells, templates and secret managers leave behind when nothing replaces them with a key.
+_REFERENCE = re.compile(
+    r"""["']?(\$\{.*\}|\$\(.*\)|\$[A-Z_][A-Z0-9_]*|\{\{.*\}\}|%[A-Z_][A-Z0-9_]*%|<[\w -]+>"""
+    r"""|arn:aws[\w-]*:.*|vault:.*|[a-z+]+://.*|@Microsoft\.KeyVault\(.*)["']?"""
+)
+
+
+def key_setting(variable: str) -> str:
+    """Return the value of a key's variable. Refuse a reference, which anyone who sees it could use."""
+    supplied = os.environ.get(variable, "").strip()
+    if _REFERENCE.fullmatch(supplied):
+        raise InvalidInputError(
+            f"{variable} holds a reference to a secret, such as ${{NAME}} or an ARN, that nothing has "
+            "replaced; give the key itself"
+        )
+    return supplied
+
+
 def find_key(variable: str, kept_at: Path | None) -> bytes | None:
     """Return the key that an environment variable holds, or that is in the file that it names.
 
     If the variable is not set, return the key in the file `kept_at`, if that can be read.
     """
-    supplied = os.environ.get(variable, "").strip()
+    supplied = key_setting(variable)
     if not supplied:
         return _key_in_file(kept_at) if kept_at and os.access(kept_at, os.R_OK) else None
     if os.path.isfile(supplied):

@@ -5,7 +5,6 @@ C2SP witness does, and also keeps the history of all that it has seen. The other
 API, which gives just the newest pin of each ledger.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,6 +23,7 @@ from arcaeon_instrument._internal.proof.witnesses import (
     stored_origin,
 )
 from arcaeon_instrument._internal.proof.witnesses.c2sp import Cosigner, UnknownOrigin
+from arcaeon_instrument._internal.store.rules import key_setting
 from arcaeon_instrument.errors import WitnessError, WitnessRefusedError
 
 KEY_VARIABLE = "ARCAEON_WITNESS_KEY"
@@ -51,11 +51,16 @@ class HostedWitness:
     trust = None
 
     def __init__(self, url: str, key: str | None = None, *, timeout: float = TIMEOUT_SECONDS) -> None:
-        bearer_key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
+        bearer_key = (key or key_setting(KEY_VARIABLE)).strip()
         self._connection = Connection(url, bearer_key, timeout)
         self.label = self._connection.url
         self._key: Key | None = None
         self._cosigner: Cosigner | None = None
+
+    @property
+    def clock_offset(self) -> float | None:
+        """How many seconds this machine's clock was ahead of the server's, at its last answer."""
+        return self._connection.clock_offset
 
     def cosigning_key(self) -> Key | None:
         """Return the server's public key, or None if it takes only pins."""

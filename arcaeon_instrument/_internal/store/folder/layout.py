@@ -239,13 +239,21 @@ class Layout:
         if saved.subject_key is None:
             first = find_key(SUBJECT_KEY_VARIABLE, self._subject_key) or _make_key(self._subject_key)
             self.become(Identity(saved.store, key_fingerprint(first)))
+        return Keys(self._saved().store, self._required_subject_key())
+
+    def check_subject_key(self) -> None:
+        """Raise if the store has a subject key, and this host lacks it or has another."""
+        if self._identity.exists() and self._saved().subject_key:
+            self._required_subject_key()
+
+    def _required_subject_key(self) -> bytes:
         key = self.subject_key()
         if key is None:
             raise InvalidInputError(
                 f"the subject key of {self.root} is missing; "
                 f"restore {self._subject_key} or set {SUBJECT_KEY_VARIABLE}"
             )
-        return Keys(self._saved().store, key)
+        return key
 
     def saved_identity(self) -> Identity:
         return Identity(*msgspec.structs.astuple(self._saved()))

@@ -5,9 +5,11 @@ parts that need no module of their own: key-value data, checkpoint files, run ow
 folder.
 """
 
+import errno
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from itertools import groupby
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
+from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.entries import Place
 from arcaeon_instrument._internal.ledger.lines import (
     CheckpointRecord,
@@ -64,7 +67,9 @@ from arcaeon_instrument._internal.store.rules import (
     LOCAL_COLLECTIONS,
     SEAL_NAMES,
     SIGNING_KEY_VARIABLE,
+    SUBJECT_KEY_VARIABLE,
     checked_collection,
+    find_key,
     is_collection,
 )
 from arcaeon_instrument.errors import InvalidInputError
@@ -141,6 +146,23 @@ class FolderStore:
         with suppress(OSError):  # The first write reports a folder that cannot be used.
             self._layout.newest(namespace)
 
+    def check_writable(self, namespace: str, *, try_a_write: bool) -> None:
+        layout = self._layout
+        needed = [layout.ledgers, layout.private, layout.lock, layout.day(namespace, clock.now()[:10])]
+        for path in needed:
+            _require_access(path)
+        name = layout.newest(namespace) or LedgerName(namespace)
+        for path in (layout.ledger(name), locks.lock_path(layout.ledger(LedgerName(namespace)))):
+            _require_access(path)
+        layout.check_subject_key()
+        folder = _require_access(layout.private)
+        if not shutil.disk_usage(folder).free and not try_a_write:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fspath(folder))
+        if try_a_write:
+            with tempfile.TemporaryFile(buffering=0, dir=folder, prefix=".") as file:
+                file.write(os.urandom(4096))
+                sync_file(file.fileno())
+
     def require_original(self) -> None:
         if not self._layout.has_identity():
             raise InvalidInputError(
@@ -181,8 +203,8 @@ class FolderStore:
     # StoreKeys
 
     def check_keys(self) -> None:
-        if os.environ.get(SIGNING_KEY_VARIABLE):
-            self.signing_seed()
+        for variable in (SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE):
+            find_key(variable, None)
 
     def signing_seed(self, *, create: bool = False) -> bytes | None:
         return self._layout.signing_seed(create=create)
@@ -352,6 +374,16 @@ class OwnerLocks:
 
 
 _owners: dict[Path, OwnerLocks] = {}
+
+
+def _require_access(path: Path) -> Path:
+    """Raise unless this user can write to `path`, or can make it. Return the part of it that exists."""
+    found = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if found != path and not found.is_dir():
+        raise NotADirectoryError(f"{found} is not a folder")
+    if not os.access(found, os.W_OK | (os.X_OK if found.is_dir() else os.R_OK)):
+        raise PermissionError(f"this user may not write to {found}, or its disk is read-only")
+    return found
 
 
 def _fill(layout: Layout, copy: Copy) -> None:

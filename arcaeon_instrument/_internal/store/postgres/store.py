@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument._internal.ledger.entries import Place
@@ -24,7 +24,7 @@ from arcaeon_instrument._internal.store.postgres.connection import (
     NoSchema,
     NotPermitted,
 )
-from arcaeon_instrument._internal.store.postgres.schema import CollectionSql, Schema, fill
+from arcaeon_instrument._internal.store.postgres.schema import SCHEMA_VERSION, CollectionSql, Schema, fill
 from arcaeon_instrument._internal.store.postgres.writer import PostgresWriter, fence
 from arcaeon_instrument._internal.store.protocol import (
     CheckpointLog,
@@ -50,7 +50,7 @@ from arcaeon_instrument._internal.store.rules import (
     is_collection,
     retired_content,
 )
-from arcaeon_instrument.errors import ArcaeonError
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, StoreUnavailableError
 
 # While a long ledger is hashed or its runs are read, the connection that holds the lock is silent.
 _SLOW_WORK_SECONDS = 300
@@ -74,6 +74,32 @@ _NEWEST_SIZES = """
         WHERE namespace = wanted ORDER BY generation DESC, start DESC LIMIT 1
     ) AS last
 """
+
+_PROBE_SECONDS = 2
+# The catalogue is read by name, because a user without rights cannot resolve our tables.
+_SERVER_STATE = """
+    SELECT extract(epoch FROM clock_timestamp())::float8,
+        current_setting('transaction_read_only')::boolean,
+        current_setting('fsync')::boolean,
+        store.oid IS NOT NULL,
+        coalesce(pg_has_role(store.relowner, 'MEMBER'), has_database_privilege(current_database(), 'CREATE')),
+        EXISTS (
+            SELECT FROM pg_proc WHERE pronamespace = ours.oid AND starts_with(proname::text, 'append')
+            AND has_function_privilege(pg_proc.oid, 'EXECUTE')
+        )
+    FROM (SELECT) AS always
+    LEFT JOIN pg_namespace AS ours ON nspname = 'arcaeon'
+    LEFT JOIN pg_class AS store ON relnamespace = ours.oid AND relname = 'store'
+"""
+
+
+class ServerState(NamedTuple):
+    time: float
+    is_read_only: bool
+    syncs: bool
+    has_schema: bool
+    is_owner: bool  # This user owns our schema, or would own it by creating it.
+    may_append: bool
 
 
 class PostgresStore:
@@ -162,6 +188,30 @@ class PostgresStore:
 
     def check_spelling(self, namespace: str) -> None:
         """Leave the check to the first write, because making a recorder must not wait for the network."""
+
+    def check_writable(self, namespace: str, *, try_a_write: bool) -> None:
+        server = self.server_state()
+        if server.is_read_only:
+            raise InvalidInputError("the database is read-only, as a standby is; connect to the primary")
+        version = self._schema.state().version if server.has_schema else 0
+        if version < SCHEMA_VERSION and not server.is_owner:
+            raise NotPermitted("run `arcaeon-instrument database create` as the database's owner first")
+        if version >= SCHEMA_VERSION and not server.may_append:
+            raise NotPermitted("this database user may not append; grant it the role arcaeon_agent")
+        self.subject_key()
+
+    def server_state(self) -> ServerState:
+        """Ask the server about itself and this user, without waiting out an outage."""
+
+        def ask() -> ServerState:
+            with self._database.connection(_PROBE_SECONDS) as connection:
+                return ServerState._make(connection.execute(_SERVER_STATE).fetchall()[0])
+
+        try:
+            return ask()
+        except StoreUnavailableError:
+            self._database.close_idle()  # They may be from before a restart of the server.
+            return ask()
 
     def require_original(self) -> None:
         self.identity()
