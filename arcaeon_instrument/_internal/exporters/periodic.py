@@ -16,9 +16,10 @@ from opentelemetry.metrics import MeterProvider, Observation, get_meter
 from opentelemetry.sdk.trace.export import SpanExporter
 
 from arcaeon_instrument._internal.forks import reset_after_fork
-from arcaeon_instrument._internal.recording.background import exits, start_thread
+from arcaeon_instrument._internal.recording.background import start_thread
 from arcaeon_instrument._internal.recording.options import from_environment
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
+from arcaeon_instrument._internal.recording.stopping import exits
 from arcaeon_instrument.errors import InvalidInputError, StoreUnavailableError
 
 SHUTDOWN_SECONDS = 5.0

@@ -1,10 +1,9 @@
-"""The threads that work for all recorders, and what they still have to do when the program exits.
+"""The threads that work for all recorders.
 
 Three `DelayedJobs` threads do the work that nobody waits for. The `waiters` pool waits for the disk on behalf
 of event loops. Each thread starts when it is first needed.
 """
 
-import atexit
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+from arcaeon_instrument._internal import interrupts
 from arcaeon_instrument._internal.forks import reset_after_fork
 
 SYNC_DELAY_SECONDS = 0.04  # An end row is promised on disk within 100 ms. The sync gets most of that time.
@@ -25,7 +25,8 @@ def start_thread(job: Job, name: str) -> bool:
     """Run `job` in a daemon thread. Return False if Python is shutting down, or has no thread to spare."""
     try:
         threading.Thread(target=job, name=name, daemon=True).start()
-    except RuntimeError:
+    except RuntimeError as error:
+        interrupts.reraise(error)
         return False
     return True
 
@@ -50,20 +51,21 @@ class DelayedJobs:
 
     def after_fork(self) -> None:
         self._due: dict[Job, None] = {}
-        self._wake = threading.Event()
-        self._has_thread = threading.Lock()  # Whoever starts the thread takes this, and keeps it.
+        # The thread sleeps on this lock. An interrupt could leave the inner lock of an `Event` held.
+        self._wake: threading.Lock | None = None
+        self._has_thread = threading.Lock()  # The first thread to start takes this, and keeps it.
         self._working = threading.RLock()
         self.is_finished = False
 
     def run(self, job: Job) -> None:
         """Schedule `job`. If there can be no thread, run it now."""
-        if job in self._due:
-            return
         self._due[job] = None
-        if self.is_finished or not self._ensure_thread():
+        wake = self._wake
+        if self.is_finished or not (wake or start_thread(self._loop, f"arcaeon-{self._name}")):
             self._run_due()
-        elif not self._wake.is_set():
-            self._wake.set()
+        elif wake and wake.locked():
+            with interrupts.suppress(RuntimeError):  # Another caller has just woken the thread.
+                wake.release()
 
     def cancel(self, job: Job) -> None:
         self._due.pop(job, None)
@@ -73,23 +75,13 @@ class DelayedJobs:
         self.is_finished = True
         self._run_due()
 
-    def _ensure_thread(self) -> bool:
-        if not self._has_thread.acquire(blocking=False):
-            return True
-        # The children of `multiprocessing` skip atexit. If that module is only half imported, then this
-        # process is not one of them.
-        multiprocessing = sys.modules.get("multiprocessing.util")
-        if multiprocessing and hasattr(multiprocessing, "Finalize"):
-            multiprocessing.Finalize(None, _exit, exitpriority=0)
-        if start_thread(self._loop, f"arcaeon-{self._name}"):
-            return True
-        self._has_thread.release()
-        return False
-
     def _loop(self) -> None:
-        while self._wake.wait():
+        if not self._has_thread.acquire(blocking=False):
+            return
+        wake = self._wake = threading.Lock()  # It is made here, so that it suits a greenlet if this is one.
+        while wake.acquire():
             time.sleep(self.delay)
-            self._wake.clear()
+            wake.acquire(blocking=False)  # This round also serves those who asked during the delay.
             self._run_due()
 
     def _run_due(self) -> None:
@@ -122,18 +114,3 @@ syncs = DelayedJobs("sync", SYNC_DELAY_SECONDS)
 checkpoints = DelayedJobs("checkpoint", CHECKPOINT_DELAY_SECONDS)
 stragglers = DelayedJobs("stragglers", STRAGGLER_SECONDS)  # This records spans whose parents did not arrive.
 waiters = _WaitingThreads()
-last_writes: set[Job] = set()  # At exit, these write the rows that are still held.
-exits: set[Job] = set()  # At exit, these run once every row is signed.
-
-
-@atexit.register
-def _exit() -> None:
-    stragglers.finish()
-    syncs.finish()
-    while last_writes:
-        job = last_writes.pop()
-        job()
-    checkpoints.finish()
-    while exits:
-        job = exits.pop()
-        job()

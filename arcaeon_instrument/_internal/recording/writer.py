@@ -22,11 +22,11 @@ from arcaeon_instrument._internal.proof.signing import CheckpointSigner
 from arcaeon_instrument._internal.recording.background import (
     checkpoints,
     in_asyncio,
-    last_writes,
     start_thread,
     syncs,
     waiters,
 )
+from arcaeon_instrument._internal.recording.stopping import last_writes, stopper
 from arcaeon_instrument._internal.store.batching import Batcher
 from arcaeon_instrument._internal.store.protocol import Settled, Store, WouldBlock
 
@@ -54,6 +54,7 @@ class RetryingWriter:
         self._signing_failure = ""
         self.after_fork()
         reset_after_fork(self)
+        stopper.watch()
 
     def after_fork(self) -> None:
         """Start with no held rows, because the parent process writes its own."""
@@ -79,6 +80,8 @@ class RetryingWriter:
 
         Without `wait`, raise `WouldBlock` if the append would have to wait.
         """
+        if stopper.is_dying:
+            stopper.wait_for_death()
         if self._held or self._gap:
             if not wait:
                 raise WouldBlock
@@ -108,12 +111,17 @@ class RetryingWriter:
         self._start_retrying(error)
 
     def _append(self, entries: Sequence[Entry], wait: bool) -> int:
+        if not stopper.is_ready:
+            stopper.watch_before_a_row()
         mark = self._writer.append(entries, wait=wait)
-        self.rows_written += len(entries)
-        if not self._has_unsigned_rows and self.signs:
+        self._note_rows(len(entries))
+        return mark
+
+    def _note_rows(self, count: int) -> None:
+        self.rows_written += count
+        if self.signs:
             self._has_unsigned_rows = True
             checkpoints.run(self._sign_quietly)
-        return mark
 
     # Syncing and signing
 
