@@ -56,6 +56,8 @@ if TYPE_CHECKING:
     from arcaeon_instrument._internal.store.ledger_file import Ledger as Ledger
     from arcaeon_instrument._internal.store.ledger_file import declare_break as declare_break
     from arcaeon_instrument._internal.store.ledger_file import verify_file as verify_file
+    from arcaeon_instrument._internal.verifying import StoreVerdict as StoreVerdict
+    from arcaeon_instrument._internal.verifying import verify_store as verify_store
     from arcaeon_instrument.errors import ArcaeonError as ArcaeonError
     from arcaeon_instrument.errors import DamagedLedgerError as DamagedLedgerError
     from arcaeon_instrument.errors import DeniedError as DeniedError
@@ -110,6 +112,7 @@ _EXPORTS = {
     "_internal.recording.recorder": ("Recorder",),
     "_internal.recording.scope": ("context",),
     "_internal.store.ledger_file": ("Ledger", "declare_break", "verify_file"),
+    "_internal.verifying": ("StoreVerdict", "verify_store"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
-from datetime import UTC, timedelta
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 
@@ -22,9 +22,6 @@ from arcaeon_instrument._internal.cli.output import (
     trust_option,
 )
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
-from arcaeon_instrument._internal.proof.trust import TrustFile
-from arcaeon_instrument._internal.proof.witnesses import Witness
-from arcaeon_instrument._internal.search.times import span_of
 from arcaeon_instrument._internal.store.opening import is_url, open_store
 from arcaeon_instrument._internal.verify.results import (
     BOUNDS,
@@ -34,7 +31,8 @@ from arcaeon_instrument._internal.verify.results import (
     combined,
     worst,
 )
-from arcaeon_instrument._internal.verify.store import REQUIREMENTS, Verifier
+from arcaeon_instrument._internal.verify.store import Verifier
+from arcaeon_instrument._internal.verifying import verifier_for
 from arcaeon_instrument.errors import InvalidInputError
 
 # Work that takes less time than this shows no progress.
@@ -94,12 +92,9 @@ def verify(
     """Check ledger files or stores. With no PATHS, check the store."""
     if any(is_url(str(path)) for path in paths):
         raise click.UsageError("give a database as --store")
-    witnesses = _witnesses(named)
-    # A trust file that names the witnesses to ask also gives the keys to trust.
-    trusted = TrustFile.read(trust) if trust else next((each.trust for each in witnesses if each.trust), None)
-    seconds = span_of(since, UTC)[0].timestamp() if since else None
+    verifier = verifier_for(trust, named, namespaces, since, require, strict=strict)
     with closing(ProgressLine()) as progress:
-        verifier = Verifier(strict, progress, trusted, witnesses, namespaces, seconds, _required(require))
+        verifier.progress = progress
         reports = [report for path in paths for report in _reports_on(verifier, path)]
         # Files of one store each bring the same report on its seals, which is shown once.
         reports = [each for at, each in enumerate(reports) if each.name != DAYS or each not in reports[:at]]
@@ -126,22 +121,6 @@ def _reports_on(verifier: Verifier, path: Path) -> list[LedgerReport]:
         return verifier.path(path)
     except (InvalidInputError, OSError) as error:  # The other paths are still checked.
         return [LedgerReport(str(path), VerifyResult(ok=False), faults=[str(error)])]
-
-
-def _witnesses(named: tuple[str, ...]) -> list[Witness]:
-    if not named:
-        return []
-    # The HTTP client is slow to import, and most checks need none.
-    from arcaeon_instrument._internal.proof.witnesses.publishing import witnesses_named
-
-    return witnesses_named(named)
-
-
-def _required(require: tuple[str, ...]) -> set[str]:
-    required = set(" ".join(require).replace(",", " ").split())
-    if unknown := required.difference(REQUIREMENTS):
-        raise InvalidInputError(f"--require has {min(unknown)!r}; it takes any of {', '.join(REQUIREMENTS)}")
-    return required
 
 
 class ProgressLine:

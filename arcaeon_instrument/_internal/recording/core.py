@@ -51,6 +51,11 @@ class RecorderCore:
         if not self._writer(namespace).signs:
             logger.warning("ARCAEON_SIGNING_KEY is not set, so another host has to sign these rows")
 
+    def with_store(self, store: Store) -> "RecorderCore":
+        """Return a core that has the same settings, and writes to another store."""
+        policy = self._enforcer.policy if self._enforcer else None
+        return RecorderCore(self.namespace, store, self._options, self._rules, policy)
+
     # Calls
 
     def prepare(self, execution: Execution, request: Request) -> Record | None:
@@ -233,7 +238,7 @@ class PolicyEnforcer:
     """Applies a recorder's policy to its calls, and keeps a copy of the policy in each ledger."""
 
     def __init__(self, policy: CallPolicy) -> None:
-        self._policy = policy
+        self.policy = policy
         self.enforces = policy.enforces
         self._recorded_on: dict[str, str] = {}  # For each namespace, the day of the last `policy` row.
 
@@ -241,15 +246,15 @@ class PolicyEnforcer:
         tool, schema_hash = request.tool, request.schema_hash
         arguments = UNKNOWN if request.arguments is ABSENT else request.arguments
         if is_masked:
-            return judge_recorded(self._policy, principal, tool, schema_hash, arguments)
+            return judge_recorded(self.policy, principal, tool, schema_hash, arguments)
         try:
-            return self._policy.judge(principal, tool, schema_hash, arguments)
+            return self.policy.judge(principal, tool, schema_hash, arguments)
         except (ValueError, TypeError):
             # Some argument is not JSON. The limits then apply to the form in which it is recorded.
-            return self._policy.judge(principal, tool, schema_hash, Copier(bytes).copy(arguments))
+            return self.policy.judge(principal, tool, schema_hash, Copier(bytes).copy(arguments))
 
     def as_row_field(self, verdict: Verdict) -> Row:
-        return {"digest": self._policy.digest, "rule": verdict.rule, "verdict": verdict.verdict}
+        return {"digest": self.policy.digest, "rule": verdict.rule, "verdict": verdict.verdict}
 
     def enforce(
         self, verdict: Verdict, execution: Execution, request: Request, record: Record | None, *, is_new: bool
@@ -260,16 +265,16 @@ class PolicyEnforcer:
         """
         is_allowed = verdict.verdict == "allowed"
         if record:
-            if self._policy.digest in record.policies:
+            if self.policy.digest in record.policies:
                 return
             is_first_policy = not record.policies
-            record.policies += (self._policy.digest,)
+            record.policies += (self.policy.digest,)
             if not is_new and (is_first_policy or not is_allowed):
                 record.add_verdict(self.as_row_field(verdict))
-        if is_allowed or not self._policy.enforces:
+        if is_allowed or not self.policy.enforces:
             return
         rule = f" (rule {verdict.rule!r})" if verdict.rule else ""
-        version = self._policy.version
+        version = self.policy.version
         message = f"{request.tool} did not run: policy {version} denies it, since {verdict.why}{rule}."
         if record and is_new:
             record.write_without_waiting()
@@ -289,13 +294,13 @@ class PolicyEnforcer:
         written = store.key_values("policies")
 
         def state() -> bytes:
-            return f"{self._policy.digest} {day} {store.newest(namespace)}\n".encode()
+            return f"{self.policy.digest} {day} {store.newest(namespace)}\n".encode()
 
         with suppress(OSError, ArcaeonError):
             if written.read(namespace) == state():
                 return
-        row = {"op": "policy", "digest": self._policy.digest}
-        data = msgspec.json.encode({"text": self._policy.text})
+        row = {"op": "policy", "digest": self.policy.digest}
+        data = msgspec.json.encode({"text": self.policy.text})
         writer.write_or_hold([Entry(row, data, salt=os.urandom(16).hex())])
         with suppress(OSError, ArcaeonError):
             if not writer.is_behind:

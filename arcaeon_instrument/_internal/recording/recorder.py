@@ -291,6 +291,18 @@ _installed: Recorder | None = None
 _from_environment: dict[tuple[str, str | None], Recorder] = {}  # The key is a namespace and a store.
 
 
+@contextmanager
+def redirected(recorder: Recorder, location: os.PathLike[str]) -> Iterator[None]:
+    """Make `recorder` write to another store inside the block. The application may hold a reference to it."""
+    before = recorder.store, recorder.internal
+    recorder.store = open_store(location)
+    recorder.internal = recorder.internal.with_store(recorder.store)
+    try:
+        yield
+    finally:
+        recorder.store, recorder.internal = before
+
+
 def install_default(recorder: Recorder | None) -> Recorder | None:
     """Make `recorder` the default. Return the one that it replaces."""
     global _installed
