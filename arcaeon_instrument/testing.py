@@ -61,6 +61,7 @@ FEATURES = {
     "parallel": "The requests of one turn can run at the same time.",
     "runs": "Each invocation of the agent is a run.",
     "schemas": "Each call has the hash of its tool's schema.",
+    "tokens": "A run has the tokens of its model's replies, counted once.",
     "unknown_tools": "A request for a tool that does not exist is recorded.",
 }
 
@@ -196,7 +197,7 @@ class AdapterConformance:
             raise InvalidInputError(f"`lacks` has {min(unknown)!r}; use some of: {', '.join(FEATURES)}")
         for name, test in vars(AdapterConformance).items():
             feature = getattr(test, "feature", None)
-            if feature in cls.lacks:
+            if feature in cls.lacks or (feature == "tokens" and "runs" in cls.lacks):
                 setattr(cls, name, None)
             elif feature and getattr(cls, name) is None:
                 setattr(cls, name, test)  # A parent class lacks the feature, but this one has it.
@@ -207,8 +208,9 @@ class AdapterConformance:
         """Run a real agent whose scripted model makes all `requests` in one turn, and then stops.
 
         Give the agent each function in `tools` under its key, and connect the adapter to `recorder` for this
-        invocation only. Return what the model was told for each request, in order. If the framework raises,
-        let the exception through.
+        invocation only. Each of the model's two replies reports 100 input tokens and 10 output tokens.
+        Return what the model was told for each request, in order. If the framework raises, let the exception
+        through.
         """
         raise NotImplementedError("a subclass of AdapterConformance has to define run_tools")
 
@@ -326,6 +328,12 @@ class AdapterConformance:
         self._refunds(recorder, _refund([]), 3)
         runs = [(run["source"], run["status"], run["tool_calls"]) for run in find_runs(ledger.store)]
         _expect(runs, [(self.via, "ok", 2), (self.via, "ok", 1)], "Each invocation is a run of its calls.")
+
+    @_needs("tokens")
+    def test_a_run_has_the_tokens_of_its_model(self, ledger: _Ledger) -> None:
+        self._refunds(ledger.recorder(), _refund([]), 1)
+        tokens = [run["tokens"] for run in find_runs(ledger.store)]
+        _expect(tokens, [220], "The run has 100 input and 10 output tokens from each of two replies.")
 
     @_needs("unknown_tools")
     def test_an_unknown_tool_did_not_run(self, ledger: _Ledger) -> None:

@@ -47,6 +47,13 @@ NO_TELEMETRY = {
     "NO_GCE_CHECK": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
 }
+ALLOW_SMALL_REFUNDS = """
+version = "1"
+[[allow]]
+principals = "*"
+tools = "refund"
+arguments.properties.cents.maximum = 100
+"""
 
 
 def record(store, count=1, namespace="billing"):
@@ -67,6 +74,22 @@ def calls(store, **wanted):
 def only_call(store):
     (call,) = calls(store)
     return call
+
+
+def fields_of_calls(store, *fields, **wanted):
+    return [tuple(call[field] for field in fields) for call in calls(store, **wanted)]
+
+
+@contextmanager
+def connected(recorder):
+    """Do what `instrument()` does, but with a given recorder and only inside the block."""
+    from arcaeon_instrument._internal.install import switch_to  # Most tests are spared this import.
+
+    switch_to(recorder, [])
+    try:
+        yield
+    finally:
+        switch_to(None, [])
 
 
 def outline(store):

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import sys
 
 from google.adk import Agent
@@ -7,8 +6,6 @@ from google.adk.runners import InMemoryRunner
 
 from arcaeon_instrument import context, instrument
 
-# Without this setting, the spans hold no arguments or results.
-os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "SPAN_ONLY"
 instrument("billing")
 
 

@@ -1,12 +1,10 @@
 import sys
 
 from agents import Agent, Runner, function_tool, set_default_openai_api
-from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
 
 from arcaeon_instrument import context, instrument
 
 instrument("billing")
-OpenAIAgentsInstrumentor().instrument()  # This also replaces the upload of traces to OpenAI.
 set_default_openai_api("chat_completions")
 
 

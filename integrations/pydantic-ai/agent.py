@@ -5,7 +5,6 @@ from pydantic_ai import Agent
 from arcaeon_instrument import context, instrument
 
 instrument("billing")
-Agent.instrument_all()
 
 
 def refund(invoice: str) -> str:

@@ -11,7 +11,7 @@ import pytest
 from agents import agent, asks, drive
 from helpers import PROJECT, calls, stored_bytes
 from langchain.agents.middleware import HumanInTheLoopMiddleware
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -53,7 +53,10 @@ class TestLangChain(AdapterConformance):
     def start(self, recorder, tools, requests, **options):
         """Return the model's reply, and a function that invokes the agent."""
         reply = asks(*requests)
-        graph = agent([tool(name)(function) for name, function in tools.items()], reply, **options)
+        done = AIMessage("Done.")
+        for each in (reply, done):
+            each.usage_metadata = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
+        graph = agent([tool(name)(function) for name, function in tools.items()], reply, done, **options)
         config = {"callbacks": [LedgerCallbackHandler(recorder)], "configurable": {"thread_id": "1"}}
         return reply, partial(drive, graph, "ainvoke" if self.is_async else "invoke", config=config)
 
@@ -77,6 +80,7 @@ class TestLangChainAsync(TestLangChain):
 
 class TestToy(AdapterConformance):
     via = "toy"
+    lacks = ("tokens",)
     hooks = LedgerHooks
 
     def run_tools(self, recorder, tools, requests):
@@ -140,7 +144,7 @@ from arcaeon_instrument.testing import AdapterConformance
 
 class Toy(AdapterConformance):
     via = "toy"
-    lacks = ("approvals",)
+    lacks = ("approvals", "tokens")
 
     def run_tools(self, recorder, tools, requests):
         agent = toy.Agent("billing", tools, self.Hooks(recorder))

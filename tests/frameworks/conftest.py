@@ -12,12 +12,15 @@ import sys
 import tempfile
 
 import pytest
-from helpers import NO_TELEMETRY
+from helpers import NO_TELEMETRY, PROJECT
 
 # Frameworks read these settings, and write into the home folder, while they are being imported.
 os.environ.update(NO_TELEMETRY)
 os.environ["HOME"] = tempfile.mkdtemp(prefix="frameworks-home-")
 atexit.register(shutil.rmtree, os.environ["HOME"], ignore_errors=True)
+
+# Our helper module `agents` must not hide the package of that name, which is the OpenAI Agents SDK.
+sys.path.sort(key=lambda folder: folder == str(PROJECT / "tests"))
 
 other_hosts = []
 

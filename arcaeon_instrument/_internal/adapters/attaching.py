@@ -30,7 +30,11 @@ class Framework(NamedTuple):
 
 FRAMEWORKS = (
     Framework("LangChain", "langchain-core", "langchain_core", "langchain.handler"),
-    # Keep this list in the order of the table in the docs.
+    Framework("OpenAI Agents SDK", "openai-agents", "agents", "openai_agents", "RunContextWrapper"),
+    Framework("Pydantic AI", "pydantic-ai-slim", "pydantic_ai", "pydantic_ai"),
+    Framework("CrewAI", "crewai", "crewai", "crewai"),
+    Framework("Google ADK", "google-adk", "google.adk", "google_adk"),
+    Framework("Strands Agents", "strands-agents", "strands", "strands", "Agent"),
 )
 
 

@@ -35,7 +35,7 @@ declare_framework(
 )
 declare_framework("openai-agents", injected=["agents.RunContextWrapper"])
 declare_framework("google-adk", injected=["google.ToolContext", "google.CallbackContext"])
-declare_framework("strands", injected=["strands.ToolContext"])
+declare_framework("strands", pauses=["strands.InterruptException"], injected=["strands.ToolContext"])
 declare_framework("mcp", injected=["mcp.Context", "fastmcp.Context"])
 declare_framework("llama-index", injected=["workflows.Context"])
 

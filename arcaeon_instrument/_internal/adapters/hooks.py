@@ -33,7 +33,7 @@ logger = logging.getLogger("arcaeon_instrument")
 class Intercepted:
     """One call of a framework's function that an adapter wraps. Index it to read or replace an argument."""
 
-    __slots__ = ("_args", "_kwargs", "_original", "_positions", "instance", "recorder")
+    __slots__ = ("_args", "_kwargs", "_positions", "instance", "original", "recorder")
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Intercepted:
     ) -> None:
         self.recorder = recorder
         self.instance = instance  # This is a method's `self`.
-        self._original = original
+        self.original: Any = original
         self._args = args
         self._kwargs = kwargs
         self._positions = positions
@@ -70,7 +70,7 @@ class Intercepted:
 
     def proceed(self) -> Any:
         """Call the framework's function, and return what it returns."""
-        return self._original(*self._args, **self._kwargs)
+        return self.original(*self._args, **self._kwargs)
 
 
 class Adapter:
@@ -173,6 +173,13 @@ def require(target: str, *attributes: str) -> None:
     for name in attributes:
         if name not in declared and not hasattr(found, name):
             raise AttributeError(f"{target} has no attribute {name!r}")
+
+
+def require_in_code(target: str, *names: str) -> None:
+    """Raise unless the function `target` uses these names, as variables or as attributes."""
+    code = inspect.unwrap(pkgutil.resolve_name(target)).__code__
+    if missing := set(names).difference(code.co_varnames, code.co_cellvars, code.co_names):
+        raise AttributeError(f"{target} no longer uses {min(missing)!r}")
 
 
 def report_blind_spot(recorder: Recorder, reason: str, message: str, *, is_enforced: bool = False) -> None:

@@ -13,15 +13,16 @@ When in doubt, these rules say "a new execution". A call that is recorded twice 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from opentelemetry.trace import INVALID_SPAN, get_current_span
 
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Request
-from arcaeon_instrument._internal.recording.execution import Execution
+from arcaeon_instrument._internal.recording.execution import Execution, enclosing
 from arcaeon_instrument._internal.recording.runs import innermost_run
 from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, current_scope, scope_in
 
@@ -284,6 +285,29 @@ def _ended_before(start_ns: int, execution: Execution) -> bool:
 
 
 span_matcher = SpanMatcher()
+
+
+class Announcement:
+    """An adapter's word that it will record a request, for which the framework starts a span first.
+
+    The span knows less than the adapter, and ends as `ok` even if the tool never runs. So a span with one of
+    `span_names` that starts directly `inside` the same call as the request records nothing by itself.
+    """
+
+    def __init__(self, span_names: list[str]) -> None:
+        self.span_names = span_names
+        self.inside = enclosing()
+
+    def __enter__(self) -> Self:
+        self._outer = announcement.get()
+        announcement.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        announcement.set(self._outer)
+
+
+announcement: ContextVar[Announcement | None] = ContextVar("arcaeon_announcement", default=None)
 
 
 class LiveSpan(NamedTuple):

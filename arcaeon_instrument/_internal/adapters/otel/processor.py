@@ -36,6 +36,7 @@ from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.recording.dedup import (
     MOST_LIVE_SPANS,
     MOST_MATCHES,
+    announcement,
     inherited,
     live_spans,
     note_start,
@@ -132,6 +133,8 @@ class LedgerSpanProcessor(SpanProcessor):
         request = call.request()
         parent = node.enclosing_execution()
         seen = described_execution(node) or _adopt(request, parent)
+        if not seen and node.is_announced:
+            return
         is_namesake = (span.name, span.emitter_hash) in self._namesakes
         if not seen and span.name in span_matcher.decorated and not is_namesake:
             return  # The decorator is about to write a better start: it has the arguments and can refuse.
@@ -182,6 +185,8 @@ class LedgerSpanProcessor(SpanProcessor):
             or _adopt(request, parent)
             or _adopt(request, _execution_started_since(span.start_ns))
         )
+        if not seen and node.is_announced:
+            return
         execution = record_finished(self.recorder, call, request, seen, parent)
         for each in call.nodes:
             _link(each, execution)
@@ -220,6 +225,7 @@ class LiveNode(Node):
         self.live = note_start(sdk_span, span.parent_id)
         self.ambient = self.live.ambient
         self.started_inside = enclosing(span.parent_id)
+        self._announcement = announcement.get()
         self.is_described_late = span.is_described_late
         self.inner_call: SpanCall | None = None  # This span may yet turn out to describe that ended call.
         self.run = innermost_run(
@@ -240,6 +246,14 @@ class LiveNode(Node):
     @property
     def is_named_call(self) -> bool:
         return self.span.role in CALL_ROLES and bool(self.span.name)
+
+    @property
+    def is_announced(self) -> bool:
+        """Whether an adapter records the request that this span describes."""
+        announced = self._announcement
+        return bool(
+            announced and announced.inside is self.started_inside and self.span.name in announced.span_names
+        )
 
     def live_ancestors(self) -> list["LiveNode"]:
         return cast("list[LiveNode]", list(self.ancestors()))

@@ -1,0 +1,264 @@
+"""The adapter for Pydantic AI.
+
+A capability, which is added to each run, sees the run and the model's replies. Tools are followed in the
+`ToolManager`, because other capabilities can still change a call's arguments or hide its error inside
+`wrap_tool_execute`. The adapter does not listen to events, since that would make every model call stream.
+"""
+
+from typing import Any
+
+from pydantic_ai import (
+    ApprovalRequired,
+    CallDeferred,
+    DeferredToolRequests,
+    ModelRetry,
+    ToolApproved,
+    ToolDenied,
+)
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Instrumentation
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import NativeToolCallPart, NativeToolReturnPart, RetryPromptPart, ToolReturn
+
+from arcaeon_instrument._internal.adapters import provider_tools
+from arcaeon_instrument._internal.adapters.hooks import (
+    REFUSALS,
+    Adapter,
+    Intercepted,
+    never_raises,
+    parsed_arguments,
+    require,
+)
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.provider_tools import Step
+from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.recording.call import Call
+from arcaeon_instrument._internal.recording.dedup import Announcement, are_equal
+from arcaeon_instrument._internal.recording.events import Outcome
+from arcaeon_instrument._internal.recording.recorder import Recorder
+
+VIA = "pydantic-ai"
+
+_MANAGER = "pydantic_ai.tool_manager:ToolManager"
+
+adapter = Adapter()
+require("pydantic_ai.capabilities:AbstractCapability", "wrap_run", "after_model_request")
+require("pydantic_ai:RunContext", "run_id", "conversation_id", "tool_call_approved", "_answered_by")
+require("pydantic_ai.tool_manager:ValidatedToolCall", "call", "tool", "ctx", "args_valid", "validated_args")
+
+# These requests have paused inside their tool, by run and id. The run then lists them as deferred too.
+_paused_inside: BoundedDict[tuple[object, str], bool] = BoundedDict(10_000)
+
+
+class _Ledger(AbstractCapability):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def get_ordering(self) -> Any:
+        return CapabilityOrdering(position="outermost", wraps=[Instrumentation])  # Its span joins our run.
+
+    async def wrap_run(self, ctx: Any, *, handler: Any) -> Any:
+        name = ctx.agent.name if ctx.agent else None
+        with Invocation(self._recorder, VIA, name, metadata=ctx.metadata) as invocation:
+            result = await handler()
+            if isinstance(result.output, DeferredToolRequests):
+                invocation.status = "paused"
+        return result
+
+    async def after_model_request(self, ctx: Any, *, request_context: Any, response: Any) -> Any:
+        self._read_reply(ctx, response)
+        return response
+
+    @never_raises
+    def _read_reply(self, ctx: Any, reply: Any) -> None:
+        if invocation := Invocation.current(VIA):
+            invocation.count_reply(
+                reply.model_name,
+                reply.provider_name,
+                input_tokens=reply.usage.input_tokens,
+                output_tokens=reply.usage.output_tokens,
+                cache_read_tokens=reply.usage.cache_read_tokens,
+                cache_write_tokens=reply.usage.cache_write_tokens,
+                cost=getattr(reply.usage, "cost", None),
+            )
+
+        def describe(step: Step) -> list[Call]:
+            request = ToolRequest(self._recorder, VIA, step.tool, step.arguments, step.id, **_about(ctx))
+            return [request.new_call(**provider_tools.details_of(step))]
+
+        provider_tools.record_steps(filter(None, map(_provider_step, reply.parts)), describe)
+
+
+def _provider_step(part: Any) -> Step | None:
+    if isinstance(part, NativeToolCallPart):
+        match parsed_arguments(part.args):
+            case {
+                "action": "call_tool",
+                "tool_name": str(tool),
+                **others,
+            }:  # The provider calls an MCP server.
+                server = part.tool_name.partition(":")[2]
+                return Step(part.tool_call_id, tool, others.get("tool_args") or {}, None, server)
+            case arguments:
+                return Step(part.tool_call_id, part.tool_name, arguments)
+    if isinstance(part, NativeToolReturnPart):
+        content = part.content if isinstance(part.content, dict) else {}
+        has_error = content.get("error") or content.get("is_error") or content.get("status") == "failed"
+        failed = part.outcome != "success" or has_error or str(content.get("type")).endswith("_error")
+        outcome = Outcome("error", error=part.content) if failed else Outcome("ok", part.content)
+        return Step(part.tool_call_id, part.tool_name, outcome=outcome)
+    return None
+
+
+@adapter.wrap("pydantic_ai.agent:Agent.iter", "capabilities")
+def _add_capability(hooked: Intercepted) -> Any:
+    hooked["capabilities"] = [_Ledger(hooked.recorder), *(hooked["capabilities"] or ())]
+    return hooked.proceed()
+
+
+# Tools
+
+
+def _about(ctx: Any) -> dict[str, Any]:
+    return {"metadata": ctx.metadata, "conversation": ctx.conversation_id, "host_run_id": ctx.run_id}
+
+
+class _Request(ToolRequest):
+    validated: Any = None  # These are the arguments after validation, before any capability changed them.
+
+
+def _request(recorder: Recorder, manager: Any, part: Any) -> _Request:
+    definition = manager.get_tool_def(part.tool_name)
+    return _Request(
+        recorder,
+        VIA,
+        part.tool_name,
+        parsed_arguments(part.args),
+        part.tool_call_id,
+        schema=definition.parameters_json_schema if definition else None,
+        # A person may edit the arguments, so they cannot be part of the key.
+        pause_key=f"{VIA}/{manager.ctx.conversation_id}/{part.tool_call_id}",
+        **_about(manager.ctx),
+    )
+
+
+@adapter.wrap(f"{_MANAGER}.validate_tool_call", "call")
+async def _validate(hooked: Intercepted) -> Any:
+    try:
+        with Announcement([hooked["call"].tool_name]):  # A failed validation has a span.
+            validated = await hooked.proceed()
+    except Exception as error:  # The model has used up its retries.
+        _record_invalid(hooked, error.__cause__ or error)
+        raise
+    if not validated.args_valid:
+        _record_invalid(hooked, validated.validation_error)
+    return validated
+
+
+@never_raises
+def _record_invalid(hooked: Intercepted, error: BaseException) -> None:
+    request = _request(hooked.recorder, hooked.instance, hooked["call"])
+    if request.details["schema"] is None:
+        request.skip("unknown_tool", str(error))
+    elif isinstance(request.details["arguments"], dict):
+        request.skip("invalid_arguments", str(error))
+    else:
+        request.skip("unparseable_arguments", str(error))
+
+
+@adapter.wrap(f"{_MANAGER}.execute_tool_call", "validated")
+async def _serve_request(hooked: Intercepted) -> Any:
+    validated = hooked["validated"]
+    if not validated.args_valid or validated.deferral or validated.tool.tool_def.kind == "output":
+        return await hooked.proceed()
+    with _request(hooked.recorder, hooked.instance, validated.call) as request:
+        request.validated = validated.validated_args
+        if validated.ctx.tool_call_approved:
+            _record_approval(request, validated)
+        try:
+            result = await hooked.proceed()
+        except (ApprovalRequired, CallDeferred) as pause:
+            _paused_inside[validated.ctx.run_id, validated.call.tool_call_id] = True
+            (request.call or request.new_call()).fail(pause)
+            raise
+        request.skip("answered", result)  # A capability has answered in the tool's place.
+    return result
+
+
+@adapter.wrap(f"{_MANAGER}._raw_execute", "validated")
+async def _run_tool(hooked: Intercepted) -> Any:
+    request, validated = ToolRequest.waiting(VIA), hooked["validated"]
+    if not isinstance(request, _Request):
+        return await hooked.proceed()
+    is_changed = not are_equal(validated.validated_args, request.validated)
+    changes = {"arguments": validated.validated_args} if is_changed else {}
+    call = request.new_call(function=_function_of(validated.tool), **changes)
+    try:
+        await call.start_async()
+    except REFUSALS as refusal:
+        raise ToolFailed(str(refusal)) from refusal
+    with call:
+        result = call.result = await hooked.proceed()
+        if isinstance(result, ToolReturn):
+            call.result, call.artifact = result.return_value, result.metadata
+    return result
+
+
+def _function_of(tool: Any) -> Any:
+    while hasattr(tool, "source_tool"):
+        tool = tool.source_tool
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return getattr(schema, "function", None)
+
+
+# Approvals, and tools that run outside the agent
+
+
+@adapter.wrap(f"{_MANAGER}.resolve_deferred_tool_calls", "requests")
+def _on_deferral(hooked: Intercepted) -> Any:
+    manager, requests = hooked.instance, hooked["requests"]
+    for part in (*requests.approvals, *requests.calls):
+        if not _paused_inside.pop((manager.ctx.run_id, part.tool_call_id), False):
+            _request(hooked.recorder, manager, part).new_call().pause()
+    return hooked.proceed()
+
+
+@never_raises
+def _record_approval(request: ToolRequest, validated: Any) -> None:
+    replies = (message for message in reversed(validated.ctx.messages) if message.kind == "response")
+    asked = (
+        part for reply in replies for part in reply.tool_calls if part.tool_call_id == request.tool_call_id
+    )
+    arguments = request.details["arguments"]
+    if parsed_arguments(next(asked, validated.call).args) == arguments:
+        request.decide("approved", approver=validated.ctx._answered_by)
+    else:
+        request.decide("edited", arguments=arguments, approver=validated.ctx._answered_by)
+
+
+@adapter.wrap("pydantic_ai._tool_execution:_ToolCallProcessor._call_tool", "tool_call", "tool_call_result")
+def _on_answer(hooked: Intercepted) -> Any:
+    if not isinstance(hooked["tool_call_result"], ToolApproved | None):
+        _record_answer(hooked)
+    return hooked.proceed()
+
+
+@never_raises
+def _record_answer(hooked: Intercepted) -> None:
+    """Record a rejection, or the result that the application gives for a tool that it ran by itself."""
+    step, answer = hooked.instance, hooked["tool_call_result"]
+    request = _request(
+        hooked.recorder, step.tool_manager, getattr(hooked["tool_call"], "call", hooked["tool_call"])
+    )
+    if isinstance(answer, ToolDenied):
+        approver = step.tool_call_answered_by.get(request.tool_call_id)
+        request.decide("rejected", response=answer.message, approver=approver)
+        request.skip("rejected", answer.message)
+        return
+    request.find_pause()
+    call = request.new_call(remote=True)
+    if isinstance(answer, ToolFailed | ModelRetry):
+        call.fail(answer)
+    elif isinstance(answer, RetryPromptPart):
+        call.fail(answer.content)
+    else:
+        call.succeed(answer.return_value if isinstance(answer, ToolReturn) else answer)

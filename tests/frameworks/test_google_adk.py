@@ -1,0 +1,171 @@
+"""The adapter for Google's Agent Development Kit."""
+
+import asyncio
+from contextlib import aclosing
+from typing import Any
+
+import pytest
+from google.adk import Agent, Workflow
+from google.adk.models import BaseLlm, LlmResponse
+from google.adk.runners import InMemoryRunner
+from google.adk.tools import AgentTool, FunctionTool, ToolContext
+from google.genai import types
+from helpers import ALLOW_SMALL_REFUNDS, connected, fields_of_calls
+
+from arcaeon_instrument import find_runs, instrument
+from arcaeon_instrument.testing import AdapterConformance
+
+
+class ScriptedModel(BaseLlm):
+    """Sends `parts` in its first reply, and a final text in each later one."""
+
+    model: str = "scripted"
+    parts: list[Any]
+    grounding: Any = None
+
+    async def generate_content_async(self, llm_request, stream=False):
+        parts, self.parts = self.parts or [types.Part(text="Done.")], []
+        yield LlmResponse(
+            content=types.Content(role="model", parts=parts),
+            model_version=self.model,
+            grounding_metadata=self.grounding,
+            usage_metadata={
+                "prompt_token_count": 100,
+                "candidates_token_count": 10,
+                "total_token_count": 110,
+            },
+        )
+
+
+def asks(*requests):
+    return [types.Part.from_function_call(name=name, args=arguments) for name, arguments in requests]
+
+
+def agent_that_sends(parts, tools, name="billing", **options):
+    return Agent(name=name, model=ScriptedModel(parts=parts), tools=tools, **options)
+
+
+def runner_of(agent):
+    runner = InMemoryRunner(node=agent) if isinstance(agent, Workflow) else InMemoryRunner(agent)
+    runner.auto_create_session = True
+    return runner
+
+
+def send(runner, part=None):
+    message = types.Content(role="user", parts=[part or types.Part(text="Go.")])
+    return list(runner.run(user_id="ann", session_id="chat-1", new_message=message))
+
+
+def tool_named(name, function, **options):
+    function.__name__ = name
+    return FunctionTool(function, **options)
+
+
+def refund(cents: int) -> str:
+    """Refunds an amount."""
+    return f"refunded {cents}"
+
+
+class TestGoogleADK(AdapterConformance):
+    via = "google-adk"
+    is_async = True
+
+    def run_tools(self, recorder, tools, requests):
+        agent = agent_that_sends(asks(*requests), [tool_named(*each) for each in tools.items()])
+        with connected(recorder):
+            return [
+                told.response for event in send(runner_of(agent)) for told in event.get_function_responses()
+            ]
+
+    def run_until_approval(self, recorder, tools, request):
+        offered = [tool_named(*each, require_confirmation=True) for each in tools.items()]
+        runner = runner_of(agent_that_sends(asks(request), offered))
+        with connected(recorder):
+            *_, question = (asked for event in send(runner) for asked in event.get_function_calls())
+
+        def resume(approved):
+            answer = types.FunctionResponse(
+                id=question.id, name=question.name, response={"confirmed": approved}
+            )
+            with connected(recorder):
+                send(runner, types.Part(function_response=answer))
+
+        return resume
+
+
+@pytest.fixture
+def instrumented(store):
+    instrument("billing", store=store)
+
+
+def test_calls_that_fail_or_never_reach_the_tool(store, instrumented):
+    def charge(tool_context: ToolContext) -> dict:
+        """Reports a failure."""
+        return {"error": "declined"}
+
+    def answer_small_refunds(tool, args, tool_context):
+        return {"result": "Too small."} if args.get("cents") == 1 else None
+
+    requests = asks(("refund", {"cents": 1}), ("refund", {}), ("charge", {}))
+    send(runner_of(agent_that_sends(requests, [refund, charge], before_tool_callback=answer_small_refunds)))
+    assert sorted(fields_of_calls(store, "tool", "status", "reason", "conversation")) == [
+        ("charge", "error", None, "chat-1"),
+        ("refund", "not_run", "answered", "chat-1"),
+        ("refund", "not_run", "invalid_arguments", "chat-1"),
+    ]
+
+
+def test_an_agent_that_is_a_tool_joins_the_run(store, instrumented):
+    clerk = agent_that_sends(asks(("refund", {"cents": 5})), [refund], name="clerk")
+    send(runner_of(agent_that_sends(asks(("clerk", {"request": "Refund."})), [AgentTool(clerk)])))
+    (outer, _, _), (_, tool, parent) = fields_of_calls(store, "call", "tool", "parent")
+    assert (tool, parent) == ("refund", outer)
+    assert [(run["agent"], run["tokens"], run["tool_calls"]) for run in find_runs(store)] == [
+        ("billing", 440, 2)
+    ]
+
+
+def test_a_caller_that_stops_reading_at_the_answer(store, instrumented):
+    async def ask():
+        runner = runner_of(agent_that_sends([], []))
+        message = types.Content(role="user", parts=[types.Part(text="Go.")])
+        async with aclosing(runner.run_async(user_id="ann", session_id="s", new_message=message)) as events:
+            await anext(events)
+
+    asyncio.run(ask())
+    assert [(run["status"], run["tokens"]) for run in find_runs(store)] == [("ok", 110)]
+
+
+def test_a_cached_reply_has_no_tokens(store, instrumented):
+    def from_cache(callback_context, llm_request):
+        usage = {"prompt_token_count": 100, "candidates_token_count": 10}
+        return LlmResponse(content=types.Content(parts=[types.Part(text="Done.")]), usage_metadata=usage)
+
+    send(runner_of(agent_that_sends([], [], before_model_callback=from_cache)))
+    assert [run["tokens"] or 0 for run in find_runs(store)] == [0]
+
+
+def test_tools_that_google_runs(store, instrumented):
+    parts = [
+        types.Part.from_executable_code(code="1 / 0", language="PYTHON"),
+        types.Part.from_code_execution_result(outcome="OUTCOME_FAILED", output="division by zero"),
+        types.Part(text="Done."),
+    ]
+    model = ScriptedModel(parts=parts, grounding=types.GroundingMetadata(web_search_queries=["fees"]))
+    send(runner_of(Agent(name="billing", model=model)))
+    assert fields_of_calls(store, "tool", "arguments", "status") == [
+        ("code_execution", {"code": "1 / 0", "language": "PYTHON"}, "error"),
+        ("google_search", {"queries": ["fees"]}, "ok"),
+    ]
+
+
+@pytest.mark.parametrize(("cents", "status"), [(5, "ok"), (500, "denied")])
+def test_a_tool_that_is_a_node_of_a_workflow(store, tmp_path, cents, status):
+    def choose() -> dict:
+        return {"cents": cents}
+
+    (tmp_path / "policy.toml").write_text(ALLOW_SMALL_REFUNDS)
+    instrument("billing", store=store, policy=tmp_path / "policy.toml")
+    events = send(runner_of(Workflow(name="desk", edges=[("START", choose, FunctionTool(refund))])))
+    assert ("refunded" in str(events[-1].output)) == (status == "ok")
+    assert fields_of_calls(store, "tool", "via", "status") == [("refund", "google-adk", status)]
