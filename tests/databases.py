@@ -1,13 +1,15 @@
 """A real PostgreSQL server and a real pooler, on loopback. The benchmarks use them too."""
 
 import os
+import select
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -32,15 +34,20 @@ def _wait_for(url):
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, *settings, standby_of=None):
+        """Each setting is a line of postgresql.conf."""
         self.programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
         self.folder, self.port = Path(tempfile.mkdtemp(dir="/var/tmp", prefix="arcaeon-")), _free_port()
         (self.folder / "password").write_text(PASSWORD)
         if _USER:
             shutil.chown(self.folder, _USER)
-        self._run(
-            self.programs / "initdb", "data", "-U", "owner", "-A", "md5", "--pwfile=password", "-N"
-        ).wait()
+        if standby_of:
+            make = ["pg_basebackup", "-D", "data", "-d", standby_of.url(), "-R", "-N", "-c", "fast"]
+        else:
+            make = ["initdb", "data", "-U", "owner", "-A", "md5", "--pwfile=password", "-N"]
+        assert self._run(self.programs / make[0], *make[1:]).wait() == 0
+        with open(self.folder / "data/postgresql.conf", "a") as configuration:
+            configuration.writelines(f"{setting}\n" for setting in settings)
 
     def _run(self, *command):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -70,6 +77,13 @@ class Server:
         while any(_is_running(each) for each in children):
             time.sleep(0.01)
 
+    def require_standby(self):
+        """Make each commit wait for a standby. A standby that is made from this server does so too."""
+        sql(self.url(), "ALTER SYSTEM SET synchronous_standby_names = '*'")
+        sql(self.url(), "SELECT pg_reload_conf()")
+        while sql(self.url(), "SHOW synchronous_standby_names") != [("*",)]:
+            time.sleep(0.02)
+
     def new_database(self):
         name = f"d{os.urandom(4).hex()}"
         sql(self.url(), f"CREATE DATABASE {name}")
@@ -82,7 +96,7 @@ class Server:
         (self.folder / "pooler.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={self.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
             f"listen_port = {port}\nunix_socket_dir =\npool_mode = transaction\ndefault_pool_size = 6\n"
-            "server_round_robin = 1\nauth_type = scram-sha-256\nauth_file = users\n"
+            "server_round_robin = 1\nserver_login_retry = 0\nauth_type = scram-sha-256\nauth_file = users\n"
         )
         with self._run("/usr/sbin/pgbouncer", "pooler.ini") as pooler:
             try:
@@ -102,6 +116,71 @@ class Server:
         shutil.rmtree(self.folder)
 
 
+class Relay:
+    """A way to a server on which one request can go wrong.
+
+    After `spoil(mark, how)`, the next request that contains the mark meets one of these faults:
+
+    - "answer lost": the server carries it out, and then the connection breaks.
+    - "stalled": its last bytes never arrive, and the connection stays open.
+    - "late": the client's connection breaks, and the request arrives only after `deliver_late()`.
+    """
+
+    def __init__(self, server, url):
+        self._port = server.port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = url.replace(f":{server.port}/", f":{self._listener.getsockname()[1]}/")
+        self.fault = None
+        self.round_trips = 0
+
+    def spoil(self, mark, how):
+        self.fault = (mark, how)
+
+    def deliver_late(self):
+        """Send the late request, and return once the server has carried it out."""
+        upstream, request = self._late
+        with upstream:
+            upstream.sendall(request)
+            answer = b""
+            while not answer.endswith(b"Z\0\0\0\5I"):
+                received = upstream.recv(1 << 16)
+                assert received, "the server closed the connection"
+                answer += received
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while client := self._listener.accept()[0]:
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client):
+        with suppress(OSError), client, socket.create_connection(("127.0.0.1", self._port)) as upstream:
+            how = None
+            for each in (client, upstream):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while True:
+                source = select.select([client, upstream], [], [])[0][0]
+                data = source.recv(1 << 16)
+                if not data or (source is upstream and how == "answer lost"):
+                    return
+                if source is upstream:
+                    client.sendall(data)
+                    continue
+                self.round_trips += 1
+                if self.fault and self.fault[0] in data:
+                    how, self.fault = self.fault[1], None
+                if how == "late":
+                    self._late = (upstream.dup(), data)
+                    return
+                upstream.sendall(data[:-5] if how == "stalled" else data)
+
+
 def _is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -113,3 +192,11 @@ def sql(url, statement, *values):
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(statement, values or None)
         return cursor.fetchall() if cursor.description else None
+
+
+def new_user(server, url, role, label=""):
+    """Make a user in one of the roles of `database roles`, and return its URL."""
+    database = url.rpartition("/")[2]
+    name = f"{role}{label}_{database}"
+    sql(url, f"CREATE USER {name} PASSWORD '{PASSWORD}' IN ROLE arcaeon_{role}")
+    return server.url(database, name)

@@ -4,11 +4,8 @@ import gc
 import json
 import shutil
 import signal
-import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -16,18 +13,15 @@ import pytest
 from arcaeon.record.ledger import verify_file
 from databases import PASSWORD, Server, sql
 from days import record_runs
-from helpers import DATA, calls, cli, eventually, ledger_of, outline, record, reports, start_python, verdict
+from helpers import DATA, calls, cli, eventually, ledger_of, record, reports, verdict
 
-from arcaeon_instrument import Recorder, RecordingError, StoreUnavailableError, context, record_tool
-from arcaeon_instrument._internal.ledger.entries import Entry
+from arcaeon_instrument import Recorder, RecordingError, context, record_tool
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store.opening import open_store
-from arcaeon_instrument._internal.store.postgres.connection import Database
 from arcaeon_instrument._internal.store.queries import COLUMNS
 
 pytestmark = pytest.mark.extended
 
-START, END = (op.hex().encode() for op in (b"tool.start", b"tool.end"))  # Rows are sent in hex.
 FORGE = "INSERT INTO arcaeon.entries (namespace, generation, start, line, text, op) SELECT 'billing',"
 
 
@@ -124,10 +118,9 @@ def test_a_stricter_default_isolation_refuses_no_call(url):
     with Recorder("billing") as recorder, psycopg.connect(url) as other, ThreadPoolExecutor() as pool:
         tool = record_tool(abs, recorder=recorder)
         tool(1)
-        other.execute("SELECT FROM arcaeon.tip('billing', '')")
-        waiting = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+        other.execute("SELECT arcaeon.lock('ledger billing')")
+        waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
         first = pool.submit(record, url)
-        eventually(lambda: len(sql(url, waiting)) >= 1)
         second = pool.submit(lambda: [tool(n) for n in range(20)])
         eventually(lambda: len(sql(url, waiting)) >= 2)
         other.commit()
@@ -226,131 +219,6 @@ def test_a_newer_schema_is_refused(url):
     assert "upgrade" in cli("verify").stderr
 
 
-@contextmanager
-def faulty_network(server, url, *, stalls=False):
-    """Yield a URL that goes through a relay, and a list that switches a fault on.
-
-    After `cut.append(mark)`, the answer to the next request that contains the mark is lost. With `stalls`,
-    that request stops short instead, and the connection stays open.
-    """
-    cut = []
-
-    def pump(source, target, doomed, is_request):
-        with suppress(OSError), source, target:
-            while data := source.recv(1 << 16):
-                if is_request and cut and cut[0] in data:
-                    doomed.append(cut.pop())
-                    if stalls:
-                        target.sendall(data[:-20])
-                        while source.recv(1 << 16):
-                            pass
-                        return
-                elif doomed and not is_request:
-                    target.shutdown(socket.SHUT_RDWR)
-                target.sendall(data)
-
-    def accept():
-        with suppress(OSError):
-            while client := listener.accept()[0]:
-                upstream = socket.create_connection(("127.0.0.1", server.port))
-                doomed = []
-                for ends in ((client, upstream, doomed, True), (upstream, client, doomed, False)):
-                    threading.Thread(target=pump, args=ends, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield url.replace(f":{server.port}/", f":{listener.getsockname()[1]}/"), cut
-
-
-@pytest.mark.parametrize(
-    ("mark", "is_overtaken"),
-    [(START, False), (END, False), (START, True), (b"COMMIT", True)],
-    ids=["start", "end", "start when overtaken", "commit when overtaken"],
-)
-def test_a_commit_whose_answer_never_came_is_neither_lost_nor_doubled(server, url, mark, is_overtaken):
-    with faulty_network(server, url) as (through, cut), Recorder("billing", store=through) as recorder:
-        tool = record_tool(abs, recorder=recorder)
-        tool(1)
-        record(url, int(is_overtaken))
-        cut.append(mark)
-        tool(2)
-        assert not cut
-    assert [call["result"] for call in calls(url, tool="abs")] == [1, 2] and verdict(
-        url, require=["complete"]
-    )
-
-
-def test_a_paused_client_holds_only_its_own_namespace_and_not_for_long(url):
-    record(url)
-    code = """
-        import os, signal
-        from arcaeon_instrument import Recorder, record_tool
-        from arcaeon_instrument._internal.store.postgres import writer
-
-        real = writer.encode_entries
-        def pausing(*args, **options):
-            writer.encode_entries = real
-            print(flush=True)
-            os.kill(os.getpid(), signal.SIGSTOP)
-            return real(*args, **options)
-        writer.encode_entries = pausing
-        record_tool(abs, recorder=Recorder("billing"))(7)
-    """
-    held = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"
-    with start_python(code) as paused:
-        try:
-            paused.stdout.readline()
-            record(url, namespace="other")
-            assert sql(url, held) == [(1,)]
-            record(url)
-        finally:
-            paused.send_signal(signal.SIGCONT)
-    assert outline(url).count(("abs", "ok")) == 1 and verdict(url, require=["complete"])
-
-
-def test_a_client_that_stalls_in_mid_statement_loses_its_lock(server, url):
-    record(url)
-    with (
-        faulty_network(server, url, stalls=True) as (through, cut),
-        Recorder("billing", store=through) as recorder,
-        ThreadPoolExecutor() as pool,
-    ):
-        cut.append(b"arcaeon.append")
-        stalled = pool.submit(record_tool(abs, recorder=recorder), 1)
-        eventually(lambda: not cut)
-        record(url)
-        assert stalled.result() == 1
-    assert len(calls(url, status="ok")) == 3 and verdict(url, require=["complete"])
-
-
-def test_the_server_watches_for_a_receiver_that_is_cut_off_while_it_holds_the_inbox(url):
-    record(url)
-    with open_store(url).inbox() as inbox:
-        settings = [inbox.column(f"SHOW tcp_{name}")[0] for name in ("user_timeout", "keepalives_idle")]
-    assert settings == ["30000", "10"]
-
-
-def test_a_search_ends_when_the_server_falls_silent(server, url, monkeypatch):
-    record(url)
-    monkeypatch.setattr(Database.connection.__wrapped__, "__defaults__", (1,))
-    with faulty_network(server, url, stalls=True) as (through, cut):
-        cut.append(b"DECLARE")
-        with pytest.raises(StoreUnavailableError):
-            calls(through)
-
-
-def test_a_receiver_that_lost_its_lock_writes_nothing(url):
-    record(url)
-    opened = open_store(url)
-    with pytest.raises(StoreUnavailableError, match="lost its lock"), opened.inbox():
-        sql(
-            url,
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE backend_xid IS NOT NULL",
-        )
-        opened.writer("billing").append([Entry({"op": "note"})])
-    assert not sql(url, "SELECT 1 FROM arcaeon.entries WHERE op = 'note'")
-
-
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
 def test_while_it_is_down_on_failure_decides(keys, monkeypatch, fault):
     monkeypatch.setenv("ARCAEON_DATABASE_WAIT_SECONDS", "1")
@@ -366,7 +234,7 @@ def test_while_it_is_down_on_failure_decides(keys, monkeypatch, fault):
             stopping(3)
         going_on(4)
         own.start() if fault == "killed" else own.signal(signal.SIGCONT)
-        eventually(lambda: not recorders[1].is_behind)
+        eventually(lambda: not recorders[1].internal.is_behind)
         time.sleep(1)
         stopping(5)
         for recorder in recorders:

@@ -5,10 +5,11 @@ import subprocess
 import sys
 from contextlib import closing
 from typing import NamedTuple
+from unittest import mock
 
 import psycopg
 import pytest
-from databases import PASSWORD, sql
+from databases import PASSWORD, new_user, sql
 from days import earlier
 from helpers import DATA, PROJECT, calls, cli, record, reports, verdict
 from hypothesis import given, settings
@@ -18,8 +19,8 @@ from psycopg.errors import InsufficientPrivilege, InvalidParameterValue
 from arcaeon_instrument import ArcaeonError, Recorder, RecordingError, context, record_tool
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import chain_body
-from arcaeon_instrument._internal.ledger.chain import GENESIS, seal
-from arcaeon_instrument._internal.ledger.entries import Entry, encode_entries, opening_row
+from arcaeon_instrument._internal.ledger.chain import GENESIS, seal, unsealed
+from arcaeon_instrument._internal.ledger.entries import Entry, Subject, encode_entries, opening_row
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.ledger.runs import leaf_of
 from arcaeon_instrument._internal.store.opening import open_store
@@ -29,13 +30,6 @@ pytestmark = pytest.mark.extended
 SAMPLE = DATA / "postgres-1"
 BILLING = LedgerName("billing")
 REFUSED = (InsufficientPrivilege, psycopg.DataError)
-
-
-def new_user(server, url, role, label=""):
-    database = url.rpartition("/")[2]
-    name = f"{role}{label}_{database}"
-    sql(url, f"CREATE USER {name} PASSWORD '{PASSWORD}' IN ROLE arcaeon_{role}")
-    return server.url(database, name)
 
 
 @pytest.fixture
@@ -66,15 +60,23 @@ def tip_of(url):
     return Tip(generation, size, json.loads(last)["chain"], ts, content_size)
 
 
-def append(url, tip, rows, envelopes=b"", namespace="billing"):
-    query = "SELECT arcaeon.append(%s, %s, %s, %s, %s, %s, %s, '[]')"
-    values = (namespace, tip.generation, tip.size, tip.ts[:10], tip.content_size, rows, envelopes)
-    return sql(url, query, *values)[0][0]
+def append(url, tip, bodies, envelopes=(), namespace="billing"):
+    """Append as a client does. Return the stored rows, or None if the ledger is not as `tip` says."""
+    query = "CALL arcaeon.append_rows(%s, %s, %s, %s, %s::bytea[], %s::bytea[], NULL, '{}', NULL, NULL)"
+    return sql(url, query, namespace, tip.generation, tip.size, tip.ts[:10], bodies, list(envelopes))[0][1]
+
+
+def append_chained(url, tip, rows, envelopes=b""):
+    """Append as a client for schema 1 does, with false positions and search columns."""
+    query = "SELECT arcaeon.append('billing', %s, %s, %s, %s, %s, %s, %s, '[[0, 0]]', '[]')"
+    places = json.dumps([[1 << 30, 5, "erased", "x", "x", "x", "x", "x", "x", "x"]])
+    values = (tip.generation, tip.size, tip.ts[:10], tip.content_size, rows, places, envelopes)
+    with psycopg.connect(url, autocommit=True, cursor_factory=psycopg.ClientCursor) as connection:
+        return connection.execute(query, values).fetchone()[0]
 
 
 def append_row(url, tip, row, namespace="billing"):
-    line, _ = seal(tip.chain, chain_body({"ts": tip.ts, **row}))
-    return append(url, tip, line, namespace=namespace)
+    return append(url, tip, [chain_body({"ts": tip.ts, **row})], namespace=namespace)
 
 
 def append_opening(url, name, succession):
@@ -111,10 +113,12 @@ def test_an_agent_cannot_open_a_ledger_that_is_not_what_it_says(url, agent):
     for namespace in ("", "a b", "billing@2", "x" * 65, "a\n", "é"):
         with pytest.raises(InvalidParameterValue):
             append_opening(agent, LedgerName(namespace), {})
-    falsehoods = ({"store": "0" * 32}, {"format": 9}, {"format": 1.0}, {"previous": "x"}, {"op": "gap"})
+    falsehoods = ({"store": "0" * 32}, {"format": 9}, {"format": 1.0}, {"previous": "x"})
     for falsehood in falsehoods:
         with pytest.raises(InvalidParameterValue):
             append_opening(agent, LedgerName("other"), falsehood)
+    with pytest.raises(InsufficientPrivilege):
+        append_opening(agent, LedgerName("other"), {"op": "gap"})
     with earlier(3), pytest.raises(InvalidParameterValue, match="clocks"):
         append_opening(agent, LedgerName("other"), {})
     assert_unharmed(url)
@@ -141,14 +145,17 @@ def test_an_owner_who_takes_the_agents_role_is_an_agent(url, agent):
 
 def test_an_agent_cannot_choose_a_position(url, agent):
     tip = tip_of(agent)
-    for elsewhere in ({"size": 0}, {"size": tip.size + 1}, {"size": -5}, {"content_size": 0}):
-        assert append_row(agent, tip._replace(**elsewhere), {"op": "gap"}) is False
-    with pytest.raises(InvalidParameterValue):
-        append_row(agent, tip._replace(size=None), {"op": "gap"})
+    assert append_row(agent, tip._replace(size=tip.size + 1), {"op": "gap"}) is None
+    for size in (None, -5):
+        with pytest.raises(InvalidParameterValue):
+            append_row(agent, tip._replace(size=size), {"op": "gap"})
     line, _ = seal(tip.chain, chain_body({"op": "policy", "ts": tip.ts}))
-    false_places = json.dumps([[1 << 30, 5, "erased", "x", "x", "x", "x", "x", "x", "x"]])
-    old_form = "SELECT arcaeon.append('billing', 1, %s, %s, %s, %s, %s, '', '[[0, 0]]', '[]')"
-    assert sql(agent, old_form, tip.size, tip.ts[:10], tip.content_size, line, false_places) == [(True,)]
+    for elsewhere in ({"size": tip.size + 1}, {"size": 5}, {"size": -5}, {"content_size": 0}):
+        assert append_chained(agent, tip._replace(**elsewhere), line) is False
+    for size in (None, 0):
+        with pytest.raises(REFUSED):
+            append_chained(agent, tip._replace(size=size), line)
+    assert append_chained(agent, tip, line)
     assert_unharmed(url)
 
 
@@ -173,12 +180,16 @@ def test_an_agent_cannot_write_a_row_that_would_not_verify(url, agent):
     ]
     tip = tip_of(agent)
     sound = b'{"op": "gap", "ts": "%s"}' % tip.ts.encode()
-    lines = [seal(tip.chain, b'{%s, "ts": "%s"}' % (each, tip.ts.encode()))[0] for each in members]
+    bodies = [b'{%s, "ts": "%s"}' % (each, tip.ts.encode()) for each in members]
+    bodies += [b'{"op": "gap"}', sound.replace(b'"2', b'"1'), sound + b"\n", sound + b" ", b"", b"{}"]
+    for body in (*bodies, None):
+        with pytest.raises(REFUSED):
+            append(agent, tip, [sound, body])
+    lines = [seal(tip.chain, body)[0] for body in bodies[:3]]
     lines += [b"", b"\n", b"{}\n", sound + b"\n", seal(GENESIS, sound)[0], seal(tip.chain, sound)[0][:-1]]
-    lines += [seal(tip.chain, body)[0] for body in (b'{"op": "gap"}', sound.replace(b'"2', b'"1'))]
     for line in lines:
         with pytest.raises(REFUSED):
-            append(agent, tip, line)
+            append_chained(agent, tip, line)
     assert_unharmed(url)
 
 
@@ -211,7 +222,7 @@ def test_an_agent_cannot_write_what_would_break_a_verdict_or_a_reader(url, agent
 
 def test_an_agent_that_leaves_its_transaction_open_loses_the_lock(url, agent):
     with closing(psycopg.connect(agent)) as idle:
-        idle.execute("SELECT arcaeon.tip('billing', '2020-01-01')")
+        idle.execute("SELECT arcaeon.withdraw('billing', gen_random_uuid())")
         assert_unharmed(url)
 
 
@@ -225,8 +236,10 @@ def test_an_agents_row_binds_exactly_its_own_envelope(url, agent):
     row, envelope, _ = encoded(tip.content_size)
     for rows, envelopes in (encoded(0)[:2], (row, b""), (row, envelope * 2), (row, envelope.upper())):
         with pytest.raises(InvalidParameterValue, match="envelope"):
-            append(agent, tip, rows, envelopes)
-    assert append(agent, tip, row, envelope)
+            append_chained(agent, tip, rows, envelopes)
+    with pytest.raises(InvalidParameterValue, match="envelope"):
+        append(agent, tip, [unsealed(json.loads(row))], [envelope[:-1]])
+    assert append_chained(agent, tip, row, envelope)
     assert_unharmed(url)
 
 
@@ -268,6 +281,37 @@ def test_the_database_and_python_agree_on_what_is_canonical(url, agent):
 
     with psycopg.connect(url, autocommit=True) as connection:
         agree()
+
+
+def test_the_database_chains_rows_exactly_as_python_does(url, agent):
+    rows = st.builds(
+        lambda op, tool, value: {"op": op, "tool": tool, "value": value},
+        st.sampled_from(["tool.start", "run.usage"]),
+        texts | st.just('"offset": 0}'),
+        st.integers() | st.lists(texts, max_size=2) | st.just({"offset": 0}),
+    )
+    content = st.none() | st.text(max_size=2000).map(lambda text: chain_body({"result": text}))
+    entries = st.builds(
+        Entry, rows, content, st.sampled_from([(), [Subject("x", keep_id=True)]]), st.just("0" * 32)
+    )
+
+    @settings(max_examples=60)
+    @given(st.lists(entries, min_size=1, max_size=5), st.sampled_from([0, 1]))
+    def agree(batch, user):
+        tip = tip_of(url)
+        with mock.patch.object(clock, "now", lambda: tip.ts):
+            writers[user].append(batch)
+        rows, envelopes, _ = encode_entries(
+            batch, chain=tip.chain, ts=tip.ts, offset=tip.content_size, subject_key=b"b" * 64, store=""
+        )
+        query = "SELECT text FROM arcaeon.{} WHERE start >= %s ORDER BY start"
+        for table, start, expected in (("entries", tip.size, rows), ("content", tip.content_size, envelopes)):
+            assert b"".join(line + b"\n" for (line,) in sql(url, query.format(table), start)) == expected
+
+    writers = [open_store(each).writer("billing") for each in (url, agent)]
+    agree()
+    assert open_store(url).index_fault(BILLING) is None
+    assert not any(report.faults for report in reports(url))
 
 
 def test_the_database_and_python_agree_on_the_search_columns(url, agent):
@@ -318,7 +362,7 @@ def test_an_agent_starts_the_generation_that_is_due(url, keyless, edit, reason):
     else:
         with closing(open_store(url).writer("billing")) as writer, pytest.raises(ZeroDivisionError):
             writer.rotate(lambda closed: 1 / 0)
-        assert append_row(keyless, tip_of(keyless), {"op": "gap"}) is False
+        assert append_row(keyless, tip_of(keyless), {"op": "gap"}) is None
     record(keyless)
     opening = json.loads(sql(url, "SELECT text FROM arcaeon.entries WHERE generation = 2 AND line = 1")[0][0])
     assert opening["reason"] == reason and opening["previous"]
@@ -359,14 +403,18 @@ def test_an_agent_changes_only_its_own_key_values_and_heartbeats(server, url, ag
     }
     for table, row in tables.items():
         sql(agent, f"INSERT INTO arcaeon.{table} VALUES ({row}, 'nobody')")
-        sql(agent, f"UPDATE arcaeon.{table} SET writer = NULL")
-        for statement in ("UPDATE {} SET name = 'm'", "DELETE FROM {}", "TRUNCATE {}"):
+        change = "seen = now()" if table == "owners" else "data = 'x'"
+        sql(agent, f"UPDATE arcaeon.{table} SET {change}")
+        for statement in (f"UPDATE {{}} SET {change}", "DELETE FROM {}", "TRUNCATE {}", "BEGIN; LOCK {}"):
             with pytest.raises(InsufficientPrivilege):
                 sql(other, statement.format(f"arcaeon.{table}"))
         assert sql(other, f"SELECT name FROM arcaeon.{table}") == [("n",)]
+    for collection in ("pauses", "hooks", "policies", "c", "days", "erasures"):
+        with pytest.raises(ArcaeonError, match=r"may not change|permission denied"):
+            open_store(other).key_values(collection).remove("n")
     sql(signer, "DELETE FROM arcaeon.owners")
     sql(url, f"DROP USER agent_{url.rpartition('/')[2]}")
-    sql(other, "DELETE FROM arcaeon.shelf_pauses")
+    open_store(other).key_values("pauses").remove("n")
     assert not sql(url, "SELECT 1 FROM arcaeon.owners UNION ALL SELECT 1 FROM arcaeon.shelf_pauses")
 
 
@@ -382,7 +430,10 @@ def test_an_agent_can_write_to_no_other_table_and_run_no_other_privileged_functi
         "SELECT DISTINCT proname FROM pg_proc WHERE pronamespace = 'arcaeon'::regnamespace AND prosecdef "
         "AND prorettype <> 'trigger'::regtype ORDER BY 1",
     )
-    assert sum(privileged, ()) == ("append", "claim_subject_key", "tip")
+    assert sum(privileged, ()) == (
+        *("allowed_namespaces", "append", "chain_rows", "claim_subject_key"),
+        *("peers", "remove_value", "tip", "withdraw"),
+    )
 
 
 def stored_records(url):
@@ -418,8 +469,8 @@ def test_schema_1_migrates_with_its_records_and_its_grants(server, url, monkeypa
     assert [call["result"] for call in calls(auditor, tool="abs")] == [2]
     sql(agent, "INSERT INTO arcaeon.key_values VALUES ('c', 'n', '')")
     assert sql(auditor, "SELECT name FROM arcaeon.key_values") == [("n",)]
-    with pytest.raises(InsufficientPrivilege, match="permission denied for function"):
-        append(auditor, Tip(1, 0, GENESIS, clock.now(), 0), b"")
+    with pytest.raises(InsufficientPrivilege, match="permission denied for procedure"):
+        append(auditor, Tip(1, 0, GENESIS, clock.now(), 0), [])
     assert cli("seal").returncode == 0 and cli(*verify).returncode == 0
 
 

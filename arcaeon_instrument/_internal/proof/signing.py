@@ -1,6 +1,6 @@
 """Signing a ledger's checkpoints.
 
-`CheckpointSigner` signs all that a namespace holds. It works under the store's signing lock, so each
+`CheckpointSigner` signs all that a namespace holds. The store lets one signer add each checkpoint, so every
 checkpoint extends the one before it, whichever process signed that one. Every ledger has a key of its own,
 which `signer_for` derives from the store's signing seed.
 """
@@ -18,7 +18,7 @@ from arcaeon_instrument._internal.ledger.lines import TAIL_BYTES, CheckpointReco
 from arcaeon_instrument._internal.ledger.names import LedgerName, newest_of_each
 from arcaeon_instrument._internal.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument._internal.proof.notes import LOG, BadNote, Checkpoint, Origin, Signer
-from arcaeon_instrument._internal.store.protocol import CheckpointLog, Settled, Store, Writer
+from arcaeon_instrument._internal.store.protocol import CheckpointLog, Overtaken, Settled, Store, Writer
 from arcaeon_instrument._internal.store.rules import SIGNING_KEY_VARIABLE
 from arcaeon_instrument.errors import ArcaeonError, DamagedLedgerError, InvalidInputError
 
@@ -116,14 +116,15 @@ class CheckpointSigner(NamedTuple):
     def _sign(self, settled: Settled) -> str | None:
         """Sign the settled rows. Return the verifier key if this was its first checkpoint, or else None."""
         try:
-            with self.store.signing(settled.name) as log:
-                return self._sign_locked(settled, log)
+            while True:
+                with suppress(Overtaken), self.store.signing(settled.name) as log:
+                    return self._sign_next(settled, log)
         except (FileNotFoundError, BadNote) as error:
             raise DamagedLedgerError(
                 f"the checkpoints of {settled.name} are lost or damaged ({error})"
             ) from None
 
-    def _sign_locked(self, settled: Settled, log: CheckpointLog) -> str | None:
+    def _sign_next(self, settled: Settled, log: CheckpointLog) -> str | None:
         last = log.newest()
         signed = Checkpoint.in_note(last.checkpoint) if last else None
 

@@ -20,6 +20,10 @@ class WouldBlock(Exception):
     """An append would have to wait, and the caller cannot. Nothing was written."""
 
 
+class Overtaken(Exception):
+    """Another signer has added a checkpoint since this one read them. Nothing was written."""
+
+
 class Identity(NamedTuple):
     """What tells one store from another."""
 
@@ -86,12 +90,13 @@ class Writer(Protocol):
 
 
 class CheckpointLog(Protocol):
-    """A ledger's checkpoints. Nobody else can add one while this is held."""
+    """A ledger's checkpoints, as they were when this was opened."""
 
     def newest(self) -> CheckpointRecord | None:
         """Return the newest record that is not a cosigned copy of an earlier one."""
 
-    def append(self, record: CheckpointRecord) -> None: ...
+    def append(self, record: CheckpointRecord) -> None:
+        """Add a record. A store that does not lock out other signers may raise `Overtaken`."""
 
 
 class KeyValueReader(Protocol):
@@ -169,7 +174,8 @@ class RecordedState(NamedTuple):
 class Inbox(Protocol):
     """Spans that have been acknowledged but not yet recorded.
 
-    Only one thread holds the inbox at a time. Its changes become durable together, when it is released.
+    Only one thread at a time holds a trace. It gets its traces by naming them to `rooted` or `take`, or from
+    `due`. Its changes become durable together, when it releases the inbox, and it may not see them before.
     """
 
     def add(self, spans: Sequence[PendingSpans]) -> None: ...
@@ -292,13 +298,13 @@ class StoreWriter(Protocol):
         """Return the size of each namespace's newest ledger, if it has one. This is cheap enough to poll."""
 
     def signing(self, name: LedgerName) -> AbstractContextManager[CheckpointLog]:
-        """Lock a ledger's checkpoints. This lock does not hold up appends."""
+        """Open a ledger's checkpoints, in order to add one. This does not hold up appends."""
 
     def sealing(self) -> AbstractContextManager[None]:
         """Take the lock under which days are sealed and erasures are carried out."""
 
     def inbox(self) -> AbstractContextManager[Inbox]:
-        """Lock the inbox, and start a transaction on it."""
+        """Start a transaction on the inbox."""
 
     def owners(self) -> RunOwners: ...
 

@@ -17,7 +17,7 @@ from arcaeon_instrument._internal.proof.witnesses import TWO_STORES_ADVICE, Ahea
 from arcaeon_instrument._internal.proof.witnesses.c2sp import WitnessQuorum
 from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
 from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore
-from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument._internal.store.protocol import Overtaken, Store
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, WitnessError, WitnessRefusedError
 
 # A user names a witness by a server's URL, the path of a pin file or of a trust file, or an object.
@@ -84,12 +84,15 @@ def _store_cosignatures(offer: Offer, signed: CheckpointRecord, cosignatures: li
     """Add a cosigned copy of a checkpoint, unless one with the same witnesses is there already.
 
     A later cosignature on the same rows proves nothing more, and storing it would make an idle ledger grow.
-    The check is made under the signing lock, so that it also holds between processes.
+    The check is made while the checkpoints are open, so that it also holds between processes.
     """
     note = Note(offer.note.text, (*offer.note.signatures, *cosignatures))
-    with offer.store.signing(offer.name) as log:
-        if not _is_stored(offer, signed, note):
-            log.append(msgspec.structs.replace(signed, ts=clock.now(), checkpoint=str(note), cosigned=True))
+    cosigned = msgspec.structs.replace(signed, ts=clock.now(), checkpoint=str(note), cosigned=True)
+    while True:
+        with suppress(Overtaken), offer.store.signing(offer.name) as log:
+            if not _is_stored(offer, signed, note):
+                log.append(cosigned)
+            return
 
 
 def _is_stored(offer: Offer, signed: CheckpointRecord, note: Note) -> bool:

@@ -3,7 +3,6 @@
 The last two functions look for what an edit to the tables could hide from those readers.
 """
 
-import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -14,7 +13,8 @@ from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
 from arcaeon_instrument._internal.ledger.entries import Place
 from arcaeon_instrument._internal.ledger.lines import row_in
 from arcaeon_instrument._internal.ledger.names import LedgerName
-from arcaeon_instrument._internal.store.postgres.connection import Database, NotPermitted
+from arcaeon_instrument._internal.store.postgres.connection import AWAIT_DURABLE, Database, NotPermitted
+from arcaeon_instrument._internal.store.postgres.schema import HAS_SUBJECTS, SUBJECTS
 from arcaeon_instrument._internal.store.protocol import FoundRow
 from arcaeon_instrument._internal.store.queries import COLUMNS, HAS_LATER_SUBJECT, Statement, columns_in
 from arcaeon_instrument._internal.store.rules import DATE, SEAL_NAMES
@@ -23,7 +23,6 @@ _PAGE_BYTES = 1 << 20
 _FEWEST_READ_AHEAD = 1 << 14
 _JOINED = "min(start), max(start + length(text) + 1), string_agg(text || '\\x0a'::bytea, '' ORDER BY start)"
 
-_PAGE = 500
 # Each row comes with the chain value of the row before it, which is the last string in that row's text.
 _ROWS = """
     SELECT namespace, generation, line, text, (
@@ -48,8 +47,10 @@ class Lines:
         self._database, self._key = database, (namespace, part)
         part_column = "day" if table == "content" else "generation"
         self._source = f"arcaeon.{table} WHERE namespace = %s AND {part_column} = %s"
-        last = self._select("start + length(text) + 1", "ORDER BY start DESC LIMIT 1")
-        self.size: int = last[0][0] if last else 0
+        size = f"SELECT start + length(text) + 1 FROM {self._source} ORDER BY start DESC LIMIT 1"
+        # Whoever reads rows may sign, publish or copy them, so they must not be lost in a crash afterwards.
+        wait = AWAIT_DURABLE if table == "entries" else "NULL"
+        self.size: int = database.rows(f"SELECT ({size}), {wait}", *self._key)[0][0] or 0
 
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """Yield the bytes from `start` to `end`.
@@ -137,10 +138,8 @@ class ContentTable:
             yield from (row_in(text) or {} for (text,) in self._database.rows(query, self._namespace, *place))
 
 
-# This repeats the condition and the expression of the index `by_later_subject`, so that it is used.
-_HAS_LATER_SUBJECT = (
-    """(position('"subjects": ['::bytea IN text) > 0 AND arcaeon.subjects_in(text) @> ARRAY[?::text])"""
-)
+# This has the condition and the expression of the index `by_later_subject`, so that it is used.
+_HAS_LATER_SUBJECT = f"({HAS_SUBJECTS} AND {SUBJECTS} @> ARRAY[?::text])"
 
 
 class PostgresIndex:
@@ -155,15 +154,7 @@ class PostgresIndex:
     def select(self, statement: Statement) -> Iterator[list[tuple[str, ...]]]:
         query = statement[0].replace(HAS_LATER_SUBJECT, _HAS_LATER_SUBJECT)
         query = query.replace("?", "%s").replace("FROM entries", "FROM arcaeon.entries")
-        with (
-            self._database.connection() as connection,
-            connection.transaction(),
-            connection.cursor(f"found_{os.urandom(4).hex()}") as cursor,
-        ):
-            cursor.execute(query.encode(), statement[1])
-            while page := cursor.fetchmany(_PAGE):
-                with self._database.unhurried(connection):
-                    yield page
+        return self._database.pages(query, *statement[1])
 
     def rows(self, column: Literal["id", "op"], values: Collection[str]) -> list[FoundRow]:
         return [

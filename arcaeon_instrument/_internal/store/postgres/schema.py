@@ -1,16 +1,18 @@
 """The database's schema, and what the database remembers about itself.
 
-The schema is built by the files `schema-1.sql`, `schema-2.sql` and so on, in order. A new database runs all
-of them, and an older one runs those that it lacks, in one transaction. To change the schema:
+The schema is built by `schema-1.sql`, then the files in `schema-2/`, and so on. A new database runs all of
+them, and an older one runs those that it lacks, in one transaction. To change the schema:
 
-- Edit the newest file if no release has it yet. Otherwise add a file, and raise `SCHEMA_VERSION`.
-- Grant each new object in `roles.sql`, and also to the existing roles, as the end of `schema-2.sql` does.
-- If older clients must stop, have the file raise `arcaeon.store.version`. They then ask to be upgraded.
+- Edit the newest folder if no release has it yet. Otherwise add a folder, and raise `SCHEMA_VERSION`.
+- Give each new table a primary key, and the trigger `commit_durably`.
+- Grant each new object in `roles.sql`, and also to the existing roles, as the end of schema 2 does.
+- If older clients must stop, raise `arcaeon.store.version`. They then ask to be upgraded.
 
 Readers use any schema as it is. The first writer that acts as the schema's owner migrates it.
 """
 
 import os
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from importlib.resources import files
@@ -19,11 +21,12 @@ from typing import NamedTuple
 from arcaeon_instrument._internal.ledger.entries import key_fingerprint
 from arcaeon_instrument._internal.ledger.lines import Unterminated, split_lines
 from arcaeon_instrument._internal.store.postgres.connection import (
-    Connection,
+    Blocked,
     Database,
     NoSchema,
     NotPermitted,
 )
+from arcaeon_instrument._internal.store.postgres.pool import Connection
 from arcaeon_instrument._internal.store.protocol import Copy, Identity
 from arcaeon_instrument._internal.store.queries import columns_in
 from arcaeon_instrument._internal.store.rules import SUBJECT_KEY_VARIABLE, checked_collection, find_key
@@ -32,11 +35,28 @@ from arcaeon_instrument.errors import InvalidInputError
 SCHEMA_VERSION = 2
 
 
+# This lock is an advisory one, because it is needed before there is any table.
+_LOCK_SCHEMA = "SELECT pg_advisory_xact_lock(hashtextextended('arcaeon schema', 0))"
 _SCHEMA_LOCK_SECONDS = 10
+_MIGRATION_ATTEMPTS = 5
 
 _FILL_LOCK_SECONDS = 600
 # Schema 1 has no column `schema_version`.
 _VERSION = "coalesce((to_jsonb(store)->>'schema_version')::integer, 1)"
+
+# The column `subject` has only a row's first subject. These two expressions find a row by the others.
+HAS_SUBJECTS = """position('"subjects": ['::bytea IN text) > 0"""
+SUBJECTS = """string_to_array(substring(encode(text, 'escape') FROM '"subjects": [[]"([^]]*)"]'), '", "')"""
+
+# Searches give the same results without these indexes. Building one reads the whole table, so on a large
+# table that is done after the migration, while agents write. Each has the name of the index that it replaces.
+_NEW_INDEXES = {
+    "by_later_subject": (f"USING gin ({SUBJECTS}) WHERE {HAS_SUBJECTS}", None),
+    "by_first_subject": ("(subject) WHERE subject IS NOT NULL", "by_subject"),
+    "by_its_run": ("(run) WHERE run IS NOT NULL", "by_run"),
+}
+_MOST_BYTES_TO_INDEX_AT_ONCE = 64 << 20
+_LONGEST_INDEXING_SECONDS = 24 * 3600
 
 _OWN_TABLES = """
     SELECT substr(relname::text, 7) FROM pg_class
@@ -51,7 +71,7 @@ def script(name: str) -> str:
 
 
 def migrate(connection: Connection) -> None:
-    """Create the schema, or bring it up to date. The connection's transaction must hold the lock "schema"."""
+    """Create the schema, or bring it up to date. The connection's transaction must hold its lock."""
     owner = connection.execute(
         "SELECT tableowner FROM pg_tables WHERE schemaname = 'arcaeon' AND tablename = 'store'"
     ).fetchone()
@@ -64,9 +84,32 @@ def migrate(connection: Connection) -> None:
     if owner:
         # The functions run with their owner's rights, so a superuser who migrates must not come to own them.
         connection.execute("SELECT set_config('role', %s, true)", owner)
+    # Agents queue up behind a migration that waits for a table, as it does during a backup.
+    connection.execute("SET LOCAL lock_timeout = '2s'")
     for number in range(version + 1, SCHEMA_VERSION + 1):
-        connection.execute(script(f"schema-{number}").encode())
+        for part in sorted((files(__package__) / f"schema-{number}").iterdir(), key=lambda part: part.name):
+            connection.execute(part.read_bytes())
     connection.execute("UPDATE arcaeon.store SET schema_version = %s", [SCHEMA_VERSION])
+    (size,) = connection.execute("SELECT pg_relation_size('arcaeon.entries')").fetchall()[0]
+    if size <= _MOST_BYTES_TO_INDEX_AT_ONCE:
+        _build_indexes(connection, "")
+
+
+def finish_indexes(database: Database) -> None:
+    """Build the indexes that a migration has left out, without holding up any writer."""
+    with database.connection(_LONGEST_INDEXING_SECONDS) as connection:
+        _build_indexes(connection, "CONCURRENTLY")
+
+
+def _build_indexes(connection: Connection, how: str) -> None:
+    is_valid = "SELECT FROM pg_index WHERE indexrelid = to_regclass(%s) AND indisvalid"
+    for name, (definition, replaced) in _NEW_INDEXES.items():
+        if not connection.execute(is_valid, [f"arcaeon.{name}"]).rowcount:
+            # A build that was interrupted has left an index that is never used.
+            connection.execute(f"DROP INDEX {how} IF EXISTS arcaeon.{name}".encode())
+            connection.execute(f"CREATE INDEX {how} {name} ON arcaeon.entries {definition}".encode())
+        if replaced:
+            connection.execute(f"DROP INDEX {how} IF EXISTS arcaeon.{replaced}".encode())
 
 
 class CollectionSql(NamedTuple):
@@ -140,8 +183,16 @@ class Schema:
 
     def _migrate(self, version: int) -> None:
         try:
-            with self._database.locked("schema", _SCHEMA_LOCK_SECONDS) as connection:
-                migrate(connection)
+            for _ in range(_MIGRATION_ATTEMPTS):
+                with suppress(Blocked):
+                    with self._database.transaction(_LOCK_SCHEMA, _SCHEMA_LOCK_SECONDS) as connection:
+                        migrate(connection)
+                    return
+                time.sleep(1)
+            raise Blocked(
+                f"{self._database.location} cannot be set up now, because it is read-only, or a backup or "
+                "another long transaction is using its tables"
+            )
         except NotPermitted:
             has = f"has schema {version}" if version else "has no schema yet"
             raise NotPermitted(
@@ -164,7 +215,7 @@ class Schema:
 
 def fill(database: Database, copy: Copy) -> None:
     """Fill an empty database from another store, in one transaction."""
-    with database.locked("schema", _FILL_LOCK_SECONDS) as connection:
+    with database.transaction(_LOCK_SCHEMA, _FILL_LOCK_SECONDS) as connection:
         migrate(connection)
         if connection.execute("SELECT FROM arcaeon.ledgers LIMIT 1").rowcount:
             raise InvalidInputError(f"{database.location} has ledgers already; a database holds one store")

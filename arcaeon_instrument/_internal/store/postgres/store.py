@@ -1,7 +1,7 @@
 """The roles of a store, on PostgreSQL.
 
-This module also has the small parts that need no module of their own: key-value data, checkpoints, the
-heartbeats of run owners, and the inbox that all receivers share.
+This module also has the small parts that need no module of their own: key-value data, checkpoints, and the
+heartbeats of run owners.
 """
 
 import os
@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument._internal.ledger.entries import Place
@@ -19,13 +19,20 @@ from arcaeon_instrument._internal.ledger.names import LedgerName, with_predecess
 from arcaeon_instrument._internal.store.files import PRIVATE_FOLDER
 from arcaeon_instrument._internal.store.postgres import reader
 from arcaeon_instrument._internal.store.postgres.connection import (
-    Connection,
     Database,
     NoSchema,
     NotPermitted,
 )
-from arcaeon_instrument._internal.store.postgres.schema import SCHEMA_VERSION, CollectionSql, Schema, fill
-from arcaeon_instrument._internal.store.postgres.writer import PostgresWriter, fence
+from arcaeon_instrument._internal.store.postgres.inbox import inbox_of
+from arcaeon_instrument._internal.store.postgres.limits import Limits
+from arcaeon_instrument._internal.store.postgres.schema import (
+    SCHEMA_VERSION,
+    CollectionSql,
+    Schema,
+    fill,
+    finish_indexes,
+)
+from arcaeon_instrument._internal.store.postgres.writer import PostgresWriter
 from arcaeon_instrument._internal.store.protocol import (
     CheckpointLog,
     Content,
@@ -34,13 +41,11 @@ from arcaeon_instrument._internal.store.protocol import (
     Inbox,
     Index,
     KeyValueStore,
-    PendingSpans,
-    RecordedState,
+    Overtaken,
     RunOwners,
     Snapshot,
     StoredLine,
 )
-from arcaeon_instrument._internal.store.queries import recorded_in
 from arcaeon_instrument._internal.store.rules import (
     DAY_ENDS,
     SIGNING_KEY_VARIABLE,
@@ -52,10 +57,9 @@ from arcaeon_instrument._internal.store.rules import (
 )
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, StoreUnavailableError
 
-# While a long ledger is hashed or its runs are read, the connection that holds the lock is silent.
+# While days are sealed, the connection that holds the lock is silent.
 _SLOW_WORK_SECONDS = 300
 
-_INBOX_IDLE_SECONDS = 30
 _HEARTBEAT_SECONDS = 60
 _GONE_AFTER = "interval '1 hour'"
 
@@ -63,6 +67,11 @@ _ERASED_AT_ONCE = 2000
 
 
 _BEAT = "INSERT INTO arcaeon.owners VALUES (%s, now()) ON CONFLICT (name) DO UPDATE SET seen = now()"
+
+_ADD_CHECKPOINT = """
+    INSERT INTO arcaeon.checkpoints VALUES (%s, %s, %s, %s) ON CONFLICT DO NOTHING;
+    SELECT text FROM arcaeon.checkpoints WHERE namespace = %s AND generation = %s AND start = %s
+"""
 
 _BLANK = (
     "UPDATE arcaeon.content SET text = convert_to(repeat(' ', length(text)), 'UTF8') WHERE namespace = %s"
@@ -118,6 +127,11 @@ class PostgresStore:
     def create(self) -> None:
         """Create or migrate the schema now, rather than at the first write."""
         self._schema.prepare()
+        finish_indexes(self._database)
+
+    def limits(self) -> Limits:
+        self._schema.prepare()
+        return Limits(self._database)
 
     # StoreReader
 
@@ -198,6 +212,11 @@ class PostgresStore:
             raise NotPermitted("run `arcaeon-instrument database create` as the database's owner first")
         if version >= SCHEMA_VERSION and not server.may_append:
             raise NotPermitted("this database user may not append; grant it the role arcaeon_agent")
+        is_allowed = "SELECT %s LIKE ANY (arcaeon.allowed_namespaces())"
+        if version >= SCHEMA_VERSION and not self._database.rows(is_allowed, namespace, quickly=True)[0][0]:
+            raise NotPermitted(
+                f"this database user may not use {namespace}; `database limit` sets its namespaces"
+            )
         self.subject_key()
 
     def server_state(self) -> ServerState:
@@ -210,8 +229,7 @@ class PostgresStore:
         try:
             return ask()
         except StoreUnavailableError:
-            self._database.close_idle()  # They may be from before a restart of the server.
-            return ask()
+            return ask()  # The first connection may have been from before a restart of the server.
 
     def require_original(self) -> None:
         self.identity()
@@ -225,26 +243,18 @@ class PostgresStore:
             return {LedgerName(namespace, generation): size for namespace, generation, size in found}
         return {}
 
-    @contextmanager
-    def signing(self, name: LedgerName) -> Iterator[CheckpointLog]:
-        with self._database.locked(f"signing {name}", _SLOW_WORK_SECONDS) as connection:
-            yield CheckpointTable(self._database, connection, name)
+    def signing(self, name: LedgerName) -> AbstractContextManager[CheckpointLog]:
+        return nullcontext(CheckpointTable(self._database, name))
 
     @contextmanager
     def sealing(self) -> Iterator[None]:
-        with self._database.locked("sealing", _SLOW_WORK_SECONDS):
+        self._schema.prepare()
+        with self._database.transaction("SELECT arcaeon.lock_sealing()", _SLOW_WORK_SECONDS):
             yield
 
-    @contextmanager
-    def inbox(self) -> Iterator[Inbox]:
-        """Lock the inbox. If the lock is lost, appends fail, because another receiver may repeat them."""
-        with self._database.locked("inbox", _INBOX_IDLE_SECONDS) as connection:
-            inbox = PostgresInbox(self._database, connection)
-            token = fence.set(inbox.column("SELECT pg_current_xact_id()::text")[0])
-            try:
-                yield inbox
-            finally:
-                fence.reset(token)
+    def inbox(self) -> AbstractContextManager[Inbox]:
+        self._schema.prepare()
+        return inbox_of(self._database)
 
     def owners(self) -> RunOwners:
         return self._heartbeats
@@ -310,7 +320,7 @@ class PostgresStore:
         }
         names = [name for name in self.ledgers() if name.namespace == namespace]
         blank_to, days = retired_content(self.snapshot, names, last, sizes, unsure_from)
-        with self._database.locked(f"retiring {namespace}", _SLOW_WORK_SECONDS) as connection:
+        with self._database.transaction("SELECT arcaeon.lock('retiring')", _SLOW_WORK_SECONDS) as connection:
             for table in ("entries", "checkpoints", "ledgers"):
                 connection.execute(
                     f"DELETE FROM arcaeon.{table} WHERE namespace = %s AND generation <= %s".encode(), last
@@ -367,7 +377,8 @@ class TableKeyValues:
         self._database.rows(self._sql().upsert, name, data, quickly=len(data) < 1 << 20)
 
     def remove(self, name: str) -> None:
-        self._database.rows(f"DELETE FROM {self._sql().source} AND name = %s", name, quickly=True)
+        self._schema.prepare()
+        self._database.rows("SELECT arcaeon.remove_value(%s, %s)", self._collection, name, quickly=True)
 
     def _sql(self) -> CollectionSql:
         return CollectionSql.of(self._collection, self._schema.state().own_tables)
@@ -376,12 +387,12 @@ class TableKeyValues:
 class CheckpointTable:
     """A ledger's checkpoints.
 
-    They are written on the connection that holds the signing lock, so a signer that has lost the lock adds
-    nothing.
+    A signer holds no lock, so one that freezes holds up no other. Only one record can have each offset, and
+    the signer that comes second has to start again.
     """
 
-    def __init__(self, database: Database, connection: Connection, name: LedgerName) -> None:
-        self._connection, self._name = connection, name
+    def __init__(self, database: Database, name: LedgerName) -> None:
+        self._database, self._name = database, name
         self._lines = reader.Lines(database, "checkpoints", *name)
         self._size = self._lines.size
 
@@ -390,9 +401,10 @@ class CheckpointTable:
 
     def append(self, record: CheckpointRecord) -> None:
         line = record.line()
-        self._connection.execute(
-            "INSERT INTO arcaeon.checkpoints VALUES (%s, %s, %s, %b)", [*self._name, self._size, line[:-1]]
-        )
+        place = (*self._name, self._size)
+        ((stored,),) = self._database.locking(_ADD_CHECKPOINT, *place, line[:-1], *place)
+        if stored != line[:-1]:
+            raise Overtaken
         self._size += len(line)
 
 
@@ -434,54 +446,3 @@ class Heartbeats:
                 self._database.rows(_BEAT, self._name)
                 pause = _HEARTBEAT_SECONDS
             time.sleep(pause)
-
-
-class PostgresInbox:
-    """The inbox, within the transaction that holds its lock."""
-
-    def __init__(self, database: Database, connection: Connection) -> None:
-        self._database, self._connection = database, connection
-
-    def add(self, spans: Sequence[PendingSpans]) -> None:
-        with self._connection.cursor().copy(
-            "COPY arcaeon.parcels (trace, due, is_rooted, held, notes) FROM STDIN"
-        ) as copy:
-            for pending in spans:
-                copy.write_row(pending)
-
-    def rooted(self, traces: Collection[str]) -> set[str]:
-        return set(
-            self.column("SELECT trace FROM arcaeon.parcels WHERE trace = ANY(%s) AND is_rooted", list(traces))
-        )
-
-    def take(self, traces: Collection[str]) -> list[PendingSpans]:
-        query = "DELETE FROM arcaeon.parcels WHERE trace = ANY(%s) RETURNING *"
-        return [
-            PendingSpans._make(row[1:])
-            for row in sorted(self._connection.execute(query, [list(traces)], binary=True))
-        ]
-
-    def due(self, now: float, most: int) -> list[str]:
-        return self.column(
-            "SELECT trace FROM arcaeon.parcels WHERE due <= %s ORDER BY due LIMIT %s", now, most
-        )
-
-    def traces(self, prefix: str, after: str, most: int) -> list[str]:
-        query = "SELECT DISTINCT trace FROM arcaeon.parcels WHERE trace > %s AND trace < %s"
-        return self.column(f"{query} ORDER BY 1 LIMIT %s", max(prefix, after), f"{prefix}~", most)
-
-    def held(self) -> int:
-        return int(self.column("SELECT coalesce(sum(held), 0) FROM arcaeon.parcels WHERE held > 0")[0])
-
-    def recorded(self, namespaces: Collection[str], ids: Collection[str]) -> dict[str, RecordedState]:
-        # An append by an earlier holder of the inbox may still be committing. Taking the namespace's lock
-        # waits for it.
-        for namespace in namespaces:
-            self._database.rows("SELECT FROM arcaeon.tip(%s, '')", namespace)
-        query = "SELECT text FROM arcaeon.entries WHERE id = ANY(%s) ORDER BY generation, start"
-        starts, _ = recorded_in(self.column(query, list(ids)))
-        return {key: RecordedState(*values) for key, values in starts.items()}
-
-    def column(self, query: str, *values: object) -> list[Any]:
-        """Run a query in the inbox's transaction, and return its first column."""
-        return [row[0] for row in self._connection.execute(query.encode(), values, binary=True)]

@@ -1,65 +1,79 @@
 """Appending to a namespace's chain in the database, exactly once.
 
-Threads that arrive during one commit share the next. A writer that was the last to append sends a single
-statement, so it holds no lock while the client is silent. If another writer has appended since, the database
-refuses that statement. The writer then locks the namespace in a transaction, reads where it ends, and
-appends.
+An append is one call of the procedure `append_rows`, which chains the rows and answers once they are durable.
+Threads that arrive during one append share the next. A writer looks at the ledger's end only before its first
+append, and when the database says that the ledger has been closed, damaged or replaced.
 
-If the answer to a commit is lost, the append is in doubt. Before the writer sends anything else, it locks the
-namespace and looks whether those rows are there.
+If the answer to an append is lost, that append is in doubt. Before the writer sends anything else, it
+withdraws the append, so that it cannot arrive late, and then looks whether its rows are there.
 """
 
 import logging
+import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
+from uuid import UUID
 
-import msgspec
+import psycopg
 
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import GENESIS
 from arcaeon_instrument._internal.ledger.entries import Entry, encode_entries, key_fingerprint, tell_written
 from arcaeon_instrument._internal.ledger.lines import newest_signed, row_in
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store.batching import Batcher
-from arcaeon_instrument._internal.store.postgres.connection import Connection, Database, begin, in_one_message
+from arcaeon_instrument._internal.store.postgres.connection import (
+    AWAIT_DURABLE,
+    Database,
+    Outage,
+    in_one_message,
+)
+from arcaeon_instrument._internal.store.postgres.pool import Connection
 from arcaeon_instrument._internal.store.postgres.schema import Schema
 from arcaeon_instrument._internal.store.protocol import Identity, Settled, WouldBlock
+from arcaeon_instrument._internal.store.queries import columns_in
 from arcaeon_instrument._internal.store.rules import LedgerState, next_opening
 from arcaeon_instrument.errors import LedgerWriteError
 
-_IDLE_SECONDS = 2  # A client that has stalled holds its namespace for this long at most.
 _SECONDS_TO_SIGN_AN_END = 5
-
 _MOST_BYTES_IN_A_COMMIT = 16 << 20
+_MOST_ATTEMPTS = 20  # Each further attempt needs another writer to have started yet another generation.
+_RECENT_CHECKPOINTS = 50
 
-
-# The database's default level may be stricter, and then the append would miss rows that came before its lock.
-_APPEND = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-    "SELECT arcaeon.append(%s, %s, %s, %s, %s, %s, %s, %s::jsonb)"
+_APPEND = b"CALL arcaeon.append_rows(%s, %s, %s, %s, %b::bytea[], %b::bytea[], %b, %b::uuid[], NULL, NULL)"
+# This is one statement, so that the checkpoints are never newer than the rows.
+_END = f"""
+    SELECT newest, start + length(text) + 1, text, arcaeon.stored_row(text)->>'chain' IS NOT NULL, ARRAY(
+        SELECT text FROM arcaeon.checkpoints
+        WHERE (namespace, generation) = (wanted, newest) ORDER BY start DESC LIMIT %s
+    ), {AWAIT_DURABLE}
+    FROM (VALUES (%s)) AS given (wanted), LATERAL (
+        SELECT coalesce(max(generation), 0) FROM arcaeon.ledgers WHERE namespace = wanted
+    ) AS ledger (newest) LEFT JOIN LATERAL (
+        SELECT start, text FROM arcaeon.entries
+        WHERE (namespace, generation) = (wanted, newest) ORDER BY start DESC LIMIT 1
+    ) AS last ON true
+"""
+_ROWS_FROM = (
+    "SELECT start, text FROM arcaeon.entries WHERE namespace = %s AND generation = %s AND start >= %s"
 )
-_TIP = "SELECT * FROM arcaeon.tip(%s, %s)"
-_OF_LEDGER = "WHERE namespace = %s AND generation = %s"
 
-
-_encode = msgspec.json.Encoder().encode
-
+_OFFSET = re.compile(rb'^(\{"artefact": [^}]*"offset": )[0-9]+')
 
 logger = logging.getLogger("arcaeon_instrument")
 
-
-# While this names a transaction, appends succeed only if that transaction is still running.
-fence: ContextVar[str | None] = ContextVar("arcaeon_fence", default=None)
+# These are the claims on traces that this thread has. Its appends succeed only while all of them exist.
+claims: ContextVar[Sequence[UUID]] = ContextVar("arcaeon_claims", default=())
 
 
 class _Submission(NamedTuple):
     entries: Sequence[Entry]
-    fence: str | None
+    claims: Sequence[UUID] = ()
 
     def size(self) -> int:
         return sum(len(entry.data or b"") for entry in self.entries)
@@ -68,26 +82,28 @@ class _Submission(NamedTuple):
 class PostgresWriter:
     """The writer of one namespace.
 
-    An append is committed when it returns, so there is nothing left to sync.
+    An append is durable when it returns, so there is nothing left to sync.
     """
 
     is_remote = True
 
     def __init__(self, database: Database, schema: Schema, namespace: str) -> None:
-        self._database = database
+        self._pool = database.pool
         self._appender = _Appender(database, schema, namespace)
         self._batcher = Batcher(self._appender.append, limit=_MOST_BYTES_IN_A_COMMIT, weight=_Submission.size)
 
     def append(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
         if not wait:
             raise WouldBlock
-        self._batcher.submit(_Submission(entries, fence.get()))
+        self._pool.writers.add(self)
+        self._batcher.submit(_Submission(entries, tuple(claims.get())))
         return 0
 
     def sync(self, mark: int | None = None) -> None: ...
 
     def close(self) -> None:
-        self._database.close_idle()
+        self._pool.writers.discard(self)
+        self._pool.close_if_unused()
 
     def settle(self) -> Settled:
         return self._batcher.run_alone(self._appender.settle)
@@ -102,22 +118,12 @@ class PostgresWriter:
         return self._batcher.run_alone(self._appender.rotate, sign)
 
 
-class _Tip(NamedTuple):
-    """The end of a ledger, and the time for the rows that are to follow."""
+class _Attempt(NamedTuple):
+    """An append that has been sent."""
 
-    generation: int
-    size: int
-    chain: str
-    ts: str
-    content_size: int  # This is the size of the content on the day of `ts`.
-
-
-class _Sent(NamedTuple):
-    """An append that has been sent, and is not yet known to be committed."""
-
-    at: _Tip
-    after: _Tip
-    rows: bytes
+    id: UUID
+    after: Settled  # The rows come somewhere after this end.
+    first_body: bytes
     entries: Sequence[Entry]
 
 
@@ -131,44 +137,52 @@ class _Appender:
         self._store = ""
         self._key: bytes | None = None
         self._has_warned = False
+        self._blockage = Outage(database.wait_seconds)
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self._tip: _Tip | None = None  # This is where this writer left off.
-        self._is_alone = False  # This is true if nobody else had appended when this writer last looked.
-        self._in_doubt: list[_Sent] = []
+        self._end: Settled | None = None  # The ledger was this long when this writer last saw it.
+        self._in_doubt: _Attempt | None = None
 
     def append(self, batch: Sequence[_Submission]) -> None:
         entries = [entry for submission in batch for entry in submission.entries]
-        fences = [submission.fence for submission in batch if submission.fence]
+        needed_claims = [claim for submission in batch for claim in submission.claims]
         self._prepare()
         if not (self._key or self._has_warned):
             self._warn_about_subjects(entries)
-        self._database.retrying(partial(self._append, entries, fences))
+        for _ in range(_MOST_ATTEMPTS):
+            if self._send(self._end or self.settle(), entries, needed_claims):
+                return
+        raise LedgerWriteError(f"the database keeps refusing to continue {self._namespace}")
 
     def settle(self, unfit: LedgerName | None = None, *, may_wait: bool = True) -> Settled:
-        """Return where the ledger ends. With `unfit`, first make sure that a later generation is in use."""
+        """Return where the ledger ends. If it must not be written to, or is `unfit`, start the next first."""
         self._prepare()
-
-        def settled(connection: Connection) -> Settled:
-            tip = self._lock_namespace(connection, unfit, may_wait)
-            connection.execute("COMMIT")
-            return self._settled(tip)
-
-        return self._database.retrying(settled)
+        deadline = time.monotonic() + (_SECONDS_TO_SIGN_AN_END if may_wait else 0)
+        identity = Identity(self._store, key_fingerprint(self._key) if self._key else None)
+        for _ in range(_MOST_ATTEMPTS):
+            state = self._examine(unfit)
+            # Whoever closed the ledger is signing it, and the next one's first row should hold that
+            # checkpoint.
+            while _awaits_last_checkpoint(state) and time.monotonic() < deadline:
+                time.sleep(0.02)
+                state = self._examine(unfit)
+            opening = next_opening(state, identity)
+            if opening is None:
+                self._end = end = Settled(state.name, self._store, state.size or 0)
+                return end
+            self._send(Settled(state.name.next(), self._store, 0), [Entry(opening)], [])
+        raise LedgerWriteError(f"each new generation of {self._namespace} is damaged at once")
 
     def rotate(self, sign: Callable[[Settled], object]) -> Settled:
-        self.append([_Submission([Entry({"op": "ledger.close"})], None)])
-        assert self._tip
-        closed = self._settled(self._tip)
-        self._tip = None
+        self.append([_Submission([Entry({"op": "ledger.close"})])])
+        closed = self._end
+        assert closed
+        self._end = None
         sign(closed)
         self.settle(may_wait=False)
         return closed
-
-    def _settled(self, tip: _Tip) -> Settled:
-        return Settled(LedgerName(self._namespace, tip.generation), self._store, tip.size)
 
     def _prepare(self) -> None:
         if not self._store:
@@ -184,146 +198,95 @@ class _Appender:
                 self._namespace,
             )
 
-    def _append(self, entries: Sequence[Entry], fences: list[str], connection: Connection) -> None:
-        entries = [entry for entry in entries if not entry.is_stored]
-        if not entries or self._append_unlocked(connection, entries, fences):
-            return
-        tip = self._lock_namespace(connection, None, may_wait=True)
-        self._is_alone = self._tip is None or (tip.generation, tip.size) == (
-            self._tip.generation,
-            self._tip.size,
-        )
-        # An append in doubt may have been found.
-        entries = [entry for entry in entries if not entry.is_stored]
-        if entries and not self._send(connection, tip, entries, fences):
-            raise LedgerWriteError(f"{self._namespace} changed while it was locked")
-        connection.execute("COMMIT")
-        if entries:
-            self._committed()
-
-    def _append_unlocked(self, connection: Connection, entries: Sequence[Entry], fences: list[str]) -> bool:
-        """Try to append where this writer left off, in one statement. Return whether that succeeded."""
-        if self._tip is None or not self._is_alone or self._in_doubt:
-            return False
-        ts = clock.now()
-        if ts[:10] != self._tip.ts[:10]:  # The known size of the content is that of another day.
-            return False
-        if self._send(connection, self._tip._replace(ts=ts), entries, fences):
-            self._committed()
-            return True
-        self._in_doubt.pop()
-        return False
-
-    def _send(self, connection: Connection, tip: _Tip, entries: Sequence[Entry], fences: list[str]) -> bool:
-        """Send rows that follow `tip`, and note them as in doubt.
-
-        Return False if the ledger ends elsewhere.
-        """
-        rows, envelopes, chain = encode_entries(
-            entries,
-            chain=tip.chain,
-            ts=tip.ts,
-            offset=tip.content_size,
-            subject_key=self._key,
-            store=self._store,
-        )
-        after = _Tip(tip.generation, tip.size + len(rows), chain, tip.ts, tip.content_size + len(envelopes))
-        self._in_doubt.append(_Sent(tip, after, rows, entries))
-        where = (self._namespace, tip.generation, tip.size, tip.ts[:10], tip.content_size)
-        answer = in_one_message(connection, _APPEND, *where, rows, envelopes, _encode(fences).decode())
-        return bool(answer[0][0])
-
-    def _committed(self) -> None:
-        self._mark_stored(self._in_doubt[-1])
-        self._in_doubt = []  # No earlier attempt can succeed now, because its place is taken.
-
-    def _lock_namespace(self, connection: Connection, unfit: LedgerName | None, may_wait: bool) -> _Tip:
-        """Start a transaction that holds the namespace's lock, and return where the next row goes.
-
-        If the newest ledger must not be written to, this starts the next generation first.
-        """
-        deadline = time.monotonic() + (_SECONDS_TO_SIGN_AN_END if may_wait else 0)
-        while True:
-            tip, last_row = self._begin(connection)
-            self._resolve_doubts(connection)
-            is_open = "chain" in last_row and last_row.get("op") != "ledger.close"
-            has_only_grown = (
-                self._tip and tip.generation == self._tip.generation and tip.size >= self._tip.size
-            )
-            if is_open and has_only_grown and not unfit:
-                return tip
-            state = self._examine(connection, tip, last_row, unfit)
-            fingerprint = key_fingerprint(self._key) if self._key else None
-            opening = next_opening(state, Identity(self._store, fingerprint))
-            if opening is None:
-                return tip
-            is_signed = state.signed and state.signed.length == state.size
-            if opening.get("reason") == "rotated" and not is_signed and time.monotonic() < deadline:
-                # Whoever closed the ledger is signing it, and the next one's first row should hold that
-                # checkpoint.
-                connection.execute("COMMIT")
-                time.sleep(0.02)
-            else:
-                self._open(
-                    connection, tip._replace(generation=opening["generation"], size=0, chain=GENESIS), opening
-                )
-                connection.execute("COMMIT")
-
-    def _begin(self, connection: Connection) -> tuple[_Tip, Row]:
-        """Take the lock.
-
-        Return the ledger's end, and its last row, which is empty if it is missing or damaged.
-        """
-        day = clock.now()[:10]
-        generation, size, _, last_line, content_size = begin(
-            connection, _IDLE_SECONDS, self._database.wait_seconds, _TIP, self._namespace, day
-        )
-        # The content's size is that of `day`, so the time has to stay in that day whatever the clock has done
-        # since.
-        ts = min(max(clock.now(), f"{day}T00:00:00.000000Z"), f"{day}T23:59:59.999999Z")
-        last_row = row_in(last_line or b"") or {}
-        return _Tip(generation, size, str(last_row.get("chain")), ts, content_size), last_row
-
-    def _examine(
-        self, connection: Connection, tip: _Tip, last_row: Row, unfit: LedgerName | None
-    ) -> LedgerState:
-        name = LedgerName(self._namespace, tip.generation)
+    def _examine(self, unfit: LedgerName | None) -> LedgerState:
+        """Return the state of the newest ledger. All of the rows that it counts are durable."""
+        known = None if unfit else self._end
+        most_checkpoints = 0 if known else _RECENT_CHECKPOINTS
+        found = self._database.rows(_END, most_checkpoints, self._namespace, quickly=True)
+        generation, size, last_line, has_chain, checkpoints, _ = found[0]
+        name = LedgerName(self._namespace, generation)
         if unfit and unfit > name:
             return LedgerState(unfit)
-        query = f"SELECT text FROM arcaeon.checkpoints {_OF_LEDGER} ORDER BY start DESC LIMIT 50"
-        signed = newest_signed(text for (text,) in in_one_message(connection, query, *name))
-        return LedgerState(
+        last_row = row_in(last_line or b"") or {}
+        state = LedgerState(
             name,
-            signed,
-            tip.size or None,
-            is_sound="chain" in last_row,
+            newest_signed(checkpoints),
+            size,
+            is_sound=has_chain and "chain" in last_row,
             is_closed=last_row.get("op") == "ledger.close",
             is_abandoned=unfit == name,
         )
+        # The checkpoints are needed only if something else has happened than that the ledger has grown.
+        if known and not (
+            name == known.name and state.is_sound and not state.is_closed and size >= known.length
+        ):
+            self._end = None
+            return self._examine(unfit)
+        return state
 
-    def _open(self, connection: Connection, start: _Tip, opening: Row) -> None:
-        """Send a first row. It is never left in doubt, because the next look at the ledger's end finds it."""
-        doubts = self._in_doubt[:]
+    def _send(self, after: Settled, entries: Sequence[Entry], needed_claims: list[UUID]) -> bool:
+        """Append the entries somewhere after this end. Return False if that ledger cannot take them."""
+        work = partial(self._try_to_send, after, entries, needed_claims)
+        return self._database.retrying(work, blockage=self._blockage)
+
+    def _try_to_send(
+        self, after: Settled, entries: Sequence[Entry], needed_claims: list[UUID], connection: Connection
+    ) -> bool:
+        if self._in_doubt:
+            self._resolve_doubt(self._in_doubt, connection)
+        entries = [entry for entry in entries if not entry.is_stored]
+        if not entries:
+            return True
+        ts = clock.now()
+        bodies, envelopes = self._encode(entries, ts)
+        self._in_doubt = attempt = _Attempt(UUID(bytes=os.urandom(16)), after, bodies[0], entries)
+        values = (*after.name, after.length, ts[:10], bodies, envelopes, attempt.id, needed_claims)
         try:
-            if not self._send(connection, start, [Entry(opening)], []):
-                raise LedgerWriteError(f"{self._namespace} changed while it was locked")
-        finally:
-            self._in_doubt = doubts
+            size, lines = connection.execute(_APPEND, values, binary=True).fetchall()[0]
+        except psycopg.Error as error:
+            if "chain_rows" in (error.diag.context or ""):  # Nothing is committed until that function ends.
+                self._in_doubt = None
+            raise
+        if size is None:
+            self._end = None
+        else:
+            self._mark_stored(attempt, size, lines)
+        self._in_doubt = None
+        return size is not None
 
-    def _resolve_doubts(self, connection: Connection) -> None:
-        """Look for the appends that are in doubt. The lock is held, so their statements have ended.
+    def _encode(self, entries: Sequence[Entry], ts: str) -> tuple[list[bytes], list[bytes]]:
+        bodies, envelopes = [], []
+        for entry in entries:
+            line, envelope, _ = encode_entries(
+                [entry], chain=GENESIS, ts=ts, offset=0, subject_key=self._key, store=self._store
+            )
+            bodies.append(line[:-47] + b"}")
+            if envelope:
+                envelopes.append(envelope[:-1])
+        return bodies, envelopes
 
-        Rows are unique, so finding the first row of an append proves that its commit succeeded.
-        """
-        for sent in self._in_doubt:
-            query = f"SELECT text FROM arcaeon.entries {_OF_LEDGER} AND start = %s"
-            found = in_one_message(connection, query, self._namespace, sent.at.generation, sent.at.size)
-            is_there = found and sent.rows.startswith(found[0][0] + b"\n")
-            if is_there and not all(entry.is_stored for entry in sent.entries):
-                self._mark_stored(sent)
+    def _resolve_doubt(self, attempt: _Attempt, connection: Connection) -> None:
+        """Find out whether an append was stored. Rows are unique, so finding its first row proves that."""
+        in_one_message(connection, "SELECT arcaeon.withdraw(%s, %s)", self._namespace, attempt.id)
+        op, call, _, at, *_ = columns_in(attempt.first_body)
+        similar = f"{_ROWS_FROM} AND op = %s AND at = %s AND id IS NOT DISTINCT FROM %s".encode()
+        ledger = attempt.after.name
+        for start, line in connection.execute(similar, [*ledger, attempt.after.length, op, at, call]):
+            if _OFFSET.sub(rb"\g<1>0", line).startswith(attempt.first_body[:-1] + b', "chain": '):
+                following = f"{_ROWS_FROM} ORDER BY start LIMIT %s".encode()
+                found = connection.execute(following, [*ledger, start, len(attempt.entries)])
+                lines = [text for _, text in found]
+                self._mark_stored(attempt, start + sum(len(each) + 1 for each in lines), lines)
+                break
+        self._in_doubt = None
 
-    def _mark_stored(self, sent: _Sent) -> None:
-        self._tip = sent.after
-        for entry in sent.entries:
+    def _mark_stored(self, attempt: _Attempt, size: int, lines: list[bytes]) -> None:
+        self._end = Settled(attempt.after.name, self._store, size)
+        for entry in attempt.entries:
             entry.is_stored = True
-        tell_written(sent.entries, sent.rows)
+        tell_written(attempt.entries, b"\n".join(lines))
+
+
+def _awaits_last_checkpoint(state: LedgerState) -> bool:
+    is_signed = state.signed is not None and state.signed.length >= (state.size or 0)
+    return state.is_closed and not is_signed

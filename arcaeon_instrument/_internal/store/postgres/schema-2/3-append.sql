@@ -1,0 +1,250 @@
+-- Appending. A client sends rows that have no position yet, and the database gives each one its place and
+-- its chain value. So a namespace is locked only while the server works, and never while it waits for a
+-- client or for the disk.
+
+-- This locks a namespace until the transaction ends, if the user may append to it.
+CREATE FUNCTION arcaeon.lock_namespace(of_namespace text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    -- At a stricter level, the caller could miss rows that were committed before it got the lock.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE 'an append needs the isolation level READ COMMITTED' USING ERRCODE = 'invalid_parameter_value';
+    ELSIF (of_namespace ~ '^[A-Za-z0-9][A-Za-z0-9._-]*$' AND length(of_namespace) <= 64) IS NOT TRUE THEN
+        RAISE 'an append needs a valid namespace' USING ERRCODE = 'invalid_parameter_value';
+    ELSIF NOT of_namespace LIKE ANY (arcaeon.allowed_namespaces()) THEN
+        RAISE 'the user % may not use the namespace %', session_user, of_namespace
+            USING ERRCODE = 'insufficient_privilege', HINT = '`database limit` sets its namespaces';
+    END IF;
+    -- An agent that leaves its transaction open loses the lock, unless it changes this setting again.
+    PERFORM set_config('idle_in_transaction_session_timeout', '2s', true) WHERE NOT arcaeon.is_administrator();
+    PERFORM arcaeon.lock('ledger ' || lower(of_namespace));
+END $$;
+
+-- This returns where a namespace's next row and envelope go.
+CREATE FUNCTION arcaeon.end_of(of_namespace text, of_day text)
+RETURNS TABLE (newest integer, size bigint, lines bigint, last_row bytea, content_size bigint)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT newest, coalesce(start + length(text) + 1, 0), coalesce(line, 0), text, coalesce(
+        (SELECT start + length(text) + 1 FROM arcaeon.content
+            WHERE namespace = of_namespace AND day = of_day ORDER BY start DESC LIMIT 1),
+        (SELECT convert_from(data, 'UTF8')::bigint FROM arcaeon.shelf_day_ends
+            WHERE name = of_namespace || '.' || of_day),
+        0)
+    FROM (
+        SELECT coalesce(max(generation), 0) FROM arcaeon.ledgers WHERE namespace = of_namespace
+    ) AS ledger (newest) LEFT JOIN LATERAL (
+        SELECT start, line, text FROM arcaeon.entries
+        WHERE namespace = of_namespace AND generation = newest ORDER BY start DESC LIMIT 1
+    ) AS last ON true;
+END;
+
+-- This is the only way to add rows. Each body is a row without its chain value. One that binds an envelope
+-- gives that envelope's offset as 0, and the envelopes come in the order of their rows.
+--
+-- The client has seen `known_size` bytes of the generation, and gives 0 to start it. If that generation is
+-- not the newest, or is shorter, closed or damaged, this writes nothing and returns no size. Otherwise it
+-- returns the ledger's new size, and the rows as they are stored. Each of `needed_claims` must still exist.
+CREATE FUNCTION arcaeon.chain_rows(
+    of_namespace text, of_generation integer, known_size bigint, of_day text,
+    bodies bytea[], envelopes bytea[], this_attempt uuid, needed_claims uuid[],
+    OUT size bigint, OUT lines bytea[]
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+-- A client that waits longer has to ask again, so that one locked namespace cannot keep its connections.
+SET lock_timeout = '1s' SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    is_opening CONSTANT boolean := known_size = 0;
+    is_agent CONSTANT boolean := NOT arcaeon.is_administrator();
+    body bytea;
+    parsed jsonb[];
+    bound integer := 0;
+    tip record;
+    last_row jsonb;
+    chain text;
+    starts bigint[];
+    content_size bigint;
+    content_starts bigint[] := '{}';
+BEGIN
+    -- 1. Check all that does not depend on the ledger, before anyone has to wait for it.
+    IF (
+        of_generation BETWEEN 1 AND 999999999 AND of_day ~ '^[0-9]{4}-[0-9]{2}-[0-9]{2}$'
+        AND of_day::date IS NOT NULL AND known_size >= 0 AND cardinality(bodies) > 0
+        AND (cardinality(bodies) = 1 OR NOT is_opening) AND array_position(bodies, NULL) IS NULL
+        AND (envelopes = '{}' OR array_dims(envelopes) = '[1:' || cardinality(envelopes) || ']')
+    ) IS NOT TRUE THEN
+        RAISE 'an append needs a valid ledger, a date, and at least one row'
+            USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+    FOREACH body IN ARRAY bodies LOOP
+        parsed := array_append(parsed, arcaeon.parsed(convert_from(body, 'UTF8')));
+        bound := bound + arcaeon.binds_an_envelope(body)::integer;
+    END LOOP;
+    IF bound <> cardinality(envelopes) THEN
+        RAISE 'each envelope needs one row that binds it' USING ERRCODE = 'invalid_parameter_value';
+    ELSIF is_agent THEN
+        PERFORM arcaeon.check_rows(bodies, envelopes, of_day, is_opening);
+    END IF;
+
+    -- 2. Take the lock, and see whether the rows may follow the ledger's end.
+    PERFORM arcaeon.lock_namespace(of_namespace);
+    IF needed_claims <> '{}' THEN
+        PERFORM arcaeon.keep_claims(needed_claims);
+    END IF;
+    SELECT *, EXISTS (SELECT FROM arcaeon.withdrawn WHERE attempt = this_attempt) AS is_withdrawn
+        INTO tip FROM arcaeon.end_of(of_namespace, of_day);
+    last_row := arcaeon.stored_row(tip.last_row);
+    IF tip.is_withdrawn THEN
+        RETURN;
+    ELSIF is_opening AND of_generation > tip.newest THEN
+        IF is_agent THEN
+            PERFORM arcaeon.check_opening(of_namespace, of_generation, parsed[1], tip.newest, tip.size, last_row);
+        END IF;
+        IF tip.newest = 0 AND EXISTS (SELECT FROM arcaeon.ledgers WHERE lower(namespace) = lower(of_namespace))
+        THEN
+            RAISE 'the namespace differs only in case from one that exists' USING ERRCODE = 'invalid_name';
+        END IF;
+        INSERT INTO arcaeon.ledgers VALUES (of_namespace, of_generation);
+        chain := 'genesis';
+        size := 0;
+        tip.lines := 0;
+    ELSIF NOT is_opening AND of_generation = tip.newest AND tip.size >= known_size
+        AND last_row->>'chain' IS NOT NULL AND last_row->>'op' IS DISTINCT FROM 'ledger.close'
+    THEN
+        chain := last_row->>'chain';
+        size := tip.size;
+    ELSE
+        RETURN;
+    END IF;
+
+    -- 3. Place each envelope, and chain each row, as `entries.encode_entries` does.
+    content_size := tip.content_size;
+    FOREACH body IN ARRAY bodies LOOP
+        IF arcaeon.binds_an_envelope(body) THEN
+            body := overlay(
+                body PLACING content_size::text::bytea FROM position('"offset": 0}' IN body) + 10 FOR 1);
+            content_starts := array_append(content_starts, content_size);
+            content_size := content_size + length(envelopes[cardinality(content_starts)]) + 1;
+        END IF;
+        chain := encode(substr(sha256(convert_to(chain, 'UTF8') || body), 1, 16), 'hex');
+        body := substr(body, 1, length(body) - 1) || (', "chain": "' || chain || '"}')::bytea;
+        lines := array_append(lines, body);
+        starts := array_append(starts, size);
+        size := size + length(body) + 1;
+    END LOOP;
+
+    -- 4. Store them. The search columns are those of `queries.columns_of`.
+    INSERT INTO arcaeon.entries
+        SELECT of_namespace, of_generation, start, tip.lines + number, line,
+            arcaeon.as_text(fields->'op'),
+            arcaeon.as_text(arcaeon.either(fields->'call', fields->'run')),
+            CASE WHEN fields->>'op' = 'tool.start' THEN arcaeon.as_text(fields->'run') END,
+            arcaeon.as_text(arcaeon.either(fields->'at', fields->'ts')),
+            arcaeon.as_text(fields->'tool'),
+            arcaeon.as_text(fields->'status'),
+            arcaeon.as_text(fields->'subject'),
+            arcaeon.as_text(fields->'authority'->'principal')
+        FROM unnest(starts, lines, parsed) WITH ORDINALITY AS each (start, line, fields, number);
+    INSERT INTO arcaeon.content SELECT of_namespace, of_day, * FROM unnest(content_starts, envelopes);
+END $$;
+
+-- This is what clients call. It answers once the rows are durable. A procedure that commits cannot have its
+-- owner's rights, so the work is done by `chain_rows`.
+CREATE PROCEDURE arcaeon.append_rows(
+    of_namespace text, of_generation integer, known_size bigint, of_day text,
+    bodies bytea[], envelopes bytea[], this_attempt uuid, needed_claims uuid[],
+    OUT size bigint, OUT lines bytea[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    added record;
+    ignored text;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
+    added := arcaeon.chain_rows(
+        of_namespace, of_generation, known_size, of_day, bodies, envelopes, this_attempt, needed_claims);
+    size := added.size;
+    lines := added.lines;
+    -- This commit releases the lock without waiting for the disk.
+    ignored := set_config('synchronous_commit', 'off', true);
+    COMMIT;
+    -- The commit at the end of the call waits instead. The write-ahead log is written and replicated in
+    -- order, so that covers the rows too. It needs the message, because a commit of nothing never waits.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        ignored := set_config('synchronous_commit', 'on', true);
+    END IF;
+    ignored := pg_logical_emit_message(true, 'arcaeon', '');
+END $$;
+
+-- After this has committed, the attempt is either stored and durable, or it never will be stored.
+CREATE FUNCTION arcaeon.withdraw(of_namespace text, this_attempt uuid) RETURNS void LANGUAGE plpgsql
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
+BEGIN
+    PERFORM arcaeon.lock_namespace(of_namespace);
+    INSERT INTO arcaeon.withdrawn VALUES (this_attempt) ON CONFLICT DO NOTHING;
+END $$;
+
+-- The first host with a subject key decides which key the store has, and this returns that key's fingerprint.
+-- Hosts with another key are refused from then on, so an agent may decide only while there are no ledgers.
+CREATE OR REPLACE FUNCTION arcaeon.claim_subject_key(fingerprint text)
+RETURNS text LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE arcaeon.store SET subject_key = fingerprint
+        WHERE subject_key IS NULL
+            AND (arcaeon.is_administrator() OR NOT EXISTS (SELECT FROM arcaeon.ledgers));
+    SELECT subject_key FROM arcaeon.store;
+$$;
+
+-- Clients for schema 1 -------------------------------------------------------------------------------------
+--
+-- They chain their own rows, and call the two functions below. That lets a fleet upgrade one host at a time.
+
+CREATE OR REPLACE FUNCTION arcaeon.tip(
+    of_namespace text, of_day text,
+    OUT newest integer, OUT size bigint, OUT lines bigint, OUT last_row bytea, OUT content_size bigint
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A call that began before the migration has only this lock.
+    PERFORM pg_advisory_xact_lock(hashtextextended('arcaeon ledger ' || lower(of_namespace), 0));
+    PERFORM arcaeon.lock_namespace(of_namespace);
+    SELECT * INTO newest, size, lines, last_row, content_size FROM arcaeon.end_of(of_namespace, of_day);
+END $$;
+
+CREATE FUNCTION arcaeon.lines_in(data bytea) RETURNS bytea[] LANGUAGE sql STABLE
+    RETURN ARRAY(
+        SELECT convert_to(line, 'UTF8')
+        FROM unnest(trim_array(string_to_array(convert_from(data, 'UTF8') || '.', E'\n'), 1)) AS line);
+
+-- This takes the positions out of the rows, has them chained again, and refuses them unless they come out
+-- the same. It returns false if the ledger does not end where the client expects.
+CREATE OR REPLACE FUNCTION arcaeon.append(
+    of_namespace text, of_generation integer, at_size bigint, of_day text, at_content_size bigint,
+    new_rows bytea, row_places jsonb, envelopes bytea, envelope_places jsonb, fences jsonb
+) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    given CONSTANT bytea[] := arcaeon.lines_in(new_rows);
+    tip record := arcaeon.tip(of_namespace, of_day);
+    added record;
+BEGIN
+    IF at_content_size IS DISTINCT FROM tip.content_size OR at_size NOT IN (0, tip.size) THEN
+        -- A client that read the end earlier in this transaction did so before the migration. It tries again.
+        IF statement_timestamp() <> transaction_timestamp() THEN
+            RAISE 'the schema has just changed' USING ERRCODE = 'serialization_failure';
+        END IF;
+        RETURN false;
+    END IF;
+    added := arcaeon.chain_rows(
+        of_namespace, of_generation, at_size, of_day,
+        ARRAY(
+            SELECT convert_to(regexp_replace(
+                left(convert_from(line, 'UTF8'), -46), '^([{]"artefact": [^}]*"offset": )[0-9]+',
+                E'\\10'  -- This is the first group, and then a zero.
+            ) || '}', 'UTF8')
+            FROM unnest(given) AS line),
+        arcaeon.lines_in(envelopes), NULL, '{}');
+    IF added.lines <> given THEN
+        RAISE 'a row was refused, because it does not continue the hash chain or bind its envelope'
+            USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+    PERFORM set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
+    RETURN added.size IS NOT NULL;
+END $$;
