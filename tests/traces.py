@@ -134,7 +134,8 @@ def assert_as_expected(store, name, namespace="billing", *, whole_traces=True):
 class Receiver:
     """This runs `serve` in a process of its own. It keeps its port when it is started again."""
 
-    def __init__(self, store):
+    def __init__(self, store, *options):
+        self.options = options
         self.store = store
         self.port = 0
         self.key = self.add_key("billing", "--principal", "agent://7")
@@ -144,7 +145,9 @@ class Receiver:
 
     def start(self):
         command = ["-m", "arcaeon_instrument", "serve", "--store", self.store, "--port", str(self.port)]
-        self.process = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            [sys.executable, *command, *self.options], stdout=subprocess.PIPE, text=True
+        )
         base = self.process.stdout.readline().split()[-1]
         self.url = f"{base}/v1/traces"
         self.port = int(base.rpartition(":")[2])

@@ -46,9 +46,9 @@ def test_a_title_above_a_document_is_one_fault(store):
 
 
 def test_a_fault_in_a_document_that_is_laid_out_is_given_by_its_line():
-    text = "\n" + laid_out(1) + laid_out(2).replace("256", "NaN")
+    text = "\n" + laid_out(1) + laid_out(2).replace("256", "oops")
     Path("spans.json").write_text(text)
-    line = text[: text.index("NaN")].count("\n") + 1
+    line = text[: text.index("oops")].count("\n") + 1
     assert f"line {line}: this is not OTLP/JSON" in cli("import", "spans.json").stderr
 
 

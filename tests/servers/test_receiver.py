@@ -113,7 +113,7 @@ def test_the_stock_exporter_loses_and_doubles_nothing_when_the_receiver_is_kille
         (400, b"\xff\xff", PROTOBUF),
         (400, b"plain", PROTOBUF | GZIP),
         (400, gzip.compress(b"{}" * 99)[:-9], JSON | GZIP),
-        (413, gzip.compress(bytes(40 << 20)), PROTOBUF | GZIP),
+        (413, gzip.compress(bytes(65 << 20)), PROTOBUF | GZIP),
         (413, b'{"resourceSpans": [{"scopeSpans": [{"spans": [' + b"{}," * 100_000 + b"{}]}]}]}", JSON),
         (415, b"{}", {"Content-Type": "text/plain"}),
         (415, b"{}", JSON | {"Content-Encoding": "br"}),

@@ -1,17 +1,15 @@
 """The `import` command, which records the calls in saved traces."""
 
-from collections.abc import Iterator
-
 import click
 
 from arcaeon_instrument._internal.adapters.otel.spans import Span
+from arcaeon_instrument._internal.adapters.receiver.files import TraceFile
 from arcaeon_instrument._internal.adapters.receiver.intake import (
     SPANS_PER_SAVE,
     Intake,
     Sender,
     traces_in_inbox,
 )
-from arcaeon_instrument._internal.adapters.receiver.otlp import Batch, decode_file
 from arcaeon_instrument._internal.cli.output import (
     FAILED,
     complain,
@@ -36,7 +34,7 @@ from arcaeon_instrument._internal.recording.recorder import Recorder
 def import_spans(
     files: tuple[str, ...], store: str | None, namespace: str | None, principal: str | None, as_json: bool
 ) -> int:
-    """Record the tool calls in saved OTLP/JSON: a document in each of FILES, or one on each line.
+    """Record the tool calls in saved traces: OTLP/JSON, Tempo, Jaeger, or Python's console exporter.
 
     A call that is recorded already is skipped, so a file can be given again.
     """
@@ -46,19 +44,21 @@ def import_spans(
         sender = Sender(recorder.namespace)
         unsaved: list[Span] = []
         for path in files:
-            for batch in _batches(path):
-                if isinstance(batch, str):
-                    faults += 1
-                    complain(f"{path}: {batch}")
-                    continue
-                span_count += len(batch.spans)
-                unsaved += batch.spans
-                if len(unsaved) >= SPANS_PER_SAVE:
-                    intake.save(sender, unsaved)
-                    unsaved = []
+            with click.open_file(path, encoding="utf-8-sig") as opened:
+                file = TraceFile(opened)
+                for batch in file.batches():
+                    span_count += len(batch.spans)
+                    unsaved += batch.spans
+                    if len(unsaved) >= SPANS_PER_SAVE:
+                        intake.save(sender, unsaved)
+                        unsaved = []
+            for fault in file.faults():
+                faults += 1
+                complain(f"{path}: {fault}")
         intake.save(sender, unsaved)
         # This also finishes the traces that an interrupted import left in the inbox.
         intake.finish(traces_in_inbox(recorder.store, sender.prefix))
+    faults += intake.unreadable_spans
     calls, runs = intake.written["calls"], intake.written["runs"]
     if as_json:
         print_json({"spans": span_count, "calls": calls, "runs": runs, "faults": faults})
@@ -66,15 +66,3 @@ def import_spans(
         new = f"{counted(calls, 'new call')} and {counted(runs, 'new run')}"
         say(f"Read {counted(span_count, 'span')}, and recorded {new}.")
     return FAILED if faults else 0
-
-
-def _batches(path: str) -> Iterator[Batch | str]:
-    """Yield a file's batches of spans, and a message for each fault in it."""
-    try:
-        with click.open_file(path, encoding="utf-8-sig") as file:
-            for batch in decode_file(file):
-                yield batch
-                if isinstance(batch, Batch) and batch.rejected:
-                    yield f"{counted(batch.rejected, 'span')} without ids"
-    except UnicodeDecodeError:
-        yield "it is not UTF-8 text; save it as uncompressed JSON in UTF-8"

@@ -19,8 +19,23 @@ from arcaeon_instrument.errors import InvalidInputError
 @store_option
 @address_options(4318)
 @click.option("--witness", "witnesses", multiple=True, metavar="URL", help="Publish to this witness.")
+@click.option(
+    "--max-request-bytes",
+    type=click.IntRange(min=1),
+    default=64 << 20,
+    envvar="ARCAEON_MAX_REQUEST_BYTES",
+    metavar="BYTES",
+    help="The size of the largest request, once decompressed. Default: 64 MiB.",
+)
 @click.pass_context
-def serve(ctx: click.Context, store: str | None, host: str, port: int, witnesses: tuple[str, ...]) -> None:
+def serve(
+    ctx: click.Context,
+    store: str | None,
+    host: str,
+    port: int,
+    witnesses: tuple[str, ...],
+    max_request_bytes: int,
+) -> None:
     """Receive spans over OTLP/HTTP and record their tool calls. Make a key with `serve add-key` first."""
     if ctx.invoked_subcommand:
         return
@@ -47,7 +62,7 @@ def serve(ctx: click.Context, store: str | None, host: str, port: int, witnesses
     gc.set_threshold(50_000)
     with listening(host, port) as (listener, _):
         sys.stdout.flush()
-        run_server(receiver_app(intake, stop), listener)
+        run_server(receiver_app(intake, max_request_bytes, stop), listener)
 
 
 def _store(given: str | None) -> Store:

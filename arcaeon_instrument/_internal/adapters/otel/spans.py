@@ -29,6 +29,7 @@ from arcaeon_instrument._internal.adapters.otel.vocabularies import (
     CONTROL_FLOW,
     FIELDS_IN_EVENTS,
     GENAI,
+    NOT_RUN,
     OPENINFERENCE,
     PLACEHOLDERS,
     VOCABULARIES,
@@ -44,6 +45,7 @@ Fields = dict[str, Any]  # These are a span's attributes, under the field names 
 TokensAndCost = tuple[int | None, float | None]
 
 _MAX_TOKENS = 10**12
+_MAX_CACHED_CHARACTERS = 128 << 10
 _ROLE_PRECEDENCE: tuple[Role, ...] = ("mcp_client", "tool", "model", "agent", "step", "other")
 _OPERATIONS_IN_NAMES = ("execute_tool", "invoke_agent", "invoke_workflow")
 _SUMMARY_TOOLS = ("(merged tools)", "(merged)")  # Google ADK adds such a span after parallel calls.
@@ -218,7 +220,7 @@ def _read_call(span: Span, fields: Fields, parsed: ParsedSpan) -> None:
                 fields.setdefault(field, attributes[key])
     schema = None
     if type(fields.get("schema")) is str:
-        schema, parsed.schema_hash = _schema_and_hash(fields["schema"])
+        schema, parsed.schema_hash = _cached_if_short(_schema_and_hash, fields["schema"])
 
     values = _decode_values(span, fields)
     info = WrapperInfo()
@@ -238,6 +240,8 @@ def _read_call(span: Span, fields: Fields, parsed: ParsedSpan) -> None:
     parsed.came_over_mcp = info.came_over_mcp
     if parsed.status == "ok" and (info.failed or fields.get("status") in ("error", "failure")):
         parsed.status = "error"
+    elif fields.get("status") == NOT_RUN:
+        parsed.status = "not_run"
 
 
 def _tool_name(span: Span, fields: Fields) -> str:
@@ -298,6 +302,11 @@ def _may_be_prose(text: str, mime_type: Any) -> bool:
     return not text[:20].lstrip("[{ \n").startswith('"')
 
 
+def _cached_if_short(read: Any, text: str) -> Any:
+    """Call a cached function, but keep a sender's huge text out of its cache."""
+    return read(text) if len(text) <= _MAX_CACHED_CHARACTERS else read.__wrapped__(text)
+
+
 @lru_cache(maxsize=256)
 def _schema_and_hash(text: str) -> tuple[Any, str | None]:
     schema = decode(text)
@@ -322,7 +331,7 @@ def _read_agent_or_model(span: Span, fields: Fields, parsed: ParsedSpan, prices:
         _remember_argument_names(span)
     parsed.usage = _usage(fields, prices)
     if type(fields.get("definitions")) is str:
-        parsed.schemas = _schema_hashes(fields["definitions"])
+        parsed.schemas = _cached_if_short(_schema_hashes, fields["definitions"])
 
 
 def _remember_argument_names(model: Span) -> None:

@@ -19,7 +19,12 @@ from operator import attrgetter
 from typing import Any
 
 from arcaeon_instrument._internal.adapters.otel.spans import ParsedSpan, TokensAndCost
-from arcaeon_instrument._internal.adapters.otel.vocabularies import AGENT_ROLES, CALL_ROLES, MCP_ROLES
+from arcaeon_instrument._internal.adapters.otel.vocabularies import (
+    AGENT_ROLES,
+    CALL_ROLES,
+    MCP_ROLES,
+    PARTS_OF_A_CALL,
+)
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request
 from arcaeon_instrument._internal.recording.execution import Execution
 from arcaeon_instrument._internal.recording.runs import Run
@@ -173,7 +178,7 @@ class SpanCall:
 def _may_be_one_call(outer: ParsedSpan, inner: ParsedSpan) -> bool:
     if outer.tool_call_id and inner.tool_call_id and outer.tool_call_id != inner.tool_call_id:
         return False
-    if outer.name == inner.name:
+    if outer.name == inner.name or inner.name in PARTS_OF_A_CALL:
         return True
     # MCP clients put the server's name before the tool's. Such a match is weak, so the arguments must agree.
     is_mcp = outer.role in MCP_ROLES or inner.role in MCP_ROLES

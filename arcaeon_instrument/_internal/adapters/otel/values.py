@@ -16,6 +16,8 @@ import msgspec
 from arcaeon_instrument._internal.adapters.otel.vocabularies import PLACEHOLDERS
 
 _MAX_REPR_CHARACTERS = 100_000  # Python's parser needs a hundred times a literal's size in memory.
+_MAX_PARTS_IN_A_VALUE = 1_000_000
+_SCAN_BYTES = 1 << 20
 _MAX_MESSAGE_DEPTH = 6
 _UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
 
@@ -57,6 +59,10 @@ def decode(value: Any, *, always_json: bool = False, may_be_repr: bool = False) 
         return HIDDEN
     if not (always_json or value.lstrip()[:1] in ("{", "[")):
         return value
+    if len(value) > _MAX_PARTS_IN_A_VALUE and has_more_parts(
+        value.encode(errors="replace"), _MAX_PARTS_IN_A_VALUE
+    ):
+        return value
     try:
         return _decode_json(value)
     except _UNREADABLE as error:
@@ -66,6 +72,28 @@ def decode(value: Any, *, always_json: bool = False, may_be_repr: bool = False) 
         with suppress(SyntaxError, TypeError, MemoryError, *_UNREADABLE):
             return ast.literal_eval(value)
     return value
+
+
+def has_more_parts(text: bytes, most: int) -> bool:
+    """Say whether JSON has more than `most` commas and opening brackets outside its strings.
+
+    Each of these costs up to a hundred bytes once it is parsed, so this is asked first.
+    """
+    if len(text) <= most or _count_parts(text) <= most:
+        return False
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    parts = quotes = 0
+    for start in range(0, len(text), _SCAN_BYTES):
+        pieces = text[start : start + _SCAN_BYTES].split(b'"')
+        parts += _count_parts(b"".join(pieces[quotes % 2 :: 2]))
+        quotes += len(pieces) - 1
+        if parts > most:
+            return True
+    return False
+
+
+def _count_parts(text: bytes) -> int:
+    return text.count(b",") + text.count(b"{") + text.count(b"[")
 
 
 def parse_if_json(value: Any) -> Any:

@@ -4,7 +4,8 @@ A vocabulary is one convention for span attributes, and a span may mix several. 
 convention, add a `Vocabulary` to `VOCABULARIES`. The module `spans` applies these tables.
 """
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from arcaeon_instrument._internal.ledger.entries import Status
 
@@ -26,7 +27,7 @@ GENAI = Vocabulary(
     "gen_ai.operation.name",
     {
         "execute_tool": "tool",
-        **dict.fromkeys(("chat", "generate_content", "text_completion", "embeddings"), "model"),
+        **dict.fromkeys(("chat", "generate_content", "text_completion", "embeddings", "call_llm"), "model"),
         **dict.fromkeys(("invoke_agent", "invoke_workflow", "invoke_graph", "invoke_swarm"), "agent"),
     },
     {
@@ -46,7 +47,8 @@ GENAI = Vocabulary(
         "gen_ai.aggregated_usage.output_tokens",
         "total_tokens": "gen_ai.usage.total_tokens",
         "cache_read": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cache_read_input_tokens",
-        "cache_creation": "gen_ai.usage.cache_creation.input_tokens gen_ai.usage.cache_write_input_tokens",
+        "cache_creation": "gen_ai.usage.cache_write.input_tokens gen_ai.usage.cache_creation.input_tokens "
+        "gen_ai.usage.cache_write_input_tokens",
         "cost": "gen_ai.usage.cost operation.cost",
     },
 )
@@ -104,14 +106,34 @@ VERCEL = Vocabulary(
     },
 )
 
-VOCABULARIES = (GENAI, MCP, OPENINFERENCE, OPENLLMETRY, VERCEL)
+# These names are common, though no convention has them. any-agent and Sentry use the first two of each field.
+OUTSIDE_THE_CONVENTIONS = Vocabulary(
+    "",
+    {},
+    {
+        "arguments": "gen_ai.tool.args gen_ai.tool.input gen_ai.tool.arguments gen_ai.tool.call.input "
+        "gen_ai.tool.call.args tool.arguments tool.args tool.input tool_args tool_input",
+        "result": "gen_ai.output gen_ai.tool.output gen_ai.tool.result gen_ai.tool.call.output genai.output "
+        "tool.result tool.output tool_result tool_output",
+    },
+)
+
+VOCABULARIES = (GENAI, MCP, OPENINFERENCE, OPENLLMETRY, VERCEL, OUTSIDE_THE_CONVENTIONS)
 
 # Strands puts a call's values in span events. Each event's name gives a field and the attribute that has it.
 FIELDS_IN_EVENTS = {"gen_ai.tool.message": ("arguments", "content"), "gen_ai.choice": ("result", "message")}
 
 # Frameworks write these texts in place of a value that they hide.
 PLACEHOLDERS = frozenset(
-    {"__REDACTED__", "<not specified>", "<not serializable>", "<elided>", "[REDACTED]", "<redacted>"}
+    {
+        "__REDACTED__",
+        "<not specified>",
+        "<not serializable>",
+        "<elided>",
+        "[REDACTED]",
+        "<redacted>",
+        "<REDACTED>",
+    }
 )
 
 # These exceptions steer an agent and are not failures. A span gives an exception only as text, so each
@@ -127,3 +149,58 @@ CONTROL_FLOW: dict[str, tuple[Status, tuple[str, ...]]] = {
     "ApprovalRequired": ("paused", ("pydantic_ai",)),
     "CallDeferred": ("paused", ("pydantic_ai",)),
 }
+
+
+# Claude Code. The span of a tool never says how it ended. The two spans inside it do.
+
+CLAUDE_CODE_PREFIX = "claude_code."
+PARTS_OF_A_CALL = ("claude_code.tool.blocked_on_user", "claude_code.tool.execution")
+NOT_RUN = "rejected"  # As the field "status", this says that the tool was not allowed to run.
+
+_CLAUDE_CODE_OPERATIONS = {"claude_code.interaction": "invoke_agent", "claude_code.llm_request": "chat"}
+_CLAUDE_CODE_ARGUMENTS = {
+    "full_command": "command",
+    "file_path": "file_path",
+    "skill_name": "skill",
+    "subagent_type": "subagent_type",
+}
+
+
+def from_claude_code(
+    name: str, attributes: Mapping[str, Any], events: Sequence[tuple[str, Mapping[str, Any]]]
+) -> dict[str, Any]:
+    """Return the attributes of a span of Claude Code, with what they say added in the GenAI convention."""
+    if name in _CLAUDE_CODE_OPERATIONS:
+        return {GENAI.marker: _CLAUDE_CODE_OPERATIONS[name], **_claude_code_usage(attributes), **attributes}
+    added: dict[str, Any] = {}
+    if name == "claude_code.tool":
+        # Only a few arguments are given, and only with OTEL_LOG_TOOL_DETAILS.
+        given = {own: attributes[key] for key, own in _CLAUDE_CODE_ARGUMENTS.items() if key in attributes}
+        if given and "tool_input" not in attributes:
+            added["gen_ai.tool.call.arguments"] = given
+        for output in (values for event, values in events if event == "tool.output"):
+            for key in output.keys() & {"output", "content"}:
+                added["gen_ai.tool.call.result"] = output[key]
+    elif name in PARTS_OF_A_CALL and attributes.get("decision") == "reject":
+        added["gen_ai.tool.status"] = NOT_RUN
+    elif name in PARTS_OF_A_CALL and str(attributes.get("success")).lower() == "false":
+        added["error.type"] = attributes.get("error_class") or "tool_error"
+    else:
+        return dict(attributes)
+    added |= {GENAI.marker: "execute_tool", "gen_ai.tool.name": attributes.get("tool_name") or name}
+    return {**added, "gen_ai.tool.call.id": attributes.get("tool_use_id"), **attributes}
+
+
+def _claude_code_usage(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model call's usage. Claude Code's own `input_tokens` leaves out the cached tokens."""
+    inputs = [attributes.get(f"{kind}_tokens", 0) for kind in ("input", "cache_read", "cache_creation")]
+    if "input_tokens" not in attributes or any(type(count) is not int for count in inputs):
+        return {}
+    usage = {
+        "input_tokens": sum(inputs),
+        "output_tokens": attributes.get("output_tokens"),
+        "cache_read.input_tokens": inputs[1],
+        "cache_write.input_tokens": inputs[2],
+        "cost": attributes.get("cost_usd"),
+    }
+    return {f"gen_ai.usage.{name}": value for name, value in usage.items() if value is not None}

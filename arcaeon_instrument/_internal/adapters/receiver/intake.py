@@ -29,9 +29,12 @@ from arcaeon_instrument._internal.adapters.receiver.trace import (
     split_repeats,
 )
 from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
+from arcaeon_instrument._internal.ledger import clock
+from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.names import any_matches
 from arcaeon_instrument._internal.reading import pseudonym_in
 from arcaeon_instrument._internal.recording.background import stragglers
+from arcaeon_instrument._internal.recording.options import MAX_LABEL_CHARACTERS
 from arcaeon_instrument._internal.recording.received import (
     ReceivedRows,
     Recorded,
@@ -89,15 +92,22 @@ class Intake:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.written: Counter[str] = Counter()  # This counts the new "calls" and "runs".
+        self.unreadable_spans = 0
+        self._lately_added: dict[str, tuple[float, float]] = {}  # A namespace's waiting bytes, and the time.
         prepare_store(recorder)
 
     def parse(self, sender: Sender, spans: Iterable[Span]) -> SpansByTrace:
-        """Return the spans, parsed and masked. This writes nothing, so any thread may do it."""
+        """Return the readable spans, parsed and masked. This writes nothing, so any thread may do it."""
         now = time.time()
         by_trace_id: dict[int, list[ParsedSpan]] = defaultdict(list)
         # A model's span is parsed before the calls that it asked for, since it may name their arguments.
         for span in sorted(spans, key=lambda span: span.start_ns):
-            parsed = self._parse_and_mask(span, sender)
+            try:
+                parsed = self._parse_and_mask(span, sender)
+            except Exception as error:  # Its message could quote the span's content.
+                logger.error("The span %016x cannot be read: %s", span.span_id, type(error).__name__)
+                self.unreadable_spans += 1
+                continue
             parsed.received_at = now
             by_trace_id[span.trace_id].append(parsed)
         prefix = sender.prefix
@@ -110,11 +120,16 @@ class Intake:
             rooted = inbox.rooted(arrived)
             rooted |= {name for name, spans in arrived.items() if any(span.is_top for span in spans)}
             if waiting := [name for name in arrived if name not in rooted]:
-                if inbox.held() > MAX_WAITING_BYTES:
-                    raise InboxFull
-                inbox.add([_pack(name, arrived[name], now + ROOT_SECONDS) for name in waiting])
+                self._add_waiting(inbox, {name: arrived[name] for name in waiting}, now)
             if rooted:
                 self._advance(inbox, {name: arrived[name] for name in rooted}, now)
+
+    def note_refusal(self, sender: Sender, why: str) -> None:
+        """Log that a sender's data is lost for good, and return once a `gap` row says so."""
+        logger.error("Spans for %r were refused, so calls may be missing: %r", sender.namespace, why[:300])
+        gap = {"op": "gap", "calls": None, "since": None, "until": clock.now(), "reason": "spans_refused"}
+        writer = self.recorder.internal.writer_for(sender.namespace)
+        writer.sync(writer.write([Entry(gap)]))
 
     def sweep(self, now: float) -> bool:
         """Advance some of the traces that are due by `now`, and say whether there were any."""
@@ -137,16 +152,30 @@ class Intake:
             with self.recorder.store.inbox() as inbox:
                 self._advance(inbox, {name: [] for name in some}, time.time(), is_final=True)
 
+    def _add_waiting(self, inbox: Inbox, arrived: SpansByTrace, now: float) -> None:
+        """Store spans whose roots have not come. A full inbox refuses only the namespaces that filled it."""
+        added: dict[str, float] = {}
+        for namespace in {name.partition(" ")[0] for name in arrived}:
+            size, then = self._lately_added.get(namespace, (0, now))
+            added[namespace] = size * 0.5 ** (max(0, now - then) / ROOT_SECONDS)  # Old spans have left.
+        if max(added.values()) > MAX_WAITING_BYTES / 32 and inbox.held() > MAX_WAITING_BYTES:
+            raise InboxFull
+        packed = [_pack(name, spans, now + ROOT_SECONDS) for name, spans in arrived.items()]
+        inbox.add(packed)
+        for pending in packed:
+            added[pending.trace.partition(" ")[0]] += len(pending.notes)
+        self._lately_added |= {namespace: (size, now) for namespace, size in added.items()}
+
     def _parse_and_mask(self, span: Span, sender: Sender) -> ParsedSpan:
         """Parse a span, and leave nothing in it that a row or an envelope could not hold."""
         parsed = parse_span(span, self.recorder.prices)
         parsed.is_top = span.parent_is_remote if span.parent_id else True
         if parsed.name:
-            parsed.name = row_label(parsed.name)
+            parsed.name = _label(parsed.name)
         if parsed.role != "other":
-            parsed.service = row_label(str(span.resource.get("service.name", "")))
+            parsed.service = _label(str(span.resource.get("service.name", "")))
         if parsed.schemas:
-            parsed.schemas = {row_label(name): digest for name, digest in parsed.schemas.items()}
+            parsed.schemas = {_label(name): digest for name, digest in parsed.schemas.items()}
         if parsed.tool_call_id and not is_plain_id(parsed.tool_call_id):
             parsed.values["tool_call_id"] = parsed.tool_call_id
             parsed.tool_call_id = None
@@ -371,6 +400,10 @@ def _decode_spans(stored: bytes) -> list[ParsedSpan]:
             case {"pseudonym": str(alias)}:
                 span["pseudonym"] = [alias]
     return msgspec.convert(spans, list[ParsedSpan])
+
+
+def _label(text: str) -> str:
+    return row_label(text[: 8 * MAX_LABEL_CHARACTERS])  # Its cache would keep a huge text in memory.
 
 
 def _pack(name: str, spans: list[ParsedSpan], due: float, *, is_rooted: bool = False) -> PendingSpans:

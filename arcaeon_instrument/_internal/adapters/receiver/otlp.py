@@ -1,33 +1,40 @@
 """Decoding OTLP, the OpenTelemetry protocol, into `Span`s.
 
-A request is either protobuf or JSON. Both are parsed into objects with the same fields, which one reader
-turns into a `Batch`. The last part of this module splits a saved file into its JSON documents.
+A request is either protobuf or JSON. In both, each span is parsed by itself, into an object with the same
+fields, which `_Reader` turns into a `Span`. So a span that cannot be read does not cost the others, and a
+request of millions of empty parts is refused before it has filled the memory.
 """
 
 import base64
 import json
-import re
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import msgspec
 
 from arcaeon_instrument._internal.adapters.otel.spans import Span
+from arcaeon_instrument._internal.adapters.otel.values import has_more_parts
+from arcaeon_instrument._internal.adapters.otel.vocabularies import CLAUDE_CODE_PREFIX, from_claude_code
 from arcaeon_instrument.errors import InvalidInputError
 
 MAX_SPANS = 100_000
-MAX_DOCUMENT_CHARACTERS = 256 << 20
+MAX_VALUES = 2_000_000  # This counts attributes and the members of lists, and each event as four.
+MAX_JSON_PARTS = 5_000_000
 
+_MAX_SHARED_CHARACTERS = 16 << 10  # Every span of a resource or a scope looks at their values again.
+_LARGE_MESSAGE_BYTES = 256 << 10
 _FLAG_HAS_IS_REMOTE = 0x100
 _FLAG_IS_REMOTE = 0x200
 _DAY_NS = 86_400 * 10**9
+_UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
+
+T = TypeVar("T")
 
 
-class TooManySpans(InvalidInputError):
-    """A request or a document has more than `MAX_SPANS` spans."""
+class TooLarge(InvalidInputError):
+    """A request or a document has too many spans or values."""
 
 
 class Batch:
@@ -35,7 +42,7 @@ class Batch:
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self.rejected = 0  # This counts the spans that had no valid ids.
+        self.rejected = 0  # This counts the spans that had no valid ids, or could not be read.
         self._latest_ns = time.time_ns() + _DAY_NS
 
     def add(self, span: Span) -> None:
@@ -48,44 +55,84 @@ class Batch:
             span.start_ns = span.end_ns if 0 < span.end_ns < self._latest_ns else 1
         if not span.start_ns <= span.end_ns < self._latest_ns:
             span.end_ns = span.start_ns
+        if span.name.startswith(CLAUDE_CODE_PREFIX):
+            span.attributes = from_claude_code(span.name, span.attributes, span.events)
         self.spans.append(span)
 
 
-def _read_request(request: Any, read_attributes: Callable[[Any], dict[str, Any]]) -> Batch:
-    """Return the spans of a request in either encoding. In JSON, any field may be null."""
-    batch = Batch()
-    for resource_spans in request.resource_spans or ():
-        resource = read_attributes((resource_spans.resource or _UNNAMED).attributes)
-        for scope_spans in resource_spans.scope_spans or ():
-            emitter = (scope_spans.scope or _UNNAMED).name or ""
-            spans = scope_spans.spans or ()
-            if len(batch.spans) + batch.rejected + len(spans) > MAX_SPANS:
-                raise TooManySpans(f"one request or document has at most {MAX_SPANS:,} spans")
-            for span in spans:
-                batch.add(_read_span(span, emitter, resource, read_attributes))
-    return batch
+class _Reader:
+    """This collects the spans of one request in either encoding. In JSON, any field may be null."""
 
+    def __init__(self, read_value: "Callable[[_Reader, Any], Any]", most_values: float) -> None:
+        self.batch = Batch()
+        self._read_value = read_value
+        self._values_left = most_values
 
-def _read_span(span: Any, emitter: str, resource: Any, read_attributes: Callable[[Any], Any]) -> Span:
-    status = span.status or _NO_STATUS
-    flags = span.flags or 0
-    events = span.events
-    return Span(
-        trace_id=_read_id(span.trace_id, 16),
-        span_id=_read_id(span.span_id, 8),
-        parent_id=_read_id(span.parent_span_id, 8),
-        name=span.name or "",
-        emitter=emitter,
-        attributes=read_attributes(span.attributes),
-        start_ns=span.start_time_unix_nano or 0,
-        end_ns=span.end_time_unix_nano or 0,
-        failed=status.code in (2, "STATUS_CODE_ERROR"),
-        message=status.message or "",
-        events=[(event.name or "", read_attributes(event.attributes)) for event in events] if events else (),
-        is_server=span.kind in (2, "SPAN_KIND_SERVER"),
-        parent_is_remote=bool(flags & _FLAG_IS_REMOTE) if flags & _FLAG_HAS_IS_REMOTE else None,
-        resource=resource,
-    )
+    def count(self, values: int) -> None:
+        self._values_left -= values
+        if self._values_left < 0:
+            raise TooLarge(f"one request has at most {MAX_VALUES:,} values")
+
+    def add(self, parse: Callable[[T], Any], encoded: T, emitter: str, resource: dict[str, Any]) -> None:
+        batch = self.batch
+        if len(batch.spans) + batch.rejected >= MAX_SPANS:
+            raise TooLarge(f"one request or document has at most {MAX_SPANS:,} spans")
+        try:
+            batch.add(self._span(parse(encoded), emitter[:256], resource))
+        except TooLarge:
+            raise
+        except _UNREADABLE:
+            batch.rejected += 1
+
+    def resource(self, parse: Callable[[T], Any], encoded_attributes: Iterable[T]) -> dict[str, Any]:
+        """Return a resource's attributes. One that cannot be read is left out, since many spans share it."""
+        attributes: dict[str, Any] = {}
+        for encoded in encoded_attributes:
+            try:
+                attributes |= self.attributes([parse(encoded)])
+            except TooLarge:
+                raise
+            except _UNREADABLE:
+                self.count(1)
+        return {key: value for key, value in attributes.items() if len(str(value)) <= _MAX_SHARED_CHARACTERS}
+
+    def attributes(self, attributes: Any) -> dict[str, Any]:
+        if not attributes:
+            return {}
+        self.count(len(attributes))
+        read = self._read_value
+        return {
+            each.key: each.value.string_value or read(self, each.value) for each in attributes if each.value
+        }
+
+    def values(self, values: Any) -> list[Any]:
+        self.count(len(values))
+        return [value and self._read_value(self, value) for value in values]
+
+    def _span(self, span: Any, emitter: str, resource: dict[str, Any]) -> Span:
+        status = span.status or _NO_STATUS
+        flags = span.flags or 0
+        events = span.events
+        if events:
+            self.count(4 * len(events))
+        return Span(
+            trace_id=_read_id(span.trace_id, 16),
+            span_id=_read_id(span.span_id, 8),
+            parent_id=_read_id(span.parent_span_id, 8),
+            name=span.name or "",
+            emitter=emitter,
+            attributes=self.attributes(span.attributes),
+            start_ns=_read_time(span.start_time_unix_nano),
+            end_ns=_read_time(span.end_time_unix_nano),
+            failed=status.code in (2, "STATUS_CODE_ERROR"),
+            message=status.message or "",
+            events=[(event.name or "", self.attributes(event.attributes)) for event in events]
+            if events
+            else (),
+            is_server=span.kind in (2, "SPAN_KIND_SERVER"),
+            parent_is_remote=bool(flags & _FLAG_IS_REMOTE) if flags & _FLAG_HAS_IS_REMOTE else None,
+            resource=resource,
+        )
 
 
 def _read_id(given: bytes | str | None, size: int) -> int:
@@ -98,31 +145,125 @@ def _read_id(given: bytes | str | None, size: int) -> int:
     return int.from_bytes(given) if given and len(given) == size else 0
 
 
+def _read_time(given: Any) -> int:
+    """Return a time in nanoseconds, or 0. JavaScript may write one as a float, or in two halves."""
+    if type(given) is int:
+        return given
+    try:
+        if type(given) is dict:
+            return int(given["high"]) << 32 | int(given["low"]) & 0xFFFFFFFF
+        return int(_number(given))
+    except (TypeError, KeyError, ValueError, OverflowError):
+        return 0
+
+
+def _number(given: Any) -> Any:
+    """Return the number that a text spells. Anything else is returned as it is."""
+    if type(given) is str:
+        with suppress(ValueError):
+            return int(given)
+        with suppress(ValueError):
+            return float(given)
+    return given
+
+
 # Protobuf
 
 
 def decode_protobuf(body: bytes) -> Batch:
     # Only the `server` extra installs these, and reading JSON must work without it.
     from google.protobuf.message import DecodeError
-    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+    from opentelemetry.proto.common.v1.common_pb2 import KeyValue
+    from opentelemetry.proto.trace.v1.trace_pb2 import Span as SpanMessage
 
+    reader = _Reader(_protobuf_value, MAX_VALUES)
+    fields_left = MAX_VALUES
+
+    def fields(message: memoryview) -> Iterator[tuple[int, memoryview | None]]:
+        nonlocal fields_left
+        for field in _fields_in(message):
+            fields_left -= 1
+            if fields_left < 0:
+                raise TooLarge(f"one request has at most {MAX_VALUES:,} values")
+            yield field
+
+    def parts(message: memoryview, number: int) -> Iterator[memoryview]:
+        return (part for found, part in fields(message) if found == number and part is not None)
+
+    def count_inner_fields(message: memoryview, descriptor: Any) -> None:
+        for number, part in fields(message):
+            field = descriptor.fields_by_number.get(number)
+            if part and field and field.message_type:
+                count_inner_fields(part, field.message_type)
+
+    def parser(kind: Any) -> Callable[[memoryview], Any]:
+        def parse(message: memoryview) -> Any:
+            if len(message) > _LARGE_MESSAGE_BYTES:  # Once parsed, it could take fifty times its size.
+                count_inner_fields(message, kind.DESCRIPTOR)
+            try:
+                return kind.FromString(message)
+            except DecodeError as error:
+                raise ValueError(str(error)) from None
+
+        return parse
+
+    parse_span, parse_attribute = parser(SpanMessage), parser(KeyValue)
     try:
-        request = ExportTraceServiceRequest.FromString(body)
-    except DecodeError as error:
+        # The numbers are those of the fields in OTLP's trace.proto.
+        for resource_spans in parts(memoryview(body), 1):
+            attributes = (each for resource in parts(resource_spans, 1) for each in parts(resource, 1))
+            resource = reader.resource(parse_attribute, attributes)
+            for scope_spans in parts(resource_spans, 2):
+                names = (name for scope in parts(scope_spans, 1) for name in parts(scope, 1))
+                emitter = str(next(names, b""), "utf-8", "replace")
+                for span in parts(scope_spans, 2):
+                    reader.add(parse_span, span, emitter, resource)
+    except TooLarge:
+        raise
+    except ValueError as error:
         raise InvalidInputError(f"this is not an OTLP request in protobuf: {error}") from None
-    return _read_request(request, _protobuf_attributes)
+    return reader.batch
 
 
-def _protobuf_attributes(attributes: Any) -> dict[str, Any]:
-    return {each.key: each.value.string_value or _protobuf_value(each.value) for each in attributes}
+def _fields_in(message: memoryview) -> Iterator[tuple[int, memoryview | None]]:
+    """Yield each field's number, and its bytes if it has a length. The library parses all or nothing."""
+    at = 0
+    while at < len(message):
+        tag, at = _read_varint(message, at)
+        wire_type = tag & 7
+        part = None
+        if wire_type == 2:
+            size, at = _read_varint(message, at)
+            part = message[at : at + size]
+            at += size
+        elif wire_type == 0:
+            _, at = _read_varint(message, at)
+        elif wire_type in (1, 5):
+            at += 8 if wire_type == 1 else 4
+        if at > len(message) or tag < 8 or wire_type not in (0, 1, 2, 5):
+            raise ValueError("a field is not valid, or is cut short")
+        yield tag >> 3, part
 
 
-def _protobuf_value(value: Any) -> Any:
+def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
+    """Return the number that starts at `at`, and the position after it."""
+    value = shift = 0
+    while at < len(message) and shift < 70:
+        byte = message[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+        shift += 7
+    raise ValueError("a number is not valid, or is cut short")
+
+
+def _protobuf_value(reader: _Reader, value: Any) -> Any:
     kind = value.WhichOneof("value")
     if kind == "array_value":
-        return list(map(_protobuf_value, value.array_value.values))
+        return reader.values(value.array_value.values)
     if kind == "kvlist_value":
-        return _protobuf_attributes(value.kvlist_value.values)
+        return reader.attributes(value.kvlist_value.values)
     return getattr(value, kind) if kind else None
 
 
@@ -134,11 +275,13 @@ class _Message(msgspec.Struct, rename="camel", gc=False):
 
 
 class _Value(_Message):
-    string_value: str | None = None
-    int_value: int | None = None
-    double_value: float | None = None
-    bool_value: bool | None = None
-    bytes_value: bytes | None = None
+    """Senders put odd things in these, such as 1e+21 for an integer. They are kept as they are."""
+
+    string_value: Any = None
+    int_value: Any = None
+    double_value: Any = None
+    bool_value: Any = None
+    bytes_value: Any = None
     array_value: "_Array | None" = None
     kvlist_value: "_KeyValueList | None" = None
 
@@ -149,16 +292,14 @@ class _Attribute(_Message):
 
 
 class _Array(_Message):
-    values: list[_Value] | None = None
+    values: list[_Value | None] | None = None
 
 
 class _KeyValueList(_Message):
     values: list[_Attribute] | None = None
 
 
-class _Named(_Message):
-    """This is an event, a scope or a resource."""
-
+class _Event(_Message):
     name: str | None = None
     attributes: list[_Attribute] | None = None
 
@@ -168,131 +309,109 @@ class _Status(_Message):
     message: str | None = None
 
 
-class _Span(_Named):
+class _Span(_Event):
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
     flags: int | None = None
     kind: int | str | None = None
-    start_time_unix_nano: int | None = None
-    end_time_unix_nano: int | None = None
-    events: list[_Named] | None = None
+    start_time_unix_nano: Any = None
+    end_time_unix_nano: Any = None
+    events: list[_Event] | None = None
     status: _Status | None = None
 
 
+class _Scope(_Message):
+    name: Any = None
+
+
 class _ScopeSpans(_Message):
-    scope: _Named | None = None
-    spans: list[_Span] | None = None
+    scope: _Scope | None = None
+    instrumentation_library: _Scope | None = None  # This is the older name, which Tempo still writes.
+    spans: list[msgspec.Raw] | None = None
+
+
+class _Resource(_Message):
+    attributes: list[msgspec.Raw] | None = None
 
 
 class _ResourceSpans(_Message):
-    resource: _Named | None = None
+    resource: _Resource | None = None
     scope_spans: list[_ScopeSpans] | None = None
+    instrumentation_library_spans: list[_ScopeSpans] | None = None
 
 
 class _Request(_Message):
     resource_spans: list[_ResourceSpans] | None = None
+    batches: list[_ResourceSpans] | None = None  # This is Tempo's name for them.
 
 
-_decode_request = msgspec.json.Decoder(_Request, strict=False).decode
-_UNNAMED = _Named()
+def _json_parser(kind: type[T]) -> Callable[[bytes | msgspec.Raw], T]:
+    decode = msgspec.json.Decoder(kind, strict=False).decode
+
+    def parse(text: bytes | msgspec.Raw) -> T:
+        try:
+            return decode(text)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeError) as error:
+            # Senders write NaN, and cut texts in the middle of a character. Only Python's parser takes that.
+            try:
+                value = json.loads(str(text, "utf-8-sig", "replace"), parse_constant=str)
+            except ValueError:
+                raise error from None
+        return decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+
+    return parse
+
+
+_parse_request = _json_parser(_Request)
+_parse_span = _json_parser(_Span)
+_parse_attribute = _json_parser(_Attribute)
 _NO_STATUS = _Status()
 
 
-def decode_json(text: bytes | str, *, must_have_spans: bool = False) -> Batch:
+def decode_json(body: bytes | str) -> Batch:
+    """Return the spans of a request."""
+    body = body.encode() if isinstance(body, str) else body
+    if has_more_parts(body, MAX_JSON_PARTS):
+        raise TooLarge(f"one request has at most {MAX_JSON_PARTS:,} JSON objects, lists and commas")
+    return decode_document(body, most_values=MAX_VALUES) or Batch()
+
+
+def decode_document(text: bytes, *, most_values: float = float("inf")) -> Batch | None:
+    """Return the spans of an OTLP/JSON document, or None if it is a JSON object of another kind."""
     try:
-        request = _json_request(text)
-        if request.resource_spans is None and must_have_spans:
-            raise ValueError("it has no `resourceSpans`")
-        return _read_request(request, _json_attributes)
-    except TooManySpans:
-        raise
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        request = _parse_request(text)
+    except _UNREADABLE as error:
         raise InvalidInputError(f"this is not OTLP/JSON: {error}") from None
+    resources = request.batches if request.resource_spans is None else request.resource_spans
+    if resources is None:
+        return None
+    reader = _Reader(_json_value, most_values)
+    for resource_spans in resources:
+        attributes = resource_spans.resource.attributes if resource_spans.resource else None
+        resource = reader.resource(_parse_attribute, attributes or ())
+        for scope_spans in resource_spans.scope_spans or resource_spans.instrumentation_library_spans or ():
+            scope = scope_spans.scope or scope_spans.instrumentation_library
+            emitter = str(scope.name or "") if scope else ""
+            for span in scope_spans.spans or ():
+                reader.add(_parse_span, span, emitter, resource)
+    return reader.batch
 
 
-def _json_request(text: bytes | str) -> _Request:
-    try:
-        return _decode_request(text)
-    except msgspec.DecodeError as error:
-        if "surrogate" not in str(error):
-            raise
-    # JavaScript can cut a text in the middle of a surrogate pair. That must not cost the whole batch.
-    rewritten = json.dumps(json.loads(text), ensure_ascii=False)
-    return _decode_request(rewritten.encode(errors="replace"))
-
-
-def _json_attributes(attributes: list[_Attribute] | None) -> dict[str, Any]:
-    return {
-        each.key: each.value.string_value or _json_value(each.value)
-        for each in attributes or ()
-        if each.value
-    }
-
-
-def _json_value(value: _Value) -> Any:
+def _json_value(reader: _Reader, value: _Value) -> Any:
+    if value.int_value is not None:
+        return _number(value.int_value)
+    if value.double_value is not None:
+        number = _number(value.double_value)
+        return float(number) if type(number) is int and number.bit_length() < 1024 else number
     if value.array_value:
-        return list(map(_json_value, value.array_value.values or ()))
+        return reader.values(value.array_value.values or ())
     if value.kvlist_value:
-        return _json_attributes(value.kvlist_value.values)
-    return next((each for each in msgspec.structs.astuple(value) if each is not None), None)
-
-
-# Saved files
-
-_BETWEEN_DOCUMENTS = re.compile(r"(?<=\}\n)(?=\s*+\{)")  # Inside a document, a comma would come between.
-_BYTE_OFFSET = re.compile(r" \(byte (\d+)\)$")
-
-
-def decode_file(file: IO[str]) -> Iterator[Batch | str]:
-    """Yield each document's spans, or a message about what is wrong with it. Reading goes on after that."""
-    is_empty = True
-    for line_number, text in _documents_in(file):
-        is_empty = False
-        if len(text) > MAX_DOCUMENT_CHARACTERS:
-            limit = MAX_DOCUMENT_CHARACTERS >> 20
-            yield f"line {line_number}: a document has at most {limit} MiB; save one on each line"
-            return
-        try:
-            yield decode_json(text, must_have_spans=True)
-        except InvalidInputError as error:
-            yield _with_line_number(str(error), text, line_number)
-    if is_empty:
-        yield "it is empty"
-
-
-def _documents_in(file: IO[str]) -> Iterator[tuple[int, str]]:
-    """Yield each document, with the number of its first line.
-
-    A file has either one document on each line, or pretty-printed documents. The first line that looks
-    like JSON, together with the line after it, shows which.
-    """
-    all_lines = enumerate(iter(partial(file.readline, MAX_DOCUMENT_CHARACTERS + 1), ""), 1)
-    lines = ((number, line) for number, line in all_lines if line.strip())
-    for number, line in lines:
-        if line.lstrip().startswith(("{", "[")) and len(line) <= MAX_DOCUMENT_CHARACTERS:
-            break
-        yield number, line
-    else:
-        return
-    next_number, next_line = next(lines, (0, ""))
-    is_unfinished = line.rstrip().endswith(("{", "[", ","))
-    if not next_line:
-        yield number, line
-    elif not is_unfinished or re.match(r'\s*{\s*"resourceSpans"', next_line):
-        yield from chain([(number, line), (next_number, next_line)], lines)
-    else:
-        blank_lines = "\n" * (next_number - number - 1)
-        text = line + blank_lines + next_line + file.read(MAX_DOCUMENT_CHARACTERS)
-        for document in _BETWEEN_DOCUMENTS.split(text) if len(text) <= MAX_DOCUMENT_CHARACTERS else [text]:
-            yield number, document
-            number += document.count("\n")
-
-
-def _with_line_number(message: str, document: str, first_line: int) -> str:
-    """Put the line of an error before its message. In a long document, the line replaces the byte offset."""
-    offset = _BYTE_OFFSET.search(message)
-    lines_down = document.encode().count(b"\n", 0, int(offset[1])) if offset else 0
-    if offset and lines_down:
-        message = message[: offset.start()]
-    return f"line {first_line + lines_down}: {message}"
+        return reader.attributes(value.kvlist_value.values)
+    if value.bytes_value is not None:
+        with suppress(TypeError, ValueError):
+            return base64.b64decode(value.bytes_value, validate=True)
+        return value.bytes_value
+    return value.string_value if value.bool_value is None else value.bool_value

@@ -2,6 +2,9 @@
 
 `_TracesEndpoint` checks a request's key and size, and decodes its spans. It hands them to `WriteQueue`,
 and answers once they are on disk. Every answer is in the encoding of its request.
+
+An exporter sends a request again after a 503, but after no other refusal. So whatever may pass by itself gets
+a 503, and every other refusal of a known sender leaves a `gap` row.
 """
 
 import asyncio
@@ -15,6 +18,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 import msgspec
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
@@ -28,30 +32,34 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from arcaeon_instrument._internal.adapters.receiver.intake import InboxFull, Intake, Sender, SpansByTrace
-from arcaeon_instrument._internal.adapters.receiver.otlp import TooManySpans, decode_json, decode_protobuf
+from arcaeon_instrument._internal.adapters.receiver.otlp import TooLarge, decode_json, decode_protobuf
 from arcaeon_instrument._internal.adapters.receiver.trace import QUIET_SECONDS
 from arcaeon_instrument._internal.servers import Refusal
-from arcaeon_instrument._internal.servers.http import body_of, refused
+from arcaeon_instrument._internal.servers.http import Shares, body_of, media_type_of, refused
 from arcaeon_instrument._internal.servers.receiver.keys import authenticate
 from arcaeon_instrument._internal.store.batching import Batcher
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
 JSON = "application/json"
 PROTOBUF = "application/x-protobuf"
-BODY_SECONDS = 30
-MAX_BODY_BYTES = 32 << 20  # This applies both before and after decompression.
-MAX_BYTES_IN_FLIGHT = 128 << 20
-_LIKELY_COMPRESSION_RATIO = 20
+BODY_SECONDS = 120
+MOST_REQUESTS_EACH = 128
+_SMALL_BYTES = 1 << 20
+_OTHER_SIGNALS = ("/v1/logs", "/v1/metrics", "/v1development/profiles")
+_REJECTION = "a span needs a trace id of 16 bytes, a span id of 8, and fields that can be read"
 _SWEEP_SECONDS = 0.25
 _MAX_WRITE_THREADS = 64  # One of them writes, and the others hold the requests that share the next write.
 
 logger = logging.getLogger("arcaeon_instrument")
 
 
-def receiver_app(intake: Intake, on_exit: Callable[[], object]) -> Starlette:
-    """Return the ASGI application. It calls `on_exit` after its last write."""
+def receiver_app(intake: Intake, most_bytes: int, on_exit: Callable[[], object]) -> Starlette:
+    """Return the ASGI application. It calls `on_exit` after its last write.
+
+    `most_bytes` limits a request both before and after decompression.
+    """
     queue = WriteQueue(intake)
-    endpoint = _TracesEndpoint(intake, queue)
+    endpoint = _TracesEndpoint(intake, queue, most_bytes)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -63,21 +71,23 @@ def receiver_app(intake: Intake, on_exit: Callable[[], object]) -> Starlette:
             queue.close()
             on_exit()
 
-    return Starlette(routes=[Route("/v1/traces", endpoint.post, methods=["POST"])], lifespan=lifespan)
+    return Starlette(routes=[Route("/{path:path}", endpoint.post, methods=["POST"])], lifespan=lifespan)
 
 
 class _TracesEndpoint:
-    def __init__(self, intake: Intake, queue: "WriteQueue") -> None:
+    def __init__(self, intake: Intake, queue: "WriteQueue", most_bytes: int) -> None:
         self._intake = intake
         self._queue = queue
-        self._bytes_in_flight = 0
-        self._decoding = asyncio.Semaphore(2)  # More threads would only use more memory.
+        self._most_bytes = most_bytes
+        self._shares = Shares(requests_each=MOST_REQUESTS_EACH, largest_body=most_bytes)
+        self._turns: dict[Sender, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._large_requests = asyncio.Semaphore(2)
 
     async def post(self, request: Request) -> Response:
-        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        media_type = media_type_of(request.headers.get("content-type", ""))
         answer_type = JSON if media_type == JSON else PROTOBUF
         try:
-            rejected = await self._receive(request, media_type)
+            rejected = await self._receive_or_note_gap(request, media_type)
         except Refusal as refusal:
             return _error_response(refusal, answer_type)
         except InboxFull as error:
@@ -87,41 +97,78 @@ class _TracesEndpoint:
             return _error_response(Refusal(503, "the store cannot be written to now"), answer_type)
         return _success_response(rejected, answer_type)
 
-    async def _receive(self, request: Request, media_type: str) -> int:
-        """Return once the request's spans are on disk, with the number that were rejected."""
-        headers = request.headers
+    async def _receive_or_note_gap(self, request: Request, media_type: str) -> int:
+        if request.scope["path"] in _OTHER_SIGNALS:
+            raise Refusal(404, "only traces are received here")
         store = self._intake.recorder.store
-        sender = await run_in_threadpool(authenticate, store, headers.get("authorization", ""))
+        sender = await run_in_threadpool(authenticate, store, request.headers.get("authorization", ""))
+        with self._shares.request_of(sender) as count_bytes:
+            try:
+                rejected = await self._receive(request, sender, media_type, count_bytes)
+            except Refusal as refusal:
+                if refusal.status in (408, 503):
+                    raise Refusal(503, refusal.message) from None
+                await run_in_threadpool(self._intake.note_refusal, sender, refusal.message)
+                raise
+            except (ArcaeonError, OSError):
+                raise
+            except Exception as error:
+                logger.exception("A request could not be handled")
+                await run_in_threadpool(self._intake.note_refusal, sender, type(error).__name__)
+                raise Refusal(500, "the receiver could not handle this request") from None
+            if rejected:
+                await run_in_threadpool(
+                    self._intake.note_refusal, sender, f"{rejected} rejected: {_REJECTION}"
+                )
+        return rejected
+
+    async def _receive(
+        self, request: Request, sender: Sender, media_type: str, count_bytes: Callable[[int], None]
+    ) -> int:
+        """Return once the request's spans are on disk, with the number that were rejected."""
+        encoding = request.headers.get("content-encoding", "").strip().lower()
+        if request.scope["path"].strip("/") != "v1/traces":
+            raise Refusal(404, "traces are received at /v1/traces")
         if media_type not in (JSON, PROTOBUF):
             raise Refusal(415, f"Content-Type must be {PROTOBUF} or {JSON}")
-        encoding = headers.get("content-encoding", "").strip().lower()
-        size = int(headers.get("content-length") or MAX_BODY_BYTES // 8)
-        if size > MAX_BODY_BYTES:
-            raise Refusal(413, f"a request has at most {MAX_BODY_BYTES:,} bytes")
-        if encoding == "gzip":
-            size = min(MAX_BODY_BYTES, size * _LIKELY_COMPRESSION_RATIO)
-        if self._bytes_in_flight + size > MAX_BYTES_IN_FLIGHT:
-            raise Refusal(503, "too many requests are being handled; send this one later")
-        self._bytes_in_flight += size
-        try:
-            body = await body_of(request, MAX_BODY_BYTES, BODY_SECONDS)
-            async with self._decoding:
-                arrived, rejected = await run_in_threadpool(self._decode, sender, body, media_type, encoding)
-            if arrived:
-                await self._queue.write(arrived)
-        finally:
-            self._bytes_in_flight -= size
+        if encoding not in ("", "identity", "gzip"):
+            raise Refusal(415, "the only compression that is accepted is gzip")
+        body = await body_of(request, self._most_bytes, BODY_SECONDS, count_bytes)
+        decode = partial(run_in_threadpool, self._decode, sender, body, media_type, encoding)
+        # A sender's requests are decoded one at a time, so that its queue is not another sender's too.
+        async with self._turns[sender]:
+            try:
+                arrived, rejected = await decode(min(_SMALL_BYTES, self._most_bytes))
+            except _TooLong:
+                # A large request keeps its turn until it is written, since it fills the memory until then.
+                async with self._large_requests:
+                    arrived, rejected = await decode(self._most_bytes)
+                    await self._queue.write(arrived)
+                return rejected
+        await self._queue.write(arrived)
         return rejected
 
     def _decode(
-        self, sender: Sender, body: bytes, media_type: str, encoding: str
+        self, sender: Sender, body: bytes, media_type: str, encoding: str, most_bytes: int
     ) -> tuple[SpansByTrace, int]:
-        body = _decompress(body, encoding)
+        """Return a request's spans, and the number of those that cannot be used."""
+        if encoding == "gzip":
+            try:
+                body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(most_bytes + 1)
+            except (OSError, EOFError, zlib.error):
+                raise Refusal(400, "the body is not gzip, or is cut short") from None
+        if len(body) > most_bytes:
+            raise _TooLong(413, f"a request may have at most {most_bytes:,} bytes once decompressed")
         try:
             batch = decode_json(body) if media_type == JSON else decode_protobuf(body)
         except InvalidInputError as error:
-            raise Refusal(413 if isinstance(error, TooManySpans) else 400, str(error)) from None
-        return self._intake.parse(sender, batch.spans), batch.rejected
+            raise Refusal(413 if isinstance(error, TooLarge) else 400, str(error)) from None
+        arrived = self._intake.parse(sender, batch.spans)
+        return arrived, batch.rejected + len(batch.spans) - sum(map(len, arrived.values()))
+
+
+class _TooLong(Refusal):
+    pass
 
 
 class WriteQueue:
@@ -139,7 +186,13 @@ class WriteQueue:
         self._sweeper.start()
 
     async def write(self, arrived: SpansByTrace) -> None:
-        await self._batcher.submit_async(arrived)
+        if not arrived:
+            return
+        try:
+            await self._batcher.submit_async(arrived)
+        except InboxFull:
+            # Another sender's spans may have shared that write, and only its share may be used up.
+            await run_in_threadpool(self._batcher.run_alone, self._intake.receive, arrived)
 
     def close(self) -> None:
         """End the runs whose roots have come. The other traces stay in the inbox until the next start."""
@@ -180,28 +233,13 @@ class WriteQueue:
         self._last_failure = str(error)
 
 
-def _decompress(body: bytes, encoding: str) -> bytes:
-    if encoding in ("", "identity"):
-        return body
-    if encoding != "gzip":
-        raise Refusal(415, "the only compression that is accepted is gzip")
-    try:
-        body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
-    except (OSError, EOFError, zlib.error):
-        raise Refusal(400, "the body is not gzip, or is cut short") from None
-    if len(body) > MAX_BODY_BYTES:
-        raise Refusal(413, f"a request has at most {MAX_BODY_BYTES:,} bytes once decompressed")
-    return body
-
-
 def _success_response(rejected: int, media_type: str) -> Response:
-    message = "a span needs a trace id of 16 bytes and a span id of 8"
     if media_type == JSON:
-        partial_success = {"rejectedSpans": str(rejected), "errorMessage": message}
+        partial_success = {"rejectedSpans": str(rejected), "errorMessage": _REJECTION}
         body = msgspec.json.encode({"partialSuccess": partial_success} if rejected else {})
     else:
-        partial = ExportTracePartialSuccess(rejected_spans=rejected, error_message=message)
-        body = ExportTraceServiceResponse(partial_success=partial if rejected else None).SerializeToString()
+        success = ExportTracePartialSuccess(rejected_spans=rejected, error_message=_REJECTION)
+        body = ExportTraceServiceResponse(partial_success=success if rejected else None).SerializeToString()
     return Response(body, media_type=media_type)
 
 
