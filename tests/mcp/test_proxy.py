@@ -56,10 +56,8 @@ def in_turn(*messages, options=()):
 
 
 def test_bytes_pass_unchanged_in_both_directions(store):
-    odd = b'{ "id":2,"method":"tools\\/call","params":{"name":"bad","arguments":{"a":"\xff","n":NaN}}}\r\n'
-    sent = lines(
-        b"not json\n\n", call("echo", password="hunter22"), odd, json.dumps(call("fail", 3)).encode()
-    )
+    odd = b'{ "id":2,"method":"tools\\/call","params":{"name":"bad","arguments":{"a":"\\ud83d","n":NaN}}}\r\n'
+    sent = lines(b"\n", call("echo", password="hunter22"), odd, json.dumps(call("fail", 3)).encode())
     direct = subprocess.run(SERVER[1:], input=sent, capture_output=True).stdout
     assert (through(sent).out, Path("received").read_bytes()) == (direct, sent)
     assert [(each["tool"], each["status"], each["via"]) for each in calls(store)] == [
@@ -145,16 +143,31 @@ def test_a_frame_past_the_limit_comes_in_pieces_that_keep_its_id(monkeypatch):
     assert id_in(pieces[0].data, pieces[-1].data) == 9
 
 
-@pytest.mark.parametrize(
-    "frame",
-    [
-        b'{"id":1,"method":"tools/call","params":{"name":"a","name":"b"}}\n',
-        b'{"id":1,"a":\r{"id":2,"method":"tools/call","params":{"name":"a"}}\r}\n',
-        b'{"id":1,"method":"tools/call",\n',
-    ],
-)
-def test_a_call_that_could_be_read_two_ways_is_not_forwarded(frame):
-    assert json.loads(through(frame).out)["error"]["code"] == -32700
+def test_a_frame_that_a_server_could_read_differently_is_not_forwarded(store):
+    plain = json.dumps(call("a"))
+    frames = [
+        b'{"id":1,"method":"tools/call","params":{"name":"a","name":"b"}}',
+        b'{"id":1,"method":"tools/call","method":"ping","params":{"name":"a"}}',
+        b'{"id":1,"method":"ping","a":\r{"id":2,"method":"tools/call","params":{"name":"a"}}\r}',
+        b'{"id":1,"method":"tools/call",',
+        b'{"id":1,"method":"tools/\xffcall","params":{"name":"a"}}',
+        b'{"id":1,"method":"ping","METHOD":"tools/call","params":{"name":"a"}}',
+        b'{"id":1,"method":"tools/call","params":{"name":"a"},"param\\u017f":{"name":"b"}}',
+        b'{"id":1,"method":"tools/call","params":{"name":"a","Name":"b"}}',
+        b'{"id":1,"method":"tools/call","params":["a",{}]}',
+        b'{"id":1,"method":["tools/call"],"params":{"name":"a"}}',
+        b"not json",
+        f"[[{plain}]]".encode(),
+        f"{plain}{plain}".encode(),
+        json.dumps(plain).encode(),
+        plain.encode("utf-16-be"),
+        plain.encode("utf-32"),
+        plain.replace('"method"', '"Method"').encode(),
+        plain.replace("tools/call", "Tools/Call").encode(),
+        plain.replace("tools/call", "tools/call\\u0000").encode(),
+    ]
+    answers = through(*(frame + b"\n" for frame in frames)).out.splitlines()
+    assert [json.loads(answer)["error"]["code"] for answer in answers] == [-32700] * len(frames)
     assert Path("received").read_bytes() == b""
 
 

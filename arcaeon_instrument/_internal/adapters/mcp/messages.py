@@ -1,11 +1,13 @@
 """Reading and writing MCP's JSON-RPC messages, on any transport.
 
 A frame is the bytes of one message or one batch. The proxy forwards a frame unchanged, so it has to find
-every call that any server could find in it. A frame that two parsers could read differently is refused.
+every call that any server could find in it. A client's frame is refused unless every parser reads it alike.
 """
 
 import json
 import re
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -24,7 +26,13 @@ _ID_AT_THE_START = re.compile(
 _ID_AT_THE_END = re.compile(
     rb'"id"\s*:\s*(-?\d{1,18}|"[^"\\]{0,200}")\s*(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*\Z'
 )
-_MAY_BE_A_CALL = re.compile(rb"tools\\?/call|\\u00[267]", re.IGNORECASE)  # An escape could spell the method.
+_METHOD = re.compile(r"[!-~]+")
+_NOT_A_LETTER = re.compile(r"[\W_]+")
+
+# The proxy acts on these names, so no server may find one of them under another spelling.
+_MESSAGE_KEYS = frozenset({"jsonrpc", "id", "method", "params", "result", "error"})
+_PARAMS_KEYS = frozenset({"name", "arguments", "_meta", "taskId", "inputResponses", "requestState"})
+_METHODS = frozenset({"tools/call", "tasks/update"})
 
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
@@ -37,22 +45,61 @@ class AmbiguousFrame(ValueError):
 # Frames
 
 
-def requests_in(frame: bytes) -> list[Message]:
-    """Read a client's frame as the most forgiving server would. Raise `AmbiguousFrame` if that is unsafe."""
-    if frame.find(b'"tools/call"') < 0 and not _MAY_BE_A_CALL.search(frame):
-        return messages_in(frame)
+def requests_in(frame: bytes, *, is_a_line: bool) -> list[Message]:
+    """Return the messages in a client's frame. Raise `AmbiguousFrame` unless all of it is understood."""
     try:
-        value = _decode_if_plain(frame) or _decode_without_repeats(_text_of(frame))
+        value = _decode_if_plain(frame) or _decode_without_repeats(frame.decode("utf-8-sig"))
     except AmbiguousFrame:
         raise
     except (ValueError, RecursionError):
-        value = None
-    if type(value) not in (dict, list):
-        raise AmbiguousFrame("it is not one JSON-RPC message on one line")
+        raise AmbiguousFrame("it is not one JSON-RPC message in UTF-8") from None
     # Some servers end a line at a carriage return.
-    if _CARRIAGE_RETURN in frame and _CARRIAGE_RETURN in frame.strip():
+    if is_a_line and _CARRIAGE_RETURN in frame and _CARRIAGE_RETURN in frame.strip():
         raise AmbiguousFrame("it has a carriage return inside")
-    return _as_messages(value)
+    received = value if type(value) is list and value else [value]
+    for message in received:
+        _check_message(message)
+    return received
+
+
+def _check_message(message: Any) -> None:
+    if type(message) is not dict:
+        raise AmbiguousFrame("it is not a JSON-RPC message")
+    if not message.keys() <= _MESSAGE_KEYS:
+        _check_spellings(message, _MESSAGE_KEYS)
+    if "method" not in message:
+        if "result" not in message and "error" not in message:
+            raise AmbiguousFrame("it has no method, result or error")
+        return
+    method = message["method"]
+    if type(method) is str and method in _METHODS:
+        params = message.get("params")
+        if type(params) is not dict:
+            raise AmbiguousFrame("its params are not an object")
+        if not params.keys() <= _PARAMS_KEYS:
+            _check_spellings(params, _PARAMS_KEYS)
+    elif type(method) is str and _METHOD.fullmatch(method):
+        _check_spellings([method], _METHODS)
+    else:
+        raise AmbiguousFrame("its method is not a name")
+
+
+def _check_spellings(given: Iterable[str], known: frozenset[str]) -> None:
+    """Refuse a name that a lenient parser, such as Go's, takes for a known one."""
+    meanings = _by_loose_spelling(known)
+    for name in given:
+        if name not in known and (meaning := meanings.get(_loosely(name))):
+            raise AmbiguousFrame(f"it has another spelling of {meaning!r}")
+
+
+@cache
+def _by_loose_spelling(names: frozenset[str]) -> dict[str, str]:
+    return {_loosely(name): name for name in names}
+
+
+def _loosely(name: str) -> str:
+    """Return a name without its case and punctuation, and only up to a NUL, where a C string ends."""
+    return _NOT_A_LETTER.sub("", name.partition("\0")[0].upper().casefold())
 
 
 def messages_in(frame: bytes) -> list[Message]:
@@ -93,11 +140,7 @@ def _decode_forgivingly(frame: bytes) -> Any:
     try:
         return _decode(frame)
     except (ValueError, msgspec.MsgspecError):
-        return json.loads(_text_of(frame), strict=False)
-
-
-def _text_of(frame: bytes) -> str:
-    return frame.decode(errors="replace").removeprefix("\ufeff")
+        return json.loads(frame.decode("utf-8-sig", "replace"), strict=False)
 
 
 def _decode_if_plain(frame: bytes) -> Any:
@@ -121,7 +164,7 @@ def _object_without_repeats(pairs: list[tuple[str, Any]]) -> Message:
     return message
 
 
-_decode_without_repeats = json.JSONDecoder(object_pairs_hook=_object_without_repeats, strict=False).decode
+_decode_without_repeats = json.JSONDecoder(object_pairs_hook=_object_without_repeats).decode
 
 
 def _as_messages(value: Any) -> list[Message]:
@@ -174,3 +217,29 @@ def outcome_of_task(task: Message) -> Outcome | None:
     if task.get("status") == "cancelled":
         return Outcome("cancelled", error=task.get("statusMessage", ABSENT))
     return None
+
+
+def related_task(params: Message) -> str | None:
+    """Return the id of the task that a server's request is part of."""
+    task_id = members(members(params.get("_meta")).get("io.modelcontextprotocol/related-task")).get("taskId")
+    return task_id if type(task_id) is str else None
+
+
+def is_sessionless(params: Message) -> bool:
+    """Say whether a request is of revision 2026-07-28 or later, in which each names its own revision."""
+    return "io.modelcontextprotocol/protocolVersion" in members(params.get("_meta"))
+
+
+def verdict_of(answers: Iterable[Any]) -> str | None:
+    """Return the verdict in a client's answers, or None if none of them is a person's.
+
+    An accepted form is an approval only if it says nothing but yes. It may also hold `{"confirm": false}`.
+    """
+    given = [answer for answer in answers if "action" in members(answer)]
+    if not given:
+        return None
+    if any(answer["action"] == "decline" for answer in given):
+        return "rejected"
+    all_accept = all(answer["action"] == "accept" for answer in given)
+    values = [value for answer in given for value in members(answer.get("content")).values()]
+    return "approved" if all_accept and all(value is True for value in values) else "answered"

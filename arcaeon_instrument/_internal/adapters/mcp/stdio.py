@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from arcaeon_instrument._internal.adapters.command import SignalForwarder, original_environment
 from arcaeon_instrument._internal.adapters.mcp.messages import MAX_FRAME_BYTES, id_in
-from arcaeon_instrument._internal.adapters.mcp.session import McpSession
+from arcaeon_instrument._internal.adapters.mcp.session import McpSession, Refused, refusal
 from arcaeon_instrument._internal.recording.events import Outcome
 from arcaeon_instrument._internal.store.files import write_all
 
 # The server is the thing that is being watched, so it gets neither the record's location nor its keys.
 _WITHHELD = [
-    f"ARCAEON_{name}" for name in ("STORE", "NAMESPACE", "SIGNING_KEY", "SUBJECT_KEY", "WITNESS_KEY")
+    f"ARCAEON_{name}"
+    for name in ("UPSTREAM_TOKEN", "STORE", "NAMESPACE", "SIGNING_KEY", "SUBJECT_KEY", "WITNESS_KEY")
 ]
 _CHUNK_BYTES = 1 << 16
 _SECONDS_FOR_LAST_OUTPUT = 0.2
@@ -98,6 +99,7 @@ class StdioProxy:
         error = f"the server ended with status {status} before it answered"
         outcome = Outcome("cancelled" if was_stopped else "error", error=error, reason="unanswered")
         self._session.end_all(outcome)
+        self._session.server.tasks.end_failed()
         return status
 
     def _start_thread(self, work: Callable[[], None]) -> threading.Thread:
@@ -121,14 +123,16 @@ class StdioProxy:
                     start = start or frame.data[:1000]
                     if frame.is_last:
                         why = f"it is larger than {MAX_FRAME_BYTES >> 20} MiB"
-                        self._send_to_client(self._session.refuse(id_in(start, frame.data), why))
+                        self._send_to_client(refusal(id_in(start, frame.data), why).answer)
                         start = b""
                     continue
-                answer = self._session.from_client(frame)
-                if answer is None:
-                    write_all(server.fileno(), frame)
+                try:
+                    if not frame.isspace():
+                        self._session.from_client(frame)
+                except Refused as refused:
+                    self._send_to_client(refused.answer)
                 else:
-                    self._send_to_client(answer)
+                    write_all(server.fileno(), frame)
 
     def _relay_replies(self) -> None:
         assert self._server.stdout
