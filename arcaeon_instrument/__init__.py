@@ -44,11 +44,12 @@ if TYPE_CHECKING:
     from arcaeon_instrument._internal.recording.call import Call as Call
     from arcaeon_instrument._internal.recording.call import RunHandle as RunHandle
     from arcaeon_instrument._internal.recording.call import attach as attach
+    from arcaeon_instrument._internal.recording.context import ContextMiddleware as ContextMiddleware
+    from arcaeon_instrument._internal.recording.context import context as context
     from arcaeon_instrument._internal.recording.events import Outcome as Outcome
     from arcaeon_instrument._internal.recording.events import declare_framework as declare_framework
     from arcaeon_instrument._internal.recording.notes import PausedCall as PausedCall
     from arcaeon_instrument._internal.recording.recorder import Recorder as Recorder
-    from arcaeon_instrument._internal.recording.scope import context as context
     from arcaeon_instrument._internal.search.finder import find_calls as find_calls
     from arcaeon_instrument._internal.search.finder import find_runs as find_runs
     from arcaeon_instrument._internal.search.records import RecordedCall as RecordedCall
@@ -110,7 +111,7 @@ _EXPORTS = {
     "_internal.recording.events": ("Outcome", "declare_framework"),
     "_internal.recording.notes": ("PausedCall",),
     "_internal.recording.recorder": ("Recorder",),
-    "_internal.recording.scope": ("context",),
+    "_internal.recording.context": ("ContextMiddleware", "context"),
     "_internal.store.ledger_file": ("Ledger", "declare_break", "verify_file"),
     "_internal.verifying": ("StoreVerdict", "verify_store"),
 }

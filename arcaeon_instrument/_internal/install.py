@@ -16,13 +16,19 @@ from arcaeon_instrument._internal.exporters.standard import start_exporters
 from arcaeon_instrument._internal.exporters.verification import Break
 from arcaeon_instrument._internal.masking import Rule
 from arcaeon_instrument._internal.proof.witnesses.publishing import Named
+from arcaeon_instrument._internal.recording import workers
 from arcaeon_instrument._internal.recording.options import (
     Durability,
     OnFailure,
     PriceTable,
     default_namespace,
 )
-from arcaeon_instrument._internal.recording.recorder import Recorder, install_default
+from arcaeon_instrument._internal.recording.recorder import (
+    Recorder,
+    install_default,
+    installed_recorder,
+    portable,
+)
 from arcaeon_instrument.errors import ArcaeonError, LedgerWriteError
 
 logger = logging.getLogger("arcaeon_instrument")
@@ -47,6 +53,7 @@ def instrument(
     redact: Rule | Iterable[Rule] | None = None,
     prices: PriceTable | None = None,
     policy: str | os.PathLike[str] | None = None,
+    require: str | Iterable[str] | None = None,
     calendars: str | Iterable[str] | None = None,
     tsa: str | None = None,
     tracer_provider: TracerProvider | None = None,
@@ -70,6 +77,7 @@ def instrument(
         redact=redact,
         prices=prices,
         policy=policy,
+        require=require,
     )
     _report_if_unwritable(recorder)
     switch_to(recorder, start_exporters(recorder, witness, on_break, calendars, tsa), tracer_provider)
@@ -98,12 +106,28 @@ def uninstrument() -> None:
     switch_to(None, [])
 
 
+class _SetUpInChild:
+    """Pickled for a spawned worker, this has it record as its parent does. The parent runs the exporters."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _instrument_child, (portable(self._recorder),)
+
+
+def _instrument_child(make_recorder: Callable[[], Recorder]) -> None:
+    if installed_recorder() is None:  # The worker may have called `instrument()` as it imported the program.
+        switch_to(make_recorder(), [])
+
+
 def switch_to(recorder: Recorder | None, exporters: list[SpanExporter], provider: object = None) -> None:
     """Connect `recorder` to every adapter, and stop the recorder and the exporters that it replaces."""
     with _switching:
         previous = install_default(recorder)
         stopping = _exporters[:]
         _exporters[:] = exporters
+        workers.set_up_for_children = _SetUpInChild(recorder) if recorder else None
         attach_adapters(recorder)
         global_processor.use(LedgerSpanProcessor(recorder) if recorder else None, provider)
     for exporter in stopping:

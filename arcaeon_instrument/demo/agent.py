@@ -20,7 +20,7 @@ from langchain_core.tools import BaseTool, ToolException, tool
 
 from arcaeon_instrument._internal.install import instrument, uninstrument
 from arcaeon_instrument._internal.recording.call import attach
-from arcaeon_instrument._internal.recording.scope import context
+from arcaeon_instrument._internal.recording.context import context
 from arcaeon_instrument.demo.script import ScriptedModel, asks
 from arcaeon_instrument.errors import InvalidInputError
 

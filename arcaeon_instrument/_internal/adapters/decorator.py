@@ -5,6 +5,7 @@ name the arguments, to leave out what a framework injects, and to derive a schem
 """
 
 import inspect
+import pickle
 import sys
 import typing
 from collections.abc import Callable
@@ -82,6 +83,17 @@ class _Recorded(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return self.__qualname__
+
+    @property
+    def __globals__(self) -> dict[str, Any]:
+        # cloudpickle takes this for a plain function. It would send the code alone, to run unrecorded.
+        if "cloudpickle" in sys._getframe(1).f_globals.get("__name__", ""):
+            raise pickle.PicklingError(
+                f"{self.__qualname__} has @record_tool, so it cannot be pickled by value. "
+                "Define it in a module that the worker can import."
+            )
+        names: dict[str, Any] = self.__wrapped__.__globals__
+        return names
 
 
 class _Observer:

@@ -102,7 +102,8 @@ class Rules:
     def __init__(self, added: Rule | Iterable[Rule] = ()) -> None:
         self.names: set[tuple[str, ...]] = set()
         self.rewriters: list[Callable[[str], str]] = []
-        for rule in added if isinstance(added, Iterable) and not isinstance(added, str) else [added]:
+        self.added = list(added) if isinstance(added, Iterable) and not isinstance(added, str) else [added]
+        for rule in self.added:
             self._add(rule)
         self.stems = frozenset(stem.encode() for stem in (*_STEMS.split(), *(own[-1] for own in self.names)))
 

@@ -1,6 +1,7 @@
 """`Call` and `RunHandle`: the objects through which an adapter records a tool call and an agent's run."""
 
 import copy
+import sys
 import time
 import warnings
 import weakref
@@ -11,14 +12,21 @@ from typing import Any, Self, TypeVar
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.recording import dedup
 from arcaeon_instrument._internal.recording.artefacts import bind_artefact
+from arcaeon_instrument._internal.recording.blocks import Block, Entered, current_block
 from arcaeon_instrument._internal.recording.core import RecorderCore
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Request, outcome_of
 from arcaeon_instrument._internal.recording.execution import Execution, Record, current_execution, enclosing
-from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
+from arcaeon_instrument._internal.recording.notes import (
+    PausedCall,
+    paused_with,
+    resumption_of,
+    save_pauses,
+    scope_of,
+)
 from arcaeon_instrument._internal.recording.options import Price
 from arcaeon_instrument._internal.recording.rows import Yielded
-from arcaeon_instrument._internal.recording.runs import OwnRun, Run, amount, current_run, is_count
-from arcaeon_instrument._internal.recording.scope import Scope
+from arcaeon_instrument._internal.recording.runs import OwnRun, Run, amount, is_count
+from arcaeon_instrument._internal.recording.scope import EMPTY
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, RecordingError
 
 T = TypeVar("T")
@@ -205,12 +213,10 @@ class Call:
             execution = dedup.find_or_start_finished(request, parent)
         if execution.owner is None and not execution.ended_ns:
             execution.owner = self._leader or self
-        if paused := self._resumes:
-            # A resumed call keeps the paused call's subject and ledger, unless it is given others.
-            request.resumes = paused.call
-            request.pseudonyms = paused.pseudonyms
-            if not execution.records:
-                execution.scope = execution.scope.over(Scope(paused.subject_ids, paused.namespace))
+        if self._resumes and not request.resumes:
+            request.resumes = resumption_of(self._core, self._resumes)
+            if not execution.block:
+                self._resume_invocation(self._resumes)
         self._execution = execution
         return execution
 
@@ -256,6 +262,8 @@ class Call:
             dedup.remove_detached(leader.request.via, execution)
         if outcome.status == "paused":
             self.paused = self.reference()
+            if execution.parent:
+                execution.parent.paused_inside = True
             if self._pause_key is not None:
                 save_pauses(self._core, self._pause_key, [self.paused])
         # If an outer observer saw the execution first, then its outcome is the one that counts.
@@ -385,12 +393,23 @@ class Call:
     def reference(self) -> PausedCall:
         """Return what a decision or a resumption needs to know of this call."""
         execution = self.execution
-        return PausedCall(
-            call=execution.id,
-            namespace=execution.scope.namespace,
-            subject=self.request.pseudonyms,
-            subject_ids=execution.scope.subjects,
-        )
+        paused = paused_with(execution.scope, execution.start, execution.id)
+        paused.is_asked = not execution.paused_inside
+        invocation = self._invocation()
+        if invocation and not invocation.scope.is_about(execution.scope):
+            paused.run = paused_with(invocation.scope, invocation.example)
+        return paused
+
+    def _invocation(self) -> Block | None:
+        """Return the block of the agent's invocation that this call is a step of."""
+        around = self.request.block or current_block()
+        return next((block for block in around.outward() if block.is_invocation), None)
+
+    def _resume_invocation(self, paused: PausedCall) -> None:
+        """Give the rest of a resumed invocation the values that it had before the pause."""
+        invocation = self._invocation()
+        if invocation and not invocation.is_resumed:
+            invocation.resume(scope_of(self._core, paused.run or paused))
 
     def reopen(self, call_id: str) -> None:
         """Continue the call `call_id`, which another process started, so that it can be ended here."""
@@ -437,10 +456,12 @@ class RunHandle:
         prices: Mapping[str, Price],
         run: Run,
         own: OwnRun | None,
+        block: Block,
         counts_usage: bool,
     ) -> None:
         self.id = run.id
-        self.run = run  # This is internal.
+        self.run = run  # This and `block` are internal.
+        self.block = block
         self._core = core
         self._prices = prices
         self._own = own
@@ -487,12 +508,11 @@ class RunHandle:
             self._own.end_after(error)
 
     def __enter__(self) -> Self:
-        self._outer = current_run.get()
-        current_run.set(self.run)
+        self._entered = Entered(Block(EMPTY, self.block, run=self.run), sys._getframe(1))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        current_run.set(self._outer)
+        self._entered.leave()
         self._stop_counting()
         if self._own:
             self._own.end_after(error)

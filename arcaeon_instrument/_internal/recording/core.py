@@ -19,15 +19,17 @@ from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.names import checked_namespace
 from arcaeon_instrument._internal.masking import Copier, Masker, Rules, envelope_data
 from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdict, judge_recorded
+from arcaeon_instrument._internal.recording import workers
+from arcaeon_instrument._internal.recording.blocks import current_block
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request, denial_type
 from arcaeon_instrument._internal.recording.execution import Execution, Record, refuse
 from arcaeon_instrument._internal.recording.options import Options
 from arcaeon_instrument._internal.recording.rows import MaskedRows, Rows, may_keep, row_label
 from arcaeon_instrument._internal.recording.runs import OwnRun, Run, innermost_run
-from arcaeon_instrument._internal.recording.scope import EMPTY, Scope, current_scope
+from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
 from arcaeon_instrument._internal.recording.writer import RetryingWriter
 from arcaeon_instrument._internal.store.protocol import Store
-from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, LedgerWriteError
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, LedgerWriteError, RecordingError
 
 logger = logging.getLogger("arcaeon_instrument")
 
@@ -44,17 +46,24 @@ class RecorderCore:
         self.fails_closed = options.fails_closed
         self._options = options
         self._rules = rules
+        self._policy = policy
         self._enforcer = PolicyEnforcer(policy) if policy else None
         self.has_policy = policy is not None
+        self.keeps_content = options.content
+        self._has_reported_lack = False
         self._blind_spots: dict[str, object] = {}
         self._writers: dict[str, RetryingWriter] = {}
+        workers.install()
         if not self._writer(namespace).signs:
             logger.warning("ARCAEON_SIGNING_KEY is not set, so another host has to sign these rows")
 
     def with_store(self, store: Store) -> "RecorderCore":
         """Return a core that has the same settings, and writes to another store."""
-        policy = self._enforcer.policy if self._enforcer else None
-        return RecorderCore(self.namespace, store, self._options, self._rules, policy)
+        return RecorderCore(self.namespace, store, *self.settings)
+
+    @property
+    def settings(self) -> tuple[Options, Rules, CallPolicy | None]:
+        return self._options, self._rules, self._policy
 
     # Calls
 
@@ -75,6 +84,8 @@ class RecorderCore:
                 raise refuse(execution, error) from error
             self._writer(self.namespace).note_gap("write_failed", error)
             record, is_new = None, True
+        if self._options.require and (missing := scope.lacks(self._options.require)):
+            raise _refuse_without(missing, execution, record if is_new else None)
         if self._enforcer and verdict:
             self._enforcer.enforce(verdict, execution, request, record, is_new=is_new)
         return record if is_new or (record and record.is_only_observed) else None
@@ -85,11 +96,21 @@ class RecorderCore:
             scope = _scope_of(execution, request)
             if request.is_a_tool:
                 self.judge(request, scope)
+            if self._options.require and execution.owner is None:
+                self._report_if_lacking(scope)
             record, is_new = self._record_for(execution, request, scope, can_refuse=False)
             if record and is_new:
                 record.write_without_waiting(outcome)
         except Exception as error:
             self._writer(self.namespace).note_gap("write_failed", error)
+
+    def _report_if_lacking(self, scope: Scope) -> None:
+        if (missing := scope.lacks(self._options.require)) and not self._has_reported_lack:
+            self._has_reported_lack = True
+            logger.warning(
+                "A call has no %s, which require= asks for. Only a span shows it, so it cannot be refused.",
+                missing,
+            )
 
     def reopen(self, execution: Execution, request: Request) -> None:
         """Make the record of a call whose start another process wrote, so that this one can end it."""
@@ -136,6 +157,10 @@ class RecorderCore:
             return record, False
         rows = Rows(execution.id, self._options, self._rules, execution.run, self.store.location)
         record = Record(execution, request, scope, rows, writer, self.fails_closed)
+        if not execution.records:
+            execution.start = rows.start_row
+            if scope.is_private:
+                _offer_as_example(execution)
         execution.records[writer.destination] = record
         return record, True
 
@@ -219,19 +244,49 @@ class RecorderCore:
 
 def _scope_of(execution: Execution, request: Request) -> Scope:
     """Return the call's scope. The first observer's is also kept in `execution`, for nested calls."""
-    if execution.records:
-        # The first observer chose the ledger. A later one may add to the scope, but cannot move the call.
-        added = execution.scope.over(request.scope)
-        return added._replace(namespace=execution.scope.namespace)
-    declared, ambient = request.scope, request.ambient or current_scope()
-    execution.sources = (declared, ambient)
-    if parent := execution.parent:
-        # A value that was set inside the enclosing call overrides that call's. An inherited value does not.
-        declared = declared.without(parent.sources[0])
-        ambient = ambient.without(parent.sources[1])
-    if declared is not EMPTY or ambient is not EMPTY:
-        execution.scope = declared.over(ambient).over(execution.scope)
-    return execution.scope
+    if execution.block:
+        # The first observer chose the ledger and the approver. A later one may only add to the rest.
+        first = execution.scope
+        if request.scope is EMPTY:
+            return first
+        return first.over(request.scope)._replace(namespace=first.namespace, approver=first.approver)
+    parent = execution.parent
+    around = current_block(parent.block if parent else None, request.block, ambient=request.ambient)
+    block = execution.block = around.fix(request.scope)
+    if request.block or parent:
+        execution.ambient = (request.ambient or current_block()).scope
+    if resumes := request.resumes:
+        block.resume(resumes.scope)
+    scope = block.pinned = block.scope
+    if resumes:
+        scope = scope._replace(approver=resumes.approver or (scope.approver if resumes.is_reviewed else None))
+    elif scope.approver:
+        scope = scope._replace(approver=block.approver_of_calls)
+    if not (request.block or parent):
+        execution.ambient = around.scope
+    execution.scope = scope
+    return scope
+
+
+def _refuse_without(missing: str, execution: Execution, unwritten: Record | None) -> RecordingError:
+    """End a call that lacks a required value. Return the error that stops its tool."""
+    message = (
+        f"{execution.tool} did not run, because the call has no {missing}, which require= asks for. "
+        f"Make it inside `with context({missing}=...)`, or use ContextMiddleware."
+    )
+    if unwritten:
+        unwritten.write_without_waiting()
+    execution.end(Outcome("not_run", error=message, reason=f"no_{missing}"))
+    return RecordingError(message)
+
+
+def _offer_as_example(execution: Execution) -> None:
+    """Let the invocations around a call remember its start, from which their values can be read back."""
+    block = execution.block.outer if execution.block else None
+    while block and block.example is None:
+        if block.is_fixed and block.scope.is_about(execution.scope):
+            block.example = execution.start
+        block = block.outer
 
 
 class PolicyEnforcer:

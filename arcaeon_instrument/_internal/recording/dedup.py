@@ -21,10 +21,11 @@ from opentelemetry.trace import INVALID_SPAN, get_current_span
 
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.recording.blocks import Block, current_block
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Request
 from arcaeon_instrument._internal.recording.execution import Execution, enclosing
 from arcaeon_instrument._internal.recording.runs import innermost_run
-from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, current_scope, scope_in
+from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, scope_in
 
 MOST_DETACHED_CALLS = 10_000  # A host may never send the after hook, as when a call is cancelled.
 MOST_MATCHES = 20_000  # This is ten times the default queue of a batch span processor.
@@ -187,7 +188,7 @@ def _is_detached_match(execution: Execution, request: Request, parent: Execution
         return False
     if execution.tool != request.tool and not _share_a_function(execution, request):
         return False
-    if (request.ambient or current_scope()) not in (EMPTY, execution.sources[1]):
+    if (request.ambient or current_block()).scope not in (EMPTY, execution.ambient, execution.scope):
         return False  # The observer is working for another request.
     if execution.tool_call_id is not None and request.tool_call_id is not None:
         return are_equal(execution.tool_call_id, request.tool_call_id)
@@ -315,14 +316,14 @@ class LiveSpan(NamedTuple):
 
     span: Any
     parent: "LiveSpan | None"
-    ambient: Scope  # The values of `context()` when the span started.
+    ambient: Block  # The span started in this block.
 
 
 live_spans: BoundedDict[int, LiveSpan] = BoundedDict(MOST_LIVE_SPANS)
 
 
 def note_start(span: Any, parent_id: int) -> LiveSpan:
-    live = LiveSpan(span, live_spans.get(parent_id), current_scope())
+    live = LiveSpan(span, live_spans.get(parent_id), current_block())
     live_spans[span.context.span_id] = live
     return live
 
@@ -336,7 +337,7 @@ def inherited(live: LiveSpan | None, ambient: Scope) -> Scope:
     while live:
         own = scope_in(getattr(live.span, "attributes", None), ATTRIBUTE_KEYS)
         if own is not EMPTY:
-            set_inside = ambient.without(live.ambient)
+            set_inside = ambient.without(live.ambient.scope)
             kept = (None if later else value for value, later in zip(own, set_inside, strict=True))
             scope = scope.over(Scope._make(kept))
         live = live.parent
@@ -345,6 +346,14 @@ def inherited(live: LiveSpan | None, ambient: Scope) -> Scope:
 
 def _scope_of_span(span: Any) -> Scope:
     """Return the scope that the current span gives. Its ancestors are known only with a span processor."""
-    ambient = current_scope()
+    ambient = current_block()
     live = live_spans.get(span.get_span_context().span_id) or LiveSpan(span, None, ambient)
-    return inherited(live, ambient)
+    return inherited(live, ambient.scope)
+
+
+def fix_invocation(declared: Scope, *known: Block | None) -> Block:
+    """Return the block of an agent's invocation that starts here. `declared` is from its metadata."""
+    execution = enclosing()
+    if (span := get_current_span()) is not INVALID_SPAN:
+        declared = declared.over(_scope_of_span(span))
+    return current_block(execution.block if execution else None, *known).fix(declared)

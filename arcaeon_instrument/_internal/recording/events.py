@@ -18,6 +18,7 @@ from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.ledger.canonical import error_text
 from arcaeon_instrument._internal.ledger.entries import Status, schema_hash
+from arcaeon_instrument._internal.recording.blocks import Block
 from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
 from arcaeon_instrument.errors import DeniedError, InvalidInputError
 
@@ -33,6 +34,15 @@ _NOT_FOR_NOTES = frozenset(
 )
 
 
+class Resumption(NamedTuple):
+    """What a call takes over from the paused call that it continues."""
+
+    call: str  # This is the id of the paused call.
+    scope: Scope
+    is_reviewed: bool  # This is false if the question was about another call, or has not been answered.
+    approver: str | None  # This is who decided, if the decision was recorded in this process.
+
+
 class Request(msgspec.Struct):
     """Everything that one observer knows about a call when it starts."""
 
@@ -41,7 +51,8 @@ class Request(msgspec.Struct):
     arguments: Any = ABSENT
     schema_hash: str | None = None
     scope: Scope = EMPTY  # The values from the host's metadata or span attributes.
-    ambient: Scope | None = None  # The values from `context()`, if they are not the current ones.
+    ambient: Block | None = None  # The block in which the call started, if that is not the current one.
+    block: Block | None = None  # The block of the invocation that the host says the call belongs to.
     tool_call_id: object = None
     model: object = None
     provider: object = None  # Who serves the model, such as "openai".
@@ -58,7 +69,7 @@ class Request(msgspec.Struct):
     trace_id: int = 0
     span_id: int = 0
     pseudonyms: tuple[str, ...] = ()  # The subjects' pseudonyms, for when their ids are not known.
-    resumes: str | None = None  # The id of the paused call that this call continues.
+    resumes: Resumption | None = None
     notes: dict[str, Any] | None = None  # More values for the envelope.
     policy: dict[str, Any] | None = None  # The recorder's verdict, in the form that a row has.
     function: Any = None  # The function that will run, or an iterable of such functions.

@@ -13,8 +13,9 @@ from opentelemetry.trace import get_current_span
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.recording.background import in_asyncio, waiters
+from arcaeon_instrument._internal.recording.blocks import Block, finders
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Request
-from arcaeon_instrument._internal.recording.rows import Rows
+from arcaeon_instrument._internal.recording.rows import Rows, StartRow
 from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
 from arcaeon_instrument._internal.recording.writer import RetryingWriter
 from arcaeon_instrument._internal.store.protocol import WouldBlock
@@ -26,8 +27,18 @@ class Execution:
 
     __slots__ = (
         *("arguments", "attachments", "began_ns", "ended_ns", "functions", "id", "is_in_function"),
-        *("observers", "owner", "parent", "parent_id", "records", "run", "scope", "sources"),
-        *("span_id", "span_ns", "taken_by", "tool", "tool_call_id", "via"),
+        *("observers", "owner", "parent", "parent_id", "records", "run", "scope", "start"),
+        *(
+            "ambient",
+            "block",
+            "paused_inside",
+            "span_id",
+            "span_ns",
+            "taken_by",
+            "tool",
+            "tool_call_id",
+            "via",
+        ),
     )
 
     def __init__(self, tool: str, via: str, parent: "Execution | None") -> None:
@@ -37,8 +48,11 @@ class Execution:
         self.parent = parent
         self.parent_id: str | None = parent.id if parent else None
         self.run: Any = None
-        self.scope: Scope = parent.scope if parent else EMPTY
-        self.sources = (EMPTY, EMPTY)  # The scope that the host declared, and the one from `context()`.
+        self.scope = EMPTY  # These are the call's own values.
+        self.block: Block | None = None  # This gives values to the code inside the call.
+        self.ambient = EMPTY  # These were the values of the context in which the call started.
+        self.start: StartRow | None = None  # This is the start row in the first ledger.
+        self.paused_inside = False  # If this call pauses too, the question is about the inner call.
         self.owner: object = None  # The `Call` whose outcome counts. A span decides only if there is none.
         self.began_ns = time.time_ns()
         self.ended_ns = 0
@@ -70,7 +84,7 @@ class Execution:
         # The execution may be remembered for a long time, so it lets go of its values and secrets.
         self.attachments = []
         self.functions = ()
-        self.arguments = self.tool_call_id = self.owner = None
+        self.arguments = self.tool_call_id = self.owner = self.start = None
 
 
 current_execution: ContextVar[Execution | None] = ContextVar("arcaeon_execution", default=None)
@@ -85,6 +99,14 @@ def still_running(execution: Execution | None) -> Execution | None:
     while execution and execution.ended_ns:
         execution = execution.parent
     return execution
+
+
+def _block_of_current_call() -> Block | None:
+    execution = still_running(current_execution.get())
+    return execution.block if execution else None
+
+
+finders.append(_block_of_current_call)
 
 
 def enclosing(span_id: int | None = None) -> Execution | None:

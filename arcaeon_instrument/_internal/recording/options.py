@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -41,6 +41,7 @@ VARIABLES = (
     "ARCAEON_PRICES",
     "ARCAEON_PRINCIPAL",
     "ARCAEON_REDACT",
+    "ARCAEON_REQUIRE",
     "ARCAEON_RUN",
     "ARCAEON_SEAL_EVERY_SECONDS",
     "ARCAEON_SIGNING_KEY",
@@ -76,6 +77,7 @@ class Options(NamedTuple):
     durable: bool
     fails_closed: bool  # If True, a tool does not run unless its start was recorded.
     content: bool
+    require: tuple[str, ...] = ()  # A call that lacks one of these values is refused.
 
     def principal_in(self, given: str | None, namespace: str) -> str:
         """Return the principal of a call in `namespace` whose scope names `given`."""
@@ -121,6 +123,7 @@ def resolve_options(
     durability: str | None,
     on_failure: str | None,
     content: bool | None,
+    require: str | Iterable[str] | None = None,
 ) -> Options:
     """Check the options that were given, and fill in those that are None."""
     if content is None:
@@ -135,7 +138,15 @@ def resolve_options(
         durable=_choice("durability", durability, ("disk", "os")) == "disk",
         fails_closed=_choice("on_failure", on_failure, ("raise", "continue")) == "raise",
         content=content,
+        require=_required(require),
     )
+
+
+def _required(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    if given is None:
+        given = (from_environment("require") or "").replace(",", " ").split()
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    return tuple(_choice("require", str(name), ("subject", "namespace", "on_behalf_of")) for name in names)
 
 
 def checked_label(option: str, value: object) -> str:

@@ -1,17 +1,23 @@
 """`Recorder`, the public way to record calls, decisions and runs, and the process's default recorder."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 from arcaeon_instrument._internal.bounded import BoundedDict
-from arcaeon_instrument._internal.ledger.entries import Entry, Subject, by_pseudonym
+from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.names import checked_namespace
 from arcaeon_instrument._internal.masking import Rule, Rules
 from arcaeon_instrument._internal.policy.rules import CallPolicy
+from arcaeon_instrument._internal.recording.blocks import Block, Entered, current_block
 from arcaeon_instrument._internal.recording.call import Call, RunHandle
 from arcaeon_instrument._internal.recording.core import RecorderCore
+from arcaeon_instrument._internal.recording.dedup import fix_invocation
 from arcaeon_instrument._internal.recording.events import (
     ABSENT,
     VIA_SPANS,
@@ -23,10 +29,12 @@ from arcaeon_instrument._internal.recording.events import (
     without_injected,
 )
 from arcaeon_instrument._internal.recording.execution import enclosing
-from arcaeon_instrument._internal.recording.notes import PausedCall, load_pauses
+from arcaeon_instrument._internal.recording.notes import PausedCall, approvers, load_pauses, scope_of
 from arcaeon_instrument._internal.recording.options import (
     Durability,
     OnFailure,
+    Options,
+    Price,
     PriceTable,
     checked_label,
     default_namespace,
@@ -35,13 +43,15 @@ from arcaeon_instrument._internal.recording.options import (
     resolve_options,
     warn_of_unknown_variables,
 )
-from arcaeon_instrument._internal.recording.runs import OwnRun, Run, current_run, innermost_run
-from arcaeon_instrument._internal.recording.scope import METADATA_KEYS, current_scope, scope_in
+from arcaeon_instrument._internal.recording.runs import OwnRun, Run, Step, innermost_run
+from arcaeon_instrument._internal.recording.scope import EMPTY, METADATA_KEYS, scope_in
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, InvalidTypeError, RecordingError
 
 _VERDICTS = ("approved", "rejected", "edited", "answered")
 _known_labels: BoundedDict[str, None] = BoundedDict(256)  # These values of `via` have passed the check.
+
+logger = logging.getLogger("arcaeon_instrument")
 
 
 class Recorder:
@@ -66,6 +76,7 @@ class Recorder:
         redact: Rule | Iterable[Rule] | None = None,
         prices: PriceTable | None = None,
         policy: str | os.PathLike[str] | None = None,
+        require: str | Iterable[str] | None = None,
     ) -> None:
         warn_of_unknown_variables()
         self.namespace = checked_namespace(namespace)
@@ -74,7 +85,14 @@ class Recorder:
         if call_policy:
             capability_version = call_policy.version
         options = resolve_options(
-            principal, capability_version, agent_version, time_source, durability, on_failure, content
+            principal,
+            capability_version,
+            agent_version,
+            time_source,
+            durability,
+            on_failure,
+            content,
+            require,
         )
         if redact is None:
             redact = [name.strip() for name in (from_environment("redact") or "").split(",") if name.strip()]
@@ -102,7 +120,7 @@ class Recorder:
         notes: Mapping[str, Any] | None = None,
         tool_exists: bool = True,
         remote: bool = False,
-        run: RunHandle | Run | None = None,
+        run: RunHandle | Run | Step | None = None,
         parent: Call | None = None,
         same_as: Call | None = None,
         pause_key: str | None = None,
@@ -163,7 +181,8 @@ class Recorder:
         if notes:
             request.notes = checked_notes(notes)
         if run:
-            request.run = run.run if isinstance(run, RunHandle) else run
+            request.run = run if isinstance(run, Run) else run.run
+            request.block = run.block
         return Call(self.internal, request, parent, same_as, resumes, pause_key, remote)
 
     def find_pause(self, pause_key: str) -> PausedCall | None:
@@ -199,19 +218,21 @@ class Recorder:
         paused = call.reference() if isinstance(call, Call) else call
         given = {"response": response, "arguments": arguments, "tool": tool}
         values = {name: value for name, value in given.items() if value is not ABSENT}
-        if approver := approver or current_scope().approver:
+        of_context = current_block().take_approver()
+        if approver := approver or of_context:
             values["approver"] = approver
-        known = [Subject(each, keep_id=False) for each in paused.subject_ids or ()]
-        subjects = known or by_pseudonym(paused.pseudonyms)
+        approvers[paused.call] = approver
         row = {"op": "decision", "call": paused.call, "verdict": verdict}
-        entry = Entry(row, self.internal.encode(values), subjects, os.urandom(16).hex())
+        entry = Entry(row, self.internal.encode(values), paused.subjects, os.urandom(16).hex())
         self.internal.writer_for(paused.namespace).write_or_hold([entry])
 
     @contextmanager
     def run(self, agent: str) -> Iterator[OwnRun]:
         """Make the calls and model usage inside the block one run, whose record can be proved."""
-        run = self.internal.open_run(checked_label("agent", agent), "python", current_scope().namespace)
-        token = current_run.set(run)
+        block = fix_invocation(EMPTY)
+        run = self.internal.open_run(checked_label("agent", agent), "python", block.scope.namespace)
+        run.block = block
+        entered = Entered(Block(EMPTY, block, run=run), sys._getframe())
         try:
             yield run
         except BaseException as error:
@@ -219,25 +240,35 @@ class Recorder:
             raise
         finally:
             run.end("ok")
-            with suppress(ValueError):  # A generator may be closed from another context than its own.
-                current_run.reset(token)
+            entered.leave()
 
     def start_run(
-        self, agent: str, *, via: str, metadata: Mapping[str, Any] | None = None, counts_usage: bool = False
+        self,
+        agent: str,
+        *,
+        via: str,
+        metadata: Mapping[str, Any] | None = None,
+        counts_usage: bool = False,
+        resumes: PausedCall | None = None,
     ) -> RunHandle:
         """Record that a framework is invoking `agent`. This is `run` for adapters.
 
         The invocation gets a run of its own, unless it happens inside a run, as a sub-agent's does. It then
         joins that run. `via` and `metadata` are as for `call`. Pass `counts_usage=True` if you call
-        `add_usage` for the agent's model calls, so that their spans are not counted too.
+        `add_usage` for the agent's model calls, so that their spans are not counted too. If the invocation
+        continues after a pause, `resumes` is any of its paused calls, and it gets back its earlier values.
         """
         _check_via(via)
+        block = fix_invocation(scope_in(metadata, METADATA_KEYS))
+        block.is_invocation = True
+        if resumes:
+            block.resume(scope_of(self.internal, resumes.run or resumes))
         execution = enclosing()
         if outer := innermost_run(execution.run if execution else None):
-            return RunHandle(self.internal, self.prices, outer, None, counts_usage)
-        namespace = scope_in(metadata, METADATA_KEYS).over(current_scope()).namespace
-        run = self.internal.open_run(str(agent), via, namespace)
-        return RunHandle(self.internal, self.prices, run, run, counts_usage)
+            return RunHandle(self.internal, self.prices, outer, None, block, counts_usage)
+        run = self.internal.open_run(str(agent), via, block.scope.namespace)
+        run.block = block
+        return RunHandle(self.internal, self.prices, run, run, block, counts_usage)
 
     def check(self) -> None:
         """Raise `RecordingError` unless a call could be recorded now. This suits a readiness probe.
@@ -273,6 +304,34 @@ class Recorder:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # Frameworks copy their tools and their configuration.
+
+
+def portable(recorder: Recorder) -> Callable[[], Recorder]:
+    """Return a function that can be pickled, and that makes a recorder like this one in another process."""
+    options, rules, policy = recorder.internal.settings
+    try:
+        pickled_rules = pickle.dumps(rules.added)
+    except Exception as error:
+        logger.warning(
+            "A spawned worker will record no arguments and no results, because a function in redact= cannot "
+            "be sent to it (%s). Define that function at the top level of a module.",
+            error,
+        )
+        options, pickled_rules = options._replace(content=False), pickle.dumps(())
+    where = (recorder.namespace, recorder.store.address)
+    return partial(_rebuilt, *where, options, pickled_rules, policy and policy.text, recorder.prices)
+
+
+def _rebuilt(
+    namespace: str, address: str, options: Options, rules: bytes, policy: str | None, prices: dict[str, Price]
+) -> Recorder:
+    recorder = Recorder.__new__(Recorder)  # The environment and the policy's file may have changed since.
+    recorder.namespace, recorder.prices, recorder.store = namespace, prices, open_store(address)
+    call_policy = None if policy is None else CallPolicy(policy, "of the parent process")
+    recorder.internal = RecorderCore(
+        namespace, recorder.store, options, Rules(pickle.loads(rules)), call_policy
+    )
+    return recorder
 
 
 def _check_via(via: str) -> None:

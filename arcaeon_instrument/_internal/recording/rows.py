@@ -8,7 +8,7 @@ import os
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -51,17 +51,35 @@ _QUOTED_INPUT = re.compile(r"input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
 _LONGEST_MEAN_TOKEN = 16
 
 
+class StartRow:
+    """A call's start row, whose `line` is set once it is in the ledger. It leads to the call's values."""
+
+    __slots__ = ("_written", "call", "line")
+
+    def __init__(self, call: str, written: Callable[[bytes], object] | None) -> None:
+        self.call = call
+        self.line = b""
+        self._written = written
+
+    def take(self, line: bytes) -> None:
+        self.line = line
+        written, self._written = self._written, None
+        if written:
+            written(line)
+
+
 class Rows:
     """Makes the rows of one call. A secret that is found in its start is also masked in its end."""
 
     __slots__ = (
         *("_call", "_injected", "_masker", "_options", "_rules", "_run", "_salts", "_start_data"),
-        *("_subjects", "_tool", "_written", "late_policy"),
+        *("_subjects", "_tool", "_written", "late_policy", "start_row"),
     )
 
     def __init__(self, call: str, options: Options, rules: Rules, run: Run | None, store: str) -> None:
         self._run = run
         self._written = run.take if run and run.location == store else None
+        self.start_row = StartRow(call, self._written)
         self._call = call
         self._options = options
         self._rules = rules
@@ -93,7 +111,9 @@ class Rows:
         if parent:
             row["parent"] = parent
         if request.resumes:
-            row["resumes"] = request.resumes
+            row["resumes"] = request.resumes.call
+        if scope.values_from:
+            row["values_from"] = scope.values_from
         if request.policy:
             row["policy"] = request.policy
         if request.notes:
@@ -130,11 +150,11 @@ class Rows:
         self._injected = request.injected
         if scope.subjects:
             self.set_subjects(scope.subjects)
-        elif request.pseudonyms:
-            self._subjects = by_pseudonym(request.pseudonyms)
+        elif pseudonyms := request.pseudonyms or scope.pseudonyms:
+            self._subjects = by_pseudonym(pseudonyms)
         data = self._data(values)
         self._start_data = data if self._injected else b""
-        return Entry(row, data, self._subjects, self._salts[:32], self._written)
+        return Entry(row, data, self._subjects, self._salts[:32], self.start_row.take)
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
         """Return the end row and its envelope. `values` holds what else became known during the call."""

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,6 +21,7 @@ from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.runs import Ending, RunSoFar
 from arcaeon_instrument._internal.recording.artefacts import bind_artefact
+from arcaeon_instrument._internal.recording.blocks import Block, entered_block, finders
 from arcaeon_instrument._internal.recording.events import outcome_of
 from arcaeon_instrument._internal.recording.writer import RetryingWriter
 from arcaeon_instrument.errors import InvalidInputError
@@ -37,6 +38,7 @@ class Run:
         self.id = run_id
         self.began_ns = 0
         self.is_over = False
+        self.block: Block | None = None  # This holds the values that the run started with.
         self.models_at_work: set[object] = set()  # The model calls whose usage is not counted yet.
         # An adapter counts the tokens of the model calls directly inside these calls. None is the run itself.
         self.counted_inside: list[object] = []
@@ -152,6 +154,13 @@ class OwnRun(Run):
             self.end(outcome_of(error).status, error_type=type(error).__name__)
 
 
+class Step(NamedTuple):
+    """A place in an invocation that an adapter keeps track of by itself. `recorder.call(run=)` takes it."""
+
+    run: Run | None
+    block: Block
+
+
 def start_row(run: str, began_ns: int, agent: str, source: str) -> Row:
     return {"op": "run.start", "run": run, "at": clock.timestamp(began_ns), "agent": agent, "source": source}
 
@@ -183,10 +192,18 @@ host_runs: list[Callable[[], Run | None]] = []  # Each function returns the run 
 _process_run = _run_from_environment()
 
 
+def _block_of_current_run() -> Block | None:
+    run = current_run.get()
+    return run.block if run and not run.is_over else None
+
+
+finders.append(_block_of_current_run)
+
+
 def innermost_run(*known: Run | None) -> Run | None:
     """Return the newest open run among `known` and the runs around the current code."""
     if not open_runs:
         return _process_run
-    candidates = (*known, current_run.get(), *(find() for find in host_runs))
+    candidates = (*known, current_run.get(), entered_block().run, *(find() for find in host_runs))
     still_open = (run for run in candidates if run and not run.is_over)
     return max(still_open, key=lambda run: run.began_ns, default=_process_run)

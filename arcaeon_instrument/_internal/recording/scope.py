@@ -7,10 +7,8 @@ metadata, or from span attributes.
 import enum
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import reduce
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -32,6 +30,9 @@ class Scope(NamedTuple):
     approver: str | None = None
     on_behalf_of: str | None = None
     attributes: Attributes | None = None
+    # These two are for a resumed run whose earlier values cannot be read here.
+    pseudonyms: tuple[str, ...] | None = None  # These take the place of `subjects`.
+    values_from: str | None = None  # This is the id of a call whose content has the missing values.
 
     def over(self, outer: "Scope") -> "Scope":
         """Return this scope, with its missing values and its missing attributes taken from `outer`."""
@@ -40,9 +41,29 @@ class Scope(NamedTuple):
         if self is EMPTY:
             return outer
         merged = Scope._make(own or inherited for own, inherited in zip(self, outer, strict=True))
+        if merged.subjects and merged.pseudonyms:
+            merged = merged._replace(subjects=self.subjects, pseudonyms=self.pseudonyms)
         if self.attributes and outer.attributes:
             return merged._replace(attributes=outer.attributes | self.attributes)
         return merged
+
+    @property
+    def is_private(self) -> bool:
+        """Whether there are values that a pause's note cannot hold, because they are content."""
+        return bool(self.subjects or self.on_behalf_of or self.attributes)
+
+    def is_about(self, other: "Scope") -> bool:
+        """Say whether both scopes are the same, apart from who acts and who approves."""
+        return self[:2] == other[:2] and self[4:] == other[4:]
+
+    def lacks(self, required: Iterable[str]) -> str | None:
+        """Return the first of these keywords of `context()` that has no value."""
+        given = {
+            "subject": self.subjects or self.pseudonyms,
+            "namespace": self.namespace,
+            "on_behalf_of": self.on_behalf_of or self.values_from,
+        }
+        return next((name for name in required if not given[name]), None)
 
     def without(self, other: "Scope") -> "Scope":
         """Return only the values that differ from those of `other`."""
@@ -51,26 +72,21 @@ class Scope(NamedTuple):
 
 EMPTY = Scope()
 PRIVATE_FIELDS = ("approver", "on_behalf_of", "attributes")  # These are masked, and stored as content.
-_KEYWORDS = ("subject", *Scope._fields[1:])  # Users give one subject or several under the same name.
+_KEYWORDS = ("subject", "namespace", "principal", "approver", "on_behalf_of", "attributes")
 METADATA_KEYS = tuple(f"arcaeon_{name}" for name in _KEYWORDS)
 ATTRIBUTE_KEYS = tuple(f"arcaeon.{name}" for name in _KEYWORDS)
 
-_scope: ContextVar[Scope] = ContextVar("arcaeon_scope", default=EMPTY)
-current_scope = _scope.get
 
-
-@contextmanager
-def context(
-    *,
-    subject: Id | Collection[Id] | None = None,
-    namespace: str | None = None,
-    principal: str | None = None,
-    approver: str | None = None,
-    on_behalf_of: Id | None = None,
-    attributes: Mapping[str, Id | float] | None = None,
-) -> Iterator[None]:
-    """Apply these values to every call inside the block, in this thread and the tasks that it starts."""
-    scope = Scope(
+def checked_scope(
+    subject: object,
+    namespace: str | None,
+    principal: object,
+    approver: object,
+    on_behalf_of: object,
+    attributes: object,
+) -> Scope:
+    """Return the scope for the arguments of `context()`, or raise if one of them cannot be stored."""
+    return Scope(
         _subjects(checked_label("subject", _id_as_text(each)) for each in _one_or_several(subject)),
         None if namespace is None else checked_namespace(namespace),
         None if principal is None else checked_label("principal", principal),
@@ -78,17 +94,6 @@ def context(
         None if on_behalf_of is None else checked_label("on_behalf_of", _id_as_text(on_behalf_of)),
         None if attributes is None else _checked_attributes(attributes),
     )
-    token = _scope.set(scope.over(_scope.get()))
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # A generator may be closed from another context than its own.
-            _scope.reset(token)
-
-
-def inherit(scope: Scope, outer: Iterable[Scope]) -> Scope:
-    """Fill in `scope` from the scopes around it. `outer` lists the innermost first."""
-    return reduce(Scope.over, outer, scope)
 
 
 def scope_in(values: Mapping[str, Any] | None, keys: tuple[str, ...]) -> Scope:

@@ -6,7 +6,8 @@ executions that any observer sees inside it. A request that the node answered wi
 when the node ends.
 """
 
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,20 +20,23 @@ from arcaeon_instrument._internal.adapters.frameworks import LangChainTool
 from arcaeon_instrument._internal.adapters.langchain.tools import (
     Description,
     RunningTool,
+    chain_of_tool,
     describe,
     outcome_of_message,
     parts_of,
     tool_messages,
 )
 from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.recording import workers
+from arcaeon_instrument._internal.recording.blocks import Block, current_block, current_scope
 from arcaeon_instrument._internal.recording.call import Call
-from arcaeon_instrument._internal.recording.dedup import are_equal, start_listeners
+from arcaeon_instrument._internal.recording.dedup import are_equal, fix_invocation, start_listeners
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument._internal.recording.execution import Execution, enclosing
 from arcaeon_instrument._internal.recording.notes import PausedCall, opaque_name
 from arcaeon_instrument._internal.recording.recorder import Recorder
-from arcaeon_instrument._internal.recording.runs import OwnRun, Run
-from arcaeon_instrument._internal.recording.scope import METADATA_KEYS, Scope, current_scope, scope_in
+from arcaeon_instrument._internal.recording.runs import OwnRun, Run, Step
+from arcaeon_instrument._internal.recording.scope import METADATA_KEYS, Scope, scope_in
 
 MOST_CHAINS = 100_000  # A model call that is cancelled never reports its end.
 
@@ -45,9 +49,25 @@ _MIDDLEWARE_STEPS = (".before_agent", ".before_model", ".after_model", ".after_a
 class Chain:
     """A chain, a graph, a graph's node or a model call, between its start and end callbacks."""
 
-    def __init__(self, parent: "Chain | None", metadata: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, run_id: UUID, parent: "Chain | None", caller: "Chain | None", metadata: Mapping[str, Any] | None
+    ) -> None:
+        """`caller` is given instead of `parent` if a tool starts this chain. It is that tool's chain."""
+        self.id = run_id
         self.metadata = metadata or {}
-        self.ambient = current_scope()
+        declared = scope_in(self.metadata, METADATA_KEYS)
+        if parent:
+            self.block: Block = current_block(parent.block).fix(declared)
+            self.block.is_strict = parent.block.is_strict
+        else:
+            self.block = fix_invocation(declared, caller.block if caller else None)
+            self.block.is_invocation = True
+        self.root: Chain = parent.root if parent else self
+        self.has_paused = False
+        self.is_restored = False  # This root goes on from a checkpoint, and has its earlier values back.
+        self.first_step: object = None
+        self.is_outermost = not (parent or caller)
+        self.opening: Callable[[], None] | None = None  # A resumed root opens its run with this, later.
         self.recorders: list[Recorder] = []  # There is one for each handler that saw the start.
         self.tools: list[RunningTool] = []
         self.graph: Any = parent.graph if parent else None
@@ -56,17 +76,34 @@ class Chain:
         self.own_run: OwnRun | None = None
         self.node: Node | None = parent.node if parent else None
         self.own_node: Node | None = None
-        self.resume_value: Any = parent.resume_value if parent else None  # This is a person's answer.
 
-        # All chains under one root share these.
+        # A sub-agent's question passes through the tool that runs it, and so does the person's answer.
+        outer = parent or caller
+        self.resume_value: Any = outer.resume_value if outer else None
+        self.recorded_interrupts: set[str] = outer.recorded_interrupts if outer else set()
+
+        # All chains under one root share these. The key of `models` is a request's id.
         self.offered_tools: set[str] = parent.offered_tools if parent else set()
-        self.models: dict[object, object] = parent.models if parent else {}  # The key is a request's id.
-        self.recorded_interrupts: set[str] = parent.recorded_interrupts if parent else set()
+        self.models: dict[object, dict[str, object]] = parent.models if parent else {}
         self.resumable: dict[str, PausedCall] = parent.resumable if parent else {}  # The key is a link.
 
     @property
-    def scope(self) -> Scope:
-        return scope_in(self.metadata, METADATA_KEYS).over(self.ambient)
+    def loop(self) -> Any:
+        """LangGraph's object for a graph's progress, if this chain is a graph that has begun."""
+        return self.frame.f_locals.get("loop") if self.frame else None
+
+    def open_if_waiting(self) -> None:
+        if self.opening:
+            with self._opening_lock:  # The graph's first nodes may start at once, in several threads.
+                if self.opening:
+                    try:
+                        self.opening()
+                    finally:
+                        self.opening = None
+
+    def open_later(self, opening: Callable[[], None]) -> None:
+        self._opening_lock = threading.RLock()
+        self.opening = opening
 
     def link_of(self, description: Description) -> str:
         """Return a name that a call in this chain shares with its resumption."""
@@ -76,18 +113,20 @@ class Chain:
 
     def add_to(self, description: Description) -> None:
         """Add what this chain knows about a call in it: its run, its model and the pause that it resumes."""
-        description["run"] = self.run
-        description.setdefault("model", self.models.get(description["tool_call_id"]))
+        description["run"] = Step(self.run, self.block)
+        for name, value in self.models.get(description["tool_call_id"], {}).items():
+            description.setdefault(name, value)
         if self.resumable:
             description["resumes"] = self.resumable.pop(self.link_of(description), None)
 
     def record(self, description: Description, outcome: Outcome, *, is_a_tool: bool = True) -> Call:
         """Record a call that got no callback, with each recorder. Return the first recorder's call."""
         self.add_to(description)
+        description["host_run_id"] = self.id
         calls: list[Call] = []
         for recorder in self.recorders:
             call = recorder.call(**description, same_as=calls[0] if calls else None)
-            call.request.ambient = self.ambient
+            call.request.ambient = self.block
             call.request.is_a_tool = is_a_tool
             call.end(outcome)
             calls.append(call)
@@ -102,7 +141,11 @@ def start_chain(recorder: Recorder, run_id: UUID, details: Mapping[str, Any]) ->
     if chain := chains.get(run_id):
         chain.recorders.append(recorder)
         return None
-    chain = Chain(chains.get(details.get("parent_run_id")), details.get("metadata"))
+    parent_id = details.get("parent_run_id")
+    parent = chains.get(parent_id)
+    if parent:
+        parent.root.open_if_waiting()
+    chain = Chain(run_id, parent, None if parent else chain_of_tool(parent_id), details.get("metadata"))
     chain.recorders.append(recorder)
     chains[run_id] = chain
     return chain
@@ -112,6 +155,7 @@ def end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None:
     """Return the chain that is ending, or None if another handler has already ended it."""
     chain = chains.pop(run_id, None)
     if chain:
+        chain.open_if_waiting()
         for tool in chain.tools:
             tool.end_if_abandoned(error)
         if chain.own_node:
@@ -177,6 +221,7 @@ class Node:
 
 _current_node: ContextVar[Node | None] = ContextVar("arcaeon_langchain_node", default=None)
 _nodes_with_requests: dict[Node, None] = {}
+workers.carried.append(_current_node)
 
 
 def _innermost_node() -> Node | None:
@@ -201,7 +246,7 @@ start_listeners.append(_count_in_its_node)
 
 
 def _count_without_context(execution: Execution, request: Request) -> None:
-    """Find an execution's node by its name and arguments. A node's own thread pool passes no context on."""
+    """Find an execution's node by its name and arguments. A node's own thread passes no context on."""
     seen = _Seen(request.tool, request.tool_call_id, request.arguments)
     candidates = [
         node
@@ -305,7 +350,10 @@ def read_model_reply(chain: Chain, reply: LLMResult) -> None:
         if not isinstance(message, AIMessage):
             continue
         about = message.response_metadata
-        model = about.get("model_name") or about.get("model") or chain.metadata.get("ls_model_name")
+        model = {
+            "model": about.get("model_name") or about.get("model") or chain.metadata.get("ls_model_name"),
+            "provider": about.get("model_provider") or chain.metadata.get("ls_provider"),
+        }
         for request in (*message.tool_calls, *message.invalid_tool_calls):
             chain.models[request["id"]] = model
         for invalid in message.invalid_tool_calls:
@@ -315,12 +363,12 @@ def read_model_reply(chain: Chain, reply: LLMResult) -> None:
             _record_provider_tools(chain, message, model)
 
 
-def _record_provider_tools(chain: Chain, message: AIMessage, model: object) -> None:
+def _record_provider_tools(chain: Chain, message: AIMessage, model: dict[str, object]) -> None:
     blocks: list[Any] = message.content_blocks
     results = {block.get("tool_call_id"): block for block in blocks if block["type"] == "server_tool_result"}
     for block in blocks:
         if block["type"] == "server_tool_call":
-            description = {**describe_request(chain, block), "model": model, "tool_exists": True}
+            description = {**describe_request(chain, block), **model, "tool_exists": True}
             result = results.get(block.get("id"), {})
             output = result.get("output", ABSENT)
             failed = result.get("status") == "error"

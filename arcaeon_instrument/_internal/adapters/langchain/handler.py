@@ -5,7 +5,9 @@ Several handlers may watch one invocation. The first to get a callback does the 
 
 import inspect
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any, Self, cast
 from uuid import UUID
@@ -20,12 +22,13 @@ from arcaeon_instrument._internal.adapters.hooks import Adapter, never_raises
 from arcaeon_instrument._internal.adapters.langchain import graphs, pauses, tools
 from arcaeon_instrument._internal.adapters.langchain.graphs import Chain, Node, chains
 from arcaeon_instrument._internal.adapters.langchain.tools import Description, RunningTool
+from arcaeon_instrument._internal.recording.blocks import finders
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import Outcome, outcome_of
 from arcaeon_instrument._internal.recording.execution import enclosing
 from arcaeon_instrument._internal.recording.options import Price
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
-from arcaeon_instrument._internal.recording.runs import OwnRun, Run, amount, host_runs, innermost_run
+from arcaeon_instrument._internal.recording.runs import OwnRun, amount, host_runs, innermost_run
 
 _Describe = Callable[[Any, Any, dict[str, Any]], tuple[FrameType | None, Description]]
 
@@ -75,6 +78,7 @@ def _before_start(
     tool = tools.already_started(details["run_id"], frame)
     if tool is None:
         chain = chains.get(details.get("parent_run_id"))
+        description["host_run_id"] = details["run_id"]
         if chain:
             chain.add_to(description)
         tool = RunningTool(details["run_id"], frame, description, chain)
@@ -140,19 +144,30 @@ class LedgerCallbackHandler(BaseCallbackHandler):
             requests = graphs.unanswered_requests(inputs)
             if chain.node:
                 chain.node.left_to_subgraphs.update(requests)
-            chain.node = chain.own_node = Node(details.get("name") or "", requests, chain.scope)
-            if chain.resume_value is not None:
-                pauses.note_resumption(chain)
+            chain.node = chain.own_node = Node(details.get("name") or "", requests, chain.block.scope)
+            pauses.note_resumption(chain)
         else:
             if tools.is_command(inputs):
                 chain.resume_value = inputs.resume
             chain.frame, variables = tools.starting_graph()
             chain.graph = variables.get("self", chain.graph)
+            chain.block.is_strict |= chain.frame is not None
         _join_run(chain)
-        if chain.run is None and details.get("parent_run_id") not in chains:
+        if chain.root is chain:
             agent = str(chain.metadata.get("lc_agent_name") or details.get("name") or "chain")
+            opening = partial(self._open_run, chain, agent, time.time_ns())
+            if chain.is_outermost and chain.frame and (inputs is None or tools.is_command(inputs)):
+                chain.open_later(opening)  # The graph has yet to load the state that says whose run this is.
+            else:
+                opening()
+
+    def _open_run(self, chain: Chain, agent: str, began_ns: int) -> None:
+        if chain.opening:
+            pauses.restore_values(chain)
+        if chain.run is None:
+            namespace = chain.block.scope.namespace
             chain.run = chain.own_run = self.recorder.internal.open_run(
-                agent, "langchain", chain.scope.namespace
+                agent, "langchain", namespace, began_ns
             )
 
     @never_raises
@@ -160,6 +175,8 @@ class LedgerCallbackHandler(BaseCallbackHandler):
         chain = graphs.end_chain(run_id)
         if chain is None:
             return
+        if chain.is_outermost and _is_waiting(chain):
+            pauses.save_values(chain)
         if chain.own_run:
             _end_run(chain, chain.own_run, outputs)
         node = chain.node
@@ -175,9 +192,12 @@ class LedgerCallbackHandler(BaseCallbackHandler):
             return
         status = outcome_of(error).status
         if status == "paused" and chain.own_node:
+            chain.root.has_paused = True
             pauses.note_pause(chain, chain.own_node, error)
         if status == "paused" and isinstance(chain.run, OwnRun):
             chain.run.paused = True  # The graph will swallow its node's interrupt, and return normally.
+        if chain.is_outermost:
+            pauses.save_values(chain)  # A graph that has failed can be continued too.
         if chain.own_run:
             chain.own_run.end(status, error_type=type(error).__name__)
 
@@ -231,14 +251,14 @@ def _record_every_invocation(recorder: Recorder | None) -> None:
 # Runs
 
 
-def _run_of_current_chain() -> Run | None:
-    """Return the run that LangChain's own context leads to. That also works between the steps of a stream."""
-    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
-    chain = chains.get(getattr(callbacks, "parent_run_id", None))
-    return chain.run if chain else None
+def _current_chain() -> Chain | None:
+    """Return the chain that LangChain's own context leads to. That also works between a stream's steps."""
+    config = var_child_runnable_config.get()
+    return chains.get(getattr(config.get("callbacks"), "parent_run_id", None)) if config else None
 
 
-host_runs.append(_run_of_current_chain)
+host_runs.append(lambda: chain.run if (chain := _current_chain()) else None)
+finders.append(lambda: chain.block if (chain := _current_chain()) else None)
 
 
 def _join_run(chain: Chain) -> None:
@@ -246,12 +266,14 @@ def _join_run(chain: Chain) -> None:
     chain.run = innermost_run(chain.run, execution.run if execution else None)
 
 
+def _is_waiting(chain: Chain) -> bool:
+    return chain.has_paused or str(getattr(chain.loop, "status", "")).startswith("interrupt")
+
+
 def _end_run(chain: Chain, run: OwnRun, output: Any) -> None:
     """End the run of a root chain that has returned. A graph also returns when it waits for a person."""
-    loop = chain.frame.f_locals.get("loop") if chain.frame else None
-    is_waiting = run.paused or str(getattr(loop, "status", "")).startswith("interrupt")
     run.output_bytes = _size_of_answer(output)
-    run.end("paused" if is_waiting else "ok")
+    run.end("paused" if run.paused or _is_waiting(chain) else "ok")
 
 
 def _size_of_answer(output: Any) -> int | None:

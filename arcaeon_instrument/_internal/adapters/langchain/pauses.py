@@ -12,9 +12,17 @@ import msgspec
 
 from arcaeon_instrument._internal.adapters.langchain.graphs import Chain, ModelRequest, Node, describe_request
 from arcaeon_instrument._internal.adapters.langchain.tools import describe
+from arcaeon_instrument._internal.recording.blocks import Block
 from arcaeon_instrument._internal.recording.dedup import are_equal
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome
-from arcaeon_instrument._internal.recording.notes import PausedCall, load_pauses, save_pauses
+from arcaeon_instrument._internal.recording.notes import (
+    PausedCall,
+    load_pauses,
+    paused_with,
+    save_pauses,
+    scope_of,
+)
+from arcaeon_instrument._internal.recording.scope import Scope
 
 _WORDS_BY_VERDICT = {
     "approved": ("approve", "approved", "accept", "accepted", "yes", "y", "ok", "confirm", "allow", "true"),
@@ -34,11 +42,45 @@ class _GraphPause(PausedCall, kw_only=True):
 
 
 def _in_graph(paused: PausedCall, link: str, interrupt: str | None, position: int | None) -> _GraphPause:
-    return _GraphPause(**msgspec.structs.asdict(paused), link=link, interrupt=interrupt, position=position)
+    fields = msgspec.structs.asdict(paused) | {"is_asked": False}  # Only a recorded decision counts here.
+    return _GraphPause(**fields, link=link, interrupt=interrupt, position=position)
 
 
 def _task_name(chain: Chain) -> str:
     return f"{chain.metadata.get('thread_id')}\n{chain.metadata.get('langgraph_checkpoint_ns')}"
+
+
+# The values of a whole invocation
+
+
+def _invocation_name(chain: Chain) -> str | None:
+    """Return a name that a graph's invocation keeps through its pauses, or None if it has no checkpoints.
+
+    Two tenants may use the same thread id with different checkpointers. The version of the graph's input
+    has a random part, and changes only with a new input.
+    """
+    loop = chain.loop
+    if getattr(loop, "checkpointer", None) is None:
+        return None
+    version = getattr(loop, "checkpoint", {}).get("channel_versions", {}).get("__start__")
+    return None if version is None else f"{chain.metadata.get('thread_id')}\n\n{version}"
+
+
+def save_values(chain: Chain) -> None:
+    """Save the values of a root graph that has stopped before its end."""
+    if not chain.is_restored and (name := _invocation_name(chain)):
+        paused = paused_with(chain.block.scope, chain.block.example)
+        for recorder in chain.recorders:
+            save_pauses(recorder.internal, name, [paused])
+
+
+def restore_values(chain: Chain) -> None:
+    """Give a root graph that goes on from a checkpoint the values that it started with."""
+    core = chain.recorders[0].internal
+    name = _invocation_name(chain)
+    for paused in load_pauses(core, name, PausedCall) if name else ():
+        chain.is_restored = True
+        chain.block.resume(scope_of(core, paused))
 
 
 # Pausing
@@ -107,8 +149,13 @@ def _mentions(question: Any, request: ModelRequest) -> bool:
 
 def note_resumption(chain: Chain) -> None:
     """Record the decisions on a node's paused calls. This runs as the node starts, before any of them."""
+    if chain.resume_value is None:
+        _note_breakpoint(chain)
+        return
     for recorder in chain.recorders:
         pauses = load_pauses(recorder.internal, _task_name(chain), _GraphPause)
+        if pauses and not chain.root.block.is_resumed:
+            chain.root.block.resume(scope_of(recorder.internal, pauses[0].run or pauses[0]))
         chain.resumable.update((pause.link, pause) for pause in pauses)
         waiting = [pause for pause in pauses if pause.interrupt]
         for pause in waiting:
@@ -116,10 +163,22 @@ def note_resumption(chain: Chain) -> None:
             if answer is not ABSENT:
                 verdict = _verdict_of(answer)
                 edit = _edit_in(answer) if verdict == "edited" else {}
-                recorder.decide(pause, verdict, response=answer, approver=chain.scope.approver, **edit)
+                recorder.decide(pause, verdict, response=answer, approver=chain.block.take_approver(), **edit)
                 pause.interrupt = None  # A graph keeps a task's first answer, whatever it is given later.
         if any(pause.interrupt is None for pause in waiting):
             save_pauses(recorder.internal, _task_name(chain), pauses)
+
+
+def _note_breakpoint(chain: Chain) -> None:
+    """Give the approver to the calls of a node before which the graph had stopped with `interrupt_before`."""
+    root = chain.root
+    if root.is_restored and root.block.scope.approver:
+        step = chain.metadata.get("langgraph_step")
+        root.first_step = step if root.first_step is None else root.first_step
+        stops = getattr(root.loop, "interrupt_before", ())
+        if step == root.first_step and (stops == "*" or chain.metadata.get("langgraph_node") in stops):
+            chain.block = Block(Scope(approver=root.block.scope.approver), chain.block).fix()
+            chain.block.is_strict = True
 
 
 def _answer_to(pause: _GraphPause, resume_value: Any, waiting: int) -> Any:

@@ -257,6 +257,14 @@ def already_started(run_id: UUID, frame: FrameType | None) -> RunningTool | None
     return None
 
 
+def chain_of_tool(run_id: UUID | None) -> Any:
+    """Return the `Chain` in which a tool is running, through any tools that only call each other."""
+    tool = (_running.get(run_id) or [None])[-1] if run_id else None
+    while tool and tool.chain is None:
+        tool = tool.outer
+    return tool.chain if tool else None
+
+
 def ending_tool(run_id: UUID) -> RunningTool | None:
     """Return the tool whose last callback this is, or None if another handler has already ended it."""
     candidates = _running.get(run_id)

@@ -20,11 +20,11 @@ from arcaeon_instrument._internal.adapters.otel.tree import Node, SpanCall, buil
 from arcaeon_instrument._internal.adapters.otel.vocabularies import MCP, MCP_ROLES
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument._internal.recording.background import stragglers
+from arcaeon_instrument._internal.recording.blocks import ROOT, Block, current_block
 from arcaeon_instrument._internal.recording.dedup import new_execution, span_matcher, start_execution
 from arcaeon_instrument._internal.recording.events import VIA_SPANS, Request
 from arcaeon_instrument._internal.recording.execution import Execution
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
-from arcaeon_instrument._internal.recording.scope import EMPTY, Scope, current_scope
 from arcaeon_instrument.errors import LedgerWriteError
 
 logger = logging.getLogger("arcaeon_instrument")
@@ -46,7 +46,7 @@ class LedgerSpanExporter(SpanExporter):
         # another request's context, whose values must not be given to these spans.
         is_own_context = sys._getframe(1).f_code.co_name == "on_end"
         try:
-            self._finished.add(spans, current_scope() if is_own_context else EMPTY)
+            self._finished.add(spans, current_block() if is_own_context else ROOT)
         except Exception:
             logger.exception("A span could not be read")
             return SpanExportResult.FAILURE
@@ -75,7 +75,7 @@ class FinishedSpans:
         self._waiting: list[Node] = []
         self._has_mcp_client = False
 
-    def add(self, sdk_spans: Sequence[ReadableSpan], ambient: Scope) -> None:
+    def add(self, sdk_spans: Sequence[ReadableSpan], ambient: Block) -> None:
         with self._lock:
             for span in map(from_sdk, sdk_spans):
                 parsed = parse_span(span, self._recorder.prices)

@@ -33,6 +33,7 @@ from arcaeon_instrument._internal.adapters.otel.spans import parse_span
 from arcaeon_instrument._internal.adapters.otel.tree import Node, SpanCall, assign_call, token_usage
 from arcaeon_instrument._internal.adapters.otel.vocabularies import CALL_ROLES, MCP_ROLES
 from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.recording.blocks import ROOT, current_block
 from arcaeon_instrument._internal.recording.dedup import (
     MOST_LIVE_SPANS,
     MOST_MATCHES,
@@ -52,7 +53,7 @@ from arcaeon_instrument._internal.recording.execution import (
 )
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
 from arcaeon_instrument._internal.recording.runs import OwnRun, Run, host_runs, innermost_run, open_runs
-from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
+from arcaeon_instrument._internal.recording.scope import Scope
 
 if TYPE_CHECKING:
     from arcaeon_instrument._internal.adapters.receiver.intake import ReplayedSpans
@@ -199,7 +200,7 @@ class LedgerSpanProcessor(SpanProcessor):
     def _end_unseen_span(self, sdk_span: ReadableSpan) -> None:
         """Record a span whose start this processor did not see, whether it ran here or is being replayed."""
         if sdk_span.context.trace_id in span_matcher.traces or _is_called_by_the_sdk():
-            self._finished.add([sdk_span], EMPTY)
+            self._finished.add([sdk_span], ROOT)
             return
         if self._replayed is None:
             with forks.postponed():  # Few programs replay spans, so the others are spared this import.
@@ -224,6 +225,9 @@ class LiveNode(Node):
         self.parent = open_nodes.get(span.parent_id)
         self.live = note_start(sdk_span, span.parent_id)
         self.ambient = self.live.ambient
+        if self.parent and self.parent.ambient is not self.ambient and (agent := self.parent.agent()):
+            # A step of an agent keeps the agent's values, in whichever thread or request it is run.
+            self.ambient = current_block(agent.ambient, ambient=self.ambient)
         self.started_inside = enclosing(span.parent_id)
         self._announcement = announcement.get()
         self.is_described_late = span.is_described_late
@@ -260,7 +264,7 @@ class LiveNode(Node):
 
     def inherited_scope(self) -> Scope:
         """Read the open spans' attributes as they are now. They give way to a `context()` inside them."""
-        return inherited(self.live.parent, self.live.ambient)
+        return inherited(self.live.parent, self.live.ambient.scope)
 
     def enclosing_execution(self) -> Execution | None:
         """Return the innermost call around this span, which may have been recorded after the span started."""
@@ -318,7 +322,7 @@ class LiveNode(Node):
             span = agent.span
             is_open = agent is self or not span.end_ns
             if self.run is None and is_open and (span.span_id, span.start_ns) not in _ended_agents:
-                ambient = agent.live.ambient
+                ambient = agent.live.ambient.scope
                 namespace = inherited(agent.live, ambient).over(ambient).namespace
                 agent._own_run = self._recorder.internal.open_run(
                     span.name or "agent", VIA_SPANS, namespace, span.start_ns

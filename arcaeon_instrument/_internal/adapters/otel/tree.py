@@ -25,6 +25,7 @@ from arcaeon_instrument._internal.adapters.otel.vocabularies import (
     MCP_ROLES,
     PARTS_OF_A_CALL,
 )
+from arcaeon_instrument._internal.recording.blocks import Block
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request
 from arcaeon_instrument._internal.recording.execution import Execution
 from arcaeon_instrument._internal.recording.runs import Run
@@ -41,10 +42,10 @@ _start_of = attrgetter("span.start_ns")
 class Node:
     """This is a span's place in its trace."""
 
-    def __init__(self, span: ParsedSpan, trace_id: int = 0, ambient: Scope | None = None) -> None:
+    def __init__(self, span: ParsedSpan, trace_id: int = 0, ambient: Block | None = None) -> None:
         self.span = span
         self.trace_id = trace_id
-        self.ambient = ambient  # This is what `context()` said, if the span ran in this process.
+        self.ambient = ambient  # The span started in this block, if it ran in this process.
         self.run: Run | None = None  # Only the processor knows a span's run while it is open.
         self.parent: Node | None = None
         self.call: SpanCall | None = None
