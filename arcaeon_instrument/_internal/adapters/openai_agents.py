@@ -25,11 +25,11 @@ from arcaeon_instrument._internal.adapters.hooks import (
     require_in_code,
 )
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.recording.blocks import current_scope
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import ABSENT
 from arcaeon_instrument._internal.recording.notes import save_pauses
 from arcaeon_instrument._internal.recording.recorder import Recorder
-from arcaeon_instrument._internal.recording.scope import current_scope
 
 VIA = "openai-agents"
 
