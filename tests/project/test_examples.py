@@ -13,7 +13,12 @@ import arcaeon_instrument
 from arcaeon_instrument import testing
 from arcaeon_instrument._internal.cli.main import commands
 
-PAGES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md"), *PROJECT.glob("integrations/*/*.md")]
+PAGES = [
+    *PROJECT.glob("*.md"),
+    *PROJECT.glob("docs/*.md"),
+    *PROJECT.glob("integrations/*/*.md"),
+    *PROJECT.glob("examples/*/*.md"),
+]
 API = (PROJECT / "docs/api.md").read_text()
 
 
@@ -89,3 +94,10 @@ def test_every_command_is_in_the_list_of_commands():
     assert names
     for name in names:
         assert f"`{name}`" in first_cells, name
+
+
+@pytest.mark.parametrize("manifest", ["deployment.yaml", "signing-job.yaml"])
+def test_the_manual_shows_the_manifests_that_are_tested(manifest):
+    assert (PROJECT / "examples/service" / manifest).read_text() in (
+        PROJECT / "docs/production.md"
+    ).read_text()
