@@ -240,11 +240,12 @@ def test_the_ledger_agrees_with_the_services_own_log_across_a_rolling_restart(ur
     )
     assert {call["agent_version"] for call in executed} == {"1", "2"}
 
-    # The sub-agent's calls are under the calls that asked it, and every run has ended.
+    # The sub-agent's calls are under the calls that asked it, and each request is one run.
     by_id = {call["call"]: call for call in recorded}
     parents = {by_id[call["parent"]]["tool"] for call in recorded if call["tool"] == "track_parcel"}
     assert parents == {"ask_shipping"}
-    assert all(run["ended"] for run in find_runs(url))
+    runs = Counter(run["status"] for run in find_runs(url))
+    assert runs == {"ok": len(customers.owners) - 1, "paused": 2, "cancelled": 1}
 
     # Only the approved refund was paid, and each decision names the employee who made it.
     assert sql(database, "SELECT id FROM orders WHERE refunded") == [(1,)]
