@@ -3,8 +3,11 @@
 A child inherits locks that other threads were holding, but not those threads. So objects with locks or
 threads register with `reset_after_fork`. An import holds a lock too, so a fork waits for those inside
 `postponed`.
+
+The same objects need new locks if gevent patches the process after they were made (`renew_locks`).
 """
 
+import _thread
 import codecs
 import logging  # noqa: F401 (An import may need its lock, so a fork has to take that lock after ours.)
 import os
@@ -28,11 +31,27 @@ _owners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 depth = 0  # This counts the forks between the first process and this one.
 _forking = threading.RLock()
 _importing: list[int] = []  # These threads are inside `postponed`.
+get_ident = threading.get_ident  # The locks are for threads as this function tells them apart.
+_NativeRLock = _thread.RLock
 
 
 def reset_after_fork(owner: ForkAware) -> None:
     """Have `owner.after_fork()` called in every child, for as long as `owner` lives."""
     _owners.add(owner)
+
+
+def renew_locks() -> None:
+    """Replace the locks that were made before gevent patched `threading`. Call this once `get_ident` differs.
+
+    To a native lock, all the greenlets of a thread are one owner, so it would let them in together.
+    """
+    global get_ident
+    for owner in list(_owners):
+        for name, lock in list(vars(owner).items()):
+            if type(lock) is _NativeRLock:
+                with lock:  # A native thread may be using it.
+                    setattr(owner, name, threading.RLock())
+    get_ident = threading.get_ident
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from arcaeon_instrument._internal.exporters.verification import Break
 from arcaeon_instrument._internal.masking import Rule
 from arcaeon_instrument._internal.proof.witnesses.publishing import Named
 from arcaeon_instrument._internal.recording import workers
+from arcaeon_instrument._internal.recording.background import may_block
 from arcaeon_instrument._internal.recording.options import (
     Durability,
     OnFailure,
@@ -37,6 +38,7 @@ _switching = threading.RLock()
 _exporters: list[SpanExporter] = []
 
 
+@may_block
 def instrument(
     namespace: str | None = None,
     *,

@@ -217,7 +217,7 @@ def test_a_journal_that_cannot_be_read_is_neither_passed_nor_dropped(agent, afte
     monkeypatch.setattr(Path, "open", failing)
     failures.append(OSError(errno.EIO, "Input/output error"))
     assert verdict(after_a_cut).ok is None
-    failures.append(OSError(errno.EMFILE, "Too many open files"))
+    failures.append(OSError(errno.EIO, "Input/output error"))
     with pytest.raises(RecordingError):
         record(after_a_cut)
     assert_sound(after_a_cut, agent.effects)

@@ -9,7 +9,6 @@ import pickle
 import sys
 import typing
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from types import MethodType
 from typing import Any, Self, TypeVar, overload
@@ -19,6 +18,7 @@ import wrapt
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.adapters.frameworks import INJECTED_IN_TEXT, TOOL_OBJECTS
 from arcaeon_instrument._internal.forks import cached_property
+from arcaeon_instrument._internal.interrupts import reraise, suppress
 from arcaeon_instrument._internal.recording.call import LAZY_TYPES, Call
 from arcaeon_instrument._internal.recording.dedup import innermost_function, span_matcher
 from arcaeon_instrument._internal.recording.events import Schema, is_injected_type, schema_from
@@ -116,16 +116,26 @@ class _Observer:
         """Return the wrapper for this kind of function. A plain one could return before the work has run."""
 
         def run(function: Any, instance: Any, args: Args, kwargs: Keywords) -> Any:
-            with self._describe(instance, args, kwargs) as call:
-                result = function(*args, **kwargs)
-                if type(result) in LAZY_TYPES:
-                    return call.follow(result)
-                call.result = result
+            call = self._describe(instance, args, kwargs)
+            try:
+                with call:
+                    result = function(*args, **kwargs)
+                    if type(result) in LAZY_TYPES:
+                        return call.follow(result)
+                    call.result = result
+            except BaseException as error:
+                call.end_if_interrupted(error)
+                raise
             return result
 
         async def run_async(function: Any, instance: Any, args: Args, kwargs: Keywords) -> Any:
-            async with self._describe(instance, args, kwargs) as call:
-                call.result = await function(*args, **kwargs)
+            call = self._describe(instance, args, kwargs)
+            try:
+                async with call:
+                    call.result = await function(*args, **kwargs)
+            except BaseException as error:
+                call.end_if_interrupted(error)
+                raise
             return call.result
 
         def iterate(function: Any, instance: Any, args: Args, kwargs: Keywords) -> Any:
@@ -227,7 +237,8 @@ def _resolved(annotation: Any, names: dict[str, Any]) -> Any:
     holder = type("Holder", (), {"__annotations__": {"value": annotation}})
     try:
         return typing.get_type_hints(holder, names, include_extras=True)["value"]
-    except Exception:
+    except Exception as error:
+        reraise(error)
         return annotation
 
 

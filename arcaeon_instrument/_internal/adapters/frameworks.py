@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.recording.events import NO_SCHEMA, Schema, declare_framework, schema_from
 
 declare_framework(
@@ -99,7 +100,8 @@ class LangChainTool:
     def _read_schema(self) -> Schema:
         try:
             return schema_from(self.tool.tool_call_schema)
-        except Exception:
+        except Exception as error:
+            reraise(error)
             return NO_SCHEMA
 
 

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import msgspec
 import wrapt
 
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.recording.events import ABSENT
 from arcaeon_instrument._internal.recording.notes import PausedCall
 from arcaeon_instrument._internal.recording.recorder import Recorder
@@ -204,7 +205,8 @@ def never_raises(hook: Callable[P, T]) -> Callable[P, T | None]:
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return hook(*args, **kwargs)
-        except Exception:
+        except Exception as error:
+            reraise(error)
             logger.exception("The ledger's adapter failed in %s", hook.__name__)
             return None
 

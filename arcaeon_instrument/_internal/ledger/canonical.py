@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument.errors import InvalidInputError
 
 Row = dict[str, Any]
@@ -182,6 +183,7 @@ def error_text(error: BaseException) -> str:
     """Return an exception's type and message, even if its `__str__` fails."""
     try:
         message = str(error)
-    except Exception:
+    except Exception as error:
+        reraise(error)
         message = "<its message cannot be printed>"
     return f"{type_name(error)}: {message}" if message else type_name(error)

@@ -19,6 +19,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument._internal.masking import labels, names, shapes, tables
 from arcaeon_instrument._internal.masking import text as views
@@ -226,6 +227,7 @@ class Masker:
             try:
                 text = storable(rewrite(text))
             except Exception as error:
+                reraise(error)
                 logger.warning("A redact rule raised %s, so the text is masked whole", type(error).__name__)
                 return marker("custom")
         encoded, search = text.encode(), searches.get(given)

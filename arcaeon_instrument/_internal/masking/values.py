@@ -19,6 +19,7 @@ from operator import setitem
 from types import NoneType
 from typing import Any
 
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import error_text, storable, type_name
 from arcaeon_instrument._internal.masking.text import marker
 
@@ -118,7 +119,8 @@ class Copier:
             return self._items(value) if kind is list else self._other(value)
         except _Tangled:
             raise
-        except Exception:
+        except Exception as error:
+            reraise(error)
             return f"<{type_name(value)} that cannot be printed>"
         finally:
             ancestors.discard(identity)

@@ -11,16 +11,24 @@ import re
 from binascii import unhexlify
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from arcaeon_instrument._internal.interrupts import suppress
 from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
 from arcaeon_instrument._internal.ledger.lines import Unterminated, is_torn, row_in, split_lines, without_bom
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.proof import merkle
 from arcaeon_instrument._internal.proof.notes import Checkpoint
-from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE, read_at, sync_file, write_all
+from arcaeon_instrument._internal.store.files import (
+    BINARY,
+    PRIVATE_FILE,
+    open_or_create,
+    read_at,
+    sync_file,
+    write_all,
+)
 from arcaeon_instrument._internal.store.protocol import Snapshot, Store
 from arcaeon_instrument.errors import DamagedLedgerError
 
@@ -113,7 +121,7 @@ class BlockCache:
 
 def _save_blocks(path: Path, first: int, blocks: list[Block]) -> None:
     """Write blocks to a cache file. This needs no lock, because every process computes the same bytes."""
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | BINARY, PRIVATE_FILE)
+    fd = open_or_create(path, os.O_WRONLY, PRIVATE_FILE)
     try:
         # A shorter file was deleted and made again meanwhile, so writing to it would leave a hole.
         if os.fstat(fd).st_size >= _offset(first):

@@ -4,12 +4,16 @@ Three `DelayedJobs` threads do the work that nobody waits for. The `waiters` poo
 of event loops. Each thread starts when it is first needed.
 """
 
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import wraps
+from types import BuiltinFunctionType
+from typing import ParamSpec, TypeVar
 
 from arcaeon_instrument._internal import interrupts
 from arcaeon_instrument._internal.forks import reset_after_fork
@@ -19,6 +23,8 @@ CHECKPOINT_DELAY_SECONDS = 5.0
 STRAGGLER_SECONDS = 6.0  # This is longer than a batch span processor waits.
 
 Job = Callable[[], None]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def start_thread(job: Job, name: str) -> bool:
@@ -38,6 +44,29 @@ def in_asyncio() -> bool:
     except (KeyError, AttributeError, RuntimeError):  # Another thread may be in the middle of importing it.
         return False
     return True
+
+
+def may_block(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a function that uses the store from an event loop on purpose.
+
+    Such a use is either short, or has to be over before a plain function returns. `langgraph dev` replaces
+    `os.write` and others with versions that raise while a loop is running. If that has been done, the loop
+    is hidden from them during the function. The application's own code is still checked.
+    """
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if type(os.write) is BuiltinFunctionType or not in_asyncio():
+            return function(*args, **kwargs)
+        asyncio = sys.modules["asyncio"]
+        loop = asyncio.get_running_loop()
+        try:
+            asyncio._set_running_loop(None)
+            return function(*args, **kwargs)
+        finally:
+            asyncio._set_running_loop(loop)
+
+    return wrapper
 
 
 class DelayedJobs:

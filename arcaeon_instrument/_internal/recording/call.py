@@ -280,6 +280,20 @@ class Call:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
 
+    def end_if_interrupted(self, error: BaseException) -> None:
+        """End a call whose `with` statement raised. An interrupt may have kept `__exit__` from doing that.
+
+        The call would otherwise stay current, and later calls would take their parent and subject from it.
+        """
+        execution = self._execution
+        if execution and execution.owner is self and self._state is not _FOLLOWING:
+            if self.result is not ABSENT:
+                execution.end(Outcome("ok", self.result, artifact=self.artifact))
+            elif hasattr(self, "_outer"):
+                execution.end(outcome_of(error))
+            elif type(error).__name__ != "CancelledError":  # Then a thread may still be writing the start.
+                execution.end(Outcome("not_run", reason="cancelled"))
+
     def _record_whole_call(self, outcome: Outcome) -> Execution:
         request = self.request
         request.observed_after = outcome.status in ("ok", "error", "cancelled")

@@ -8,11 +8,11 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from arcaeon_instrument._internal.interrupts import reraise, suppress
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.entries import Entry
@@ -20,6 +20,7 @@ from arcaeon_instrument._internal.ledger.names import checked_namespace
 from arcaeon_instrument._internal.masking import Copier, Masker, Rules, envelope_data
 from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdict, judge_recorded
 from arcaeon_instrument._internal.recording import workers
+from arcaeon_instrument._internal.recording.background import may_block
 from arcaeon_instrument._internal.recording.blocks import current_block
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request, denial_type
 from arcaeon_instrument._internal.recording.execution import Execution, Record, refuse
@@ -76,10 +77,12 @@ class RecorderCore:
             scope = _scope_of(execution, request)
             verdict = self.judge(request, scope) if self._enforcer else None
         except Exception as error:
+            reraise(error)
             raise refuse(execution, error) from error  # Without a verdict the tool never runs.
         try:
             record, is_new = self._record_for(execution, request, scope, can_refuse=self.fails_closed)
         except Exception as error:
+            reraise(error)
             if self.fails_closed:
                 raise refuse(execution, error) from error
             self._writer(self.namespace).note_gap("write_failed", error)
@@ -102,6 +105,7 @@ class RecorderCore:
             if record and is_new:
                 record.write_without_waiting(outcome)
         except Exception as error:
+            reraise(error)
             self._writer(self.namespace).note_gap("write_failed", error)
 
     def _report_if_lacking(self, scope: Scope) -> None:
@@ -166,6 +170,7 @@ class RecorderCore:
 
     # Runs, values and gaps
 
+    @may_block
     def open_run(self, agent: str, source: str, namespace: str | None, began_ns: int = 0) -> OwnRun:
         """Start a run, as a child of the current run if there is one."""
         writer = self.writer_for(namespace)
@@ -221,6 +226,7 @@ class RecorderCore:
             try:
                 release()
             except Exception as error:
+                reraise(error)
                 failures.append((self.namespace, error))
         for writer in self.writers:
             try:
@@ -229,14 +235,17 @@ class RecorderCore:
                 else:
                     writer.flush_and_sign()
             except Exception as error:
+                reraise(error)
                 failures.append((writer.namespace, error))
         if failures:
             namespace, cause = failures[0]
             raise LedgerWriteError(f"rows of {namespace!r} are not on disk yet: {cause}") from cause
 
     def _writer(self, namespace: str) -> RetryingWriter:
-        if writer := self._writers.get(namespace):
-            return writer
+        return self._writers.get(namespace) or self._new_writer(namespace)
+
+    @may_block
+    def _new_writer(self, namespace: str) -> RetryingWriter:
         self.store.check_spelling(checked_namespace(namespace))
         writer = RetryingWriter(self.store, namespace, durable=self._options.durable)
         return self._writers.setdefault(namespace, writer)
@@ -338,6 +347,7 @@ class PolicyEnforcer:
         via = request.via if execution.via == VIA_SPANS else execution.via
         raise denial_type(via)(message, verdict.rule)
 
+    @may_block
     def record_policy(self, writer: RetryingWriter) -> None:
         """Write the policy into the ledger once a day, so that erasing old days leaves it for newer calls."""
         namespace, store = writer.namespace, writer.store

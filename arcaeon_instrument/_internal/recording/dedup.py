@@ -21,6 +21,7 @@ from opentelemetry.trace import INVALID_SPAN, get_current_span
 
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.recording.blocks import Block, current_block
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Request
 from arcaeon_instrument._internal.recording.execution import Execution, enclosing
@@ -146,7 +147,8 @@ def innermost_function(function: Any) -> Any:
 def are_equal(one: Any, other: Any) -> bool:
     try:
         return bool(one == other)
-    except Exception:  # Arrays, for example, refuse to be compared.
+    except Exception as error:  # Arrays, for example, refuse to be compared.
+        reraise(error)
         return False
 
 

@@ -16,6 +16,7 @@ import msgspec
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import error_text
 from arcaeon_instrument._internal.ledger.entries import Status, schema_hash
 from arcaeon_instrument._internal.recording.blocks import Block
@@ -145,7 +146,8 @@ def schema_from(source: Any) -> Schema:
             schema = _summarise(source)
             if isinstance(key, type) or len(key) <= _LARGEST_CACHED_BYTES:
                 _schemas[key] = schema
-    except Exception:
+    except Exception as error:
+        reraise(error)
         return NO_SCHEMA
     return schema
 

@@ -7,11 +7,13 @@ each ledger. The record writes the start row before the tool runs, and the end r
 import os
 import time
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from opentelemetry.trace import get_current_span
 
 from arcaeon_instrument._internal import forks
+from arcaeon_instrument._internal.interrupts import is_interrupt
+from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.recording.background import in_asyncio, waiters
 from arcaeon_instrument._internal.recording.blocks import Block, finders
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Request
@@ -73,14 +75,19 @@ class Execution:
         self.span_ns = 0  # The latest start of such a span, by the span's own clock.
 
     def end(self, outcome: Outcome) -> None:
-        """Write the end row in each ledger. Only the first end counts. This never raises."""
+        """Write the end row in each ledger. Only the first end counts. This raises only an interrupt."""
         if self.ended_ns:
             return
+        records = [record for record in self.records.values() if record]
         self.ended_ns = time.time_ns()
-        records, self.records = self.records, dict.fromkeys(self.records)
-        for record in records.values():
-            if record:
+        try:
+            self.records = dict.fromkeys(self.records)
+            for record in records:
                 record.end(outcome)
+        except BaseException:  # The tool has run, so an interrupt must not cost the call its end.
+            for record in records:
+                record.end(outcome)
+            raise
         # The execution may be remembered for a long time, so it lets go of its values and secrets.
         self.attachments = []
         self.functions = ()
@@ -170,11 +177,11 @@ class Record:
                     self._writer.flush()  # The start was written without waiting, so it may still be held.
                 elif self._writer.durable:
                     self._writer.sync(self._mark)
-        except Exception as error:
-            self._handle_failed_start(error)
-        except BaseException:
-            self._end_as_abandoned()
-            raise
+        except BaseException as error:
+            if is_interrupt(error):
+                self._end_as_abandoned()
+                raise
+            self._handle_failed_start(cast(Exception, error))
         self._started_ns = time.perf_counter_ns()
 
     async def admit_async(self) -> None:
@@ -184,8 +191,11 @@ class Record:
                 self._write_start(wait=False)
             except WouldBlock:
                 pass
-            except Exception as error:
-                self._handle_failed_start(error)
+            except BaseException as error:
+                if is_interrupt(error):
+                    self._end_as_abandoned()
+                    raise
+                self._handle_failed_start(cast(Exception, error))
                 return
             else:
                 if not self._writer.durable or (in_asyncio() and await self._try_shared_sync()):
@@ -237,12 +247,23 @@ class Record:
 
     def end(self, outcome: Outcome) -> None:
         state, self._state = self._state, "over"
+        if state == "new" and self._start[0].is_stored:  # An interrupt came just after the write.
+            state = "open"
         # If the tool forked, the child leaves the end row to its parent.
         if state == "open" and self._forks == forks.depth:
-            duration_ns = outcome.duration_ns or time.perf_counter_ns() - self._started_ns
-            if self._execution.attachments:
-                self._late["attachments"] = self._execution.attachments
-            self._writer.write_or_hold([self._rows.end(outcome, duration_ns, self._late)])
+            end = None
+            try:
+                end = [self._end_row(outcome)]
+                self._writer.write_or_hold(end)
+            except BaseException:  # This is an interrupt. The writer skips the row if it already has it.
+                self._writer.write_or_hold(end or [self._end_row(outcome)])
+                raise
+
+    def _end_row(self, outcome: Outcome) -> Entry:
+        duration_ns = outcome.duration_ns or time.perf_counter_ns() - self._started_ns
+        if self._execution.attachments:
+            self._late["attachments"] = self._execution.attachments
+        return self._rows.end(outcome, duration_ns, self._late)
 
     def _write_start(self, *, wait: bool) -> None:
         self._mark = self._writer.write(self._start, wait=wait)
@@ -252,9 +273,9 @@ class Record:
     async def _try_shared_sync(self) -> bool:
         try:
             await self._writer.sync_async()
-        except Exception:
-            return False  # `admit` then tries for this call alone, and handles the error.
-        except BaseException:
+        except BaseException as error:
+            if not is_interrupt(error):
+                return False  # `admit` then tries for this call alone, and handles the error.
             self._end_as_abandoned()
             raise
         self._started_ns = time.perf_counter_ns()

@@ -8,13 +8,13 @@ envelope is, and a process that resumes the call reads its values from there.
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from hashlib import sha256
 from typing import Any, TypeVar
 
 import msgspec
 
 from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.interrupts import reraise, suppress
 from arcaeon_instrument._internal.ledger.entries import (
     Place,
     Subject,
@@ -24,6 +24,7 @@ from arcaeon_instrument._internal.ledger.entries import (
     pseudonym,
 )
 from arcaeon_instrument._internal.reading import content_reader
+from arcaeon_instrument._internal.recording.background import may_block
 from arcaeon_instrument._internal.recording.core import RecorderCore
 from arcaeon_instrument._internal.recording.events import Resumption
 from arcaeon_instrument._internal.recording.rows import StartRow, row_label
@@ -101,6 +102,7 @@ def scope_of(core: RecorderCore, paused: PausedCall) -> Scope:
         try:
             paused.scope = _read_back(core, paused, known) or paused.scope
         except UNREADABLE as error:
+            reraise(error)
             logger.debug("The values of a paused call cannot be read here: %s", error)
     scope: Scope = paused.scope
     return scope
@@ -125,21 +127,25 @@ def _read_back(core: RecorderCore, paused: PausedCall, known: Scope) -> Scope | 
     return scope_in(values, METADATA_KEYS).over(known._replace(values_from=paused.values_from))
 
 
+@may_block
 def save_pauses(core: RecorderCore, key: str, pauses: Sequence[PausedCall]) -> None:
     """Save `pauses` under `key`, in place of any that were there. A failure is only logged."""
     try:
         saved = [_without_content(core, pause) for pause in pauses]
         core.store.key_values("pauses").write(opaque_name(key), msgspec.json.encode(saved))
     except (OSError, ArcaeonError) as error:
+        reraise(error)
         logger.error("A pause cannot be linked to its resumption: %s", error)
 
 
+@may_block
 def load_pauses(core: RecorderCore, key: str, kind: type[Pause]) -> list[Pause]:
     """Return the pauses that were saved under `key`. A failure is only logged."""
     try:
         saved = msgspec.json.decode(core.store.key_values("pauses").read(opaque_name(key)) or b"[]")
         return [_as_saved(msgspec.convert(pause, kind)) for pause in saved]
     except UNREADABLE as error:
+        reraise(error)
         logger.error("A resumption cannot be linked to its pause: %s", error)
         return []
 
@@ -149,6 +155,7 @@ def _as_saved(pause: Pause) -> Pause:
     return msgspec.structs.replace(pause, run=run, scope=None, start=None)
 
 
+@may_block
 def forget_pauses(core: RecorderCore, key: str) -> None:
     with suppress(OSError, ArcaeonError):
         core.store.key_values("pauses").remove(opaque_name(key))

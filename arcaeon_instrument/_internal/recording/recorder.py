@@ -14,6 +14,7 @@ from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.names import checked_namespace
 from arcaeon_instrument._internal.masking import Rule, Rules
 from arcaeon_instrument._internal.policy.rules import CallPolicy
+from arcaeon_instrument._internal.recording.background import may_block
 from arcaeon_instrument._internal.recording.blocks import Block, Entered, current_block
 from arcaeon_instrument._internal.recording.call import Call, RunHandle
 from arcaeon_instrument._internal.recording.core import RecorderCore
@@ -61,6 +62,7 @@ class Recorder:
     `store`, `prices` and `internal` are for this package's own use, and may change in any release.
     """
 
+    @may_block
     def __init__(
         self,
         namespace: str,
@@ -270,6 +272,7 @@ class Recorder:
         run.block = block
         return RunHandle(self.internal, self.prices, run, run, block, counts_usage)
 
+    @may_block
     def check(self) -> None:
         """Raise `RecordingError` unless a call could be recorded now. This suits a readiness probe.
 

@@ -9,13 +9,13 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import msgspec
 
 from arcaeon_instrument._internal import forks
+from arcaeon_instrument._internal.interrupts import reraise, suppress
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.entries import Entry
@@ -102,6 +102,7 @@ class OwnRun(Run):
         try:
             bound = bind_artefact(source)
         except (OSError, ValueError) as error:
+            reraise(error)
             self.note_evidence(False, None, {"error": str(error)})
             return False
         self.note_evidence(ok, bound["digest"], bound)

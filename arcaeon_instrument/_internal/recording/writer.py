@@ -10,11 +10,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, cast
 
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.interrupts import is_interrupt, reraise, suppress, unwind
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.names import LedgerName
@@ -22,6 +23,7 @@ from arcaeon_instrument._internal.proof.signing import CheckpointSigner
 from arcaeon_instrument._internal.recording.background import (
     checkpoints,
     in_asyncio,
+    may_block,
     start_thread,
     syncs,
     waiters,
@@ -41,6 +43,7 @@ logger = logging.getLogger("arcaeon_instrument")
 class RetryingWriter:
     """Appends to one namespace of a store, and holds the rows that the store cannot take now."""
 
+    @may_block
     def __init__(self, store: Store, namespace: str, *, durable: bool) -> None:
         self.store = store
         self.namespace = namespace
@@ -80,6 +83,8 @@ class RetryingWriter:
 
         Without `wait`, raise `WouldBlock` if the append would have to wait.
         """
+        if threading.get_ident is not forks.get_ident:
+            forks.renew_locks()
         if stopper.is_dying:
             stopper.wait_for_death()
         if self._held or self._gap:
@@ -89,14 +94,17 @@ class RetryingWriter:
         return self._append(entries, wait)
 
     def write_or_hold(self, entries: Sequence[Entry]) -> bool:
-        """Append `entries` now or later, and never raise. Return False if they were dropped as a gap."""
+        """Append `entries` now or later, and raise only an interrupt. Return False if they became a gap."""
         try:
             if self._held:
                 return self._hold(entries, None)
             # An event loop must not wait for the network, so the retry thread sends its rows.
             self.write(entries, wait=not (self._writer.is_remote and in_asyncio()))
-        except Exception as error:
-            return self._hold(entries, error)
+        except BaseException as error:
+            if not is_interrupt(error):
+                return self._hold(entries, cast(Exception, error))
+            self._hold(entries, None)  # The store skips those that it already has.
+            raise
         self.sync_soon()
         return True
 
@@ -110,11 +118,17 @@ class RetryingWriter:
             self._gap = Entry({**gap, "calls": gap["calls"] + 1, "until": now})
         self._start_retrying(error)
 
+    @may_block
     def _append(self, entries: Sequence[Entry], wait: bool) -> int:
         if not stopper.is_ready:
             stopper.watch_before_a_row()
-        mark = self._writer.append(entries, wait=wait)
-        self._note_rows(len(entries))
+        try:
+            mark = self._writer.append(entries, wait=wait)
+            self._note_rows(len(entries))
+        except BaseException as error:
+            if is_interrupt(error):
+                self._note_rows(0)  # They may have been written.
+            raise
         return mark
 
     def _note_rows(self, count: int) -> None:
@@ -125,6 +139,7 @@ class RetryingWriter:
 
     # Syncing and signing
 
+    @may_block
     def sync(self, mark: int) -> None:
         """Return once the rows up to `mark` are on disk."""
         self._writer.sync(mark)
@@ -137,6 +152,7 @@ class RetryingWriter:
         if self.durable:
             syncs.run(self._sync_quietly)
 
+    @may_block
     def flush(self) -> None:
         """Write the held rows and sync everything, or raise."""
         self._write_held()
@@ -150,15 +166,21 @@ class RetryingWriter:
         self.flush()
         self._sign_quietly()
 
+    @may_block
     def close(self) -> None:
         self.flush_and_sign()
         self._writer.close()
 
+    @may_block
     def checkpoint(self) -> Settled:
         """Sign a checkpoint over all rows so far, or raise."""
         # A ledger's first checkpoint takes two steps, and no other thread may publish between them.
         with self._signing_lock:
-            return self._notary.checkpoint()
+            try:
+                return self._notary.checkpoint()
+            except BaseException as error:
+                unwind(error)
+                raise
 
     def abandon(self, damaged: LedgerName) -> None:
         """Start a new generation of the ledger, if the `damaged` one is still in use."""
@@ -172,6 +194,7 @@ class RetryingWriter:
         try:
             self._writer.sync()
         except Exception as error:
+            reraise(error)
             self._start_retrying(error)
 
     def _sign_quietly(self) -> None:
@@ -179,12 +202,15 @@ class RetryingWriter:
         with self._signing_lock:
             if not (self._has_unsigned_rows or self._signing_failure):
                 return
-            checkpoints.cancel(self._sign_quietly)
-            self._has_unsigned_rows = False
             try:
+                checkpoints.cancel(self._sign_quietly)
+                self._has_unsigned_rows = False
                 self.checkpoint()
                 self._signing_failure = ""
-            except Exception as error:
+            except BaseException as error:
+                if is_interrupt(error):
+                    self._note_rows(0)
+                    raise
                 if str(error) != self._signing_failure:
                     logger.error("The newest rows of %r are not signed: %s", self.namespace, error)
                 self._signing_failure = str(error)
@@ -212,7 +238,9 @@ class RetryingWriter:
                 self._is_draining = True
                 while self._held or self._hold_gap_row():
                     groups = self._oldest_held()
-                    self._append([entry for entries in groups for entry in entries], True)
+                    # After an interrupt, an entry may have been held twice.
+                    distinct = {id(entry): entry for entries in groups for entry in entries}
+                    self._append(list(distinct.values()), True)
                     with self._held_lock:
                         for _ in groups:
                             self._held_bytes -= _size(self._held.popleft())
@@ -266,6 +294,7 @@ class RetryingWriter:
         try:
             self.flush()
         except Exception as error:
+            reraise(error)
             waiting = sum(map(len, self._held)) + bool(self._gap)
             logger.critical("Exiting with %d rows not written to %r: %s", waiting, self.namespace, error)
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.interrupts import unwind
 from arcaeon_instrument._internal.store.protocol import WouldBlock
 from arcaeon_instrument.errors import ArcaeonError
 
@@ -82,6 +83,9 @@ class Batcher(Generic[Item]):
             if not self._waiting and flush_lock.acquire(False):  # A caller that is alone needs no queue.
                 self._flush(items)
                 return
+        except BaseException as error:
+            unwind(error)  # The next flush must not begin while this one still holds a lock of its own.
+            raise
         finally:
             try:  # noqa: SIM105 (An interrupt could arrive inside `suppress`, before the release.)
                 flush_lock.release()
@@ -98,8 +102,8 @@ class Batcher(Generic[Item]):
         import asyncio  # A program that has no event loop is spared this import.
 
         loop = asyncio.get_running_loop()
-        if loop not in self._from_loops:
-            loop.call_soon(self._send_from_loop, loop)
+        # The first callback takes all the items. Each item has one, in case an interrupt stops the first.
+        loop.call_soon(self._send_from_loop, loop)
         future = loop.create_future()
         self._from_loops.setdefault(loop, []).append((item, future))
         return future
@@ -111,6 +115,9 @@ class Batcher(Generic[Item]):
             if not flush_lock.acquire(wait):
                 raise WouldBlock
             return action(*arguments)
+        except BaseException as error:
+            unwind(error)
+            raise
         finally:
             try:  # noqa: SIM105 (The reason is the same as in `submit`.)
                 flush_lock.release()
@@ -146,6 +153,9 @@ class Batcher(Generic[Item]):
             self._flush([item for request in batch for item in request.items])
         except ArcaeonError as error:
             failure = error
+        except BaseException as error:
+            unwind(error)
+            raise
         for request in batch:
             request.error = failure
             request.is_done = True
@@ -162,7 +172,8 @@ class Batcher(Generic[Item]):
         return batch
 
     def _send_from_loop(self, loop: "AbstractEventLoop") -> None:
-        submitted = self._from_loops.pop(loop, [])
+        if not (submitted := self._from_loops.pop(loop, None)):
+            return
         futures = [future for _, future in submitted]
 
         def work() -> None:
@@ -175,7 +186,7 @@ class Batcher(Generic[Item]):
                 loop.call_soon_threadsafe(_resolve, futures, failure)
 
         try:
-            if submitted and not self._run_in_thread(work):
+            if not self._run_in_thread(work):
                 raise RuntimeError("no thread could be started")
         except BaseException as error:
             _resolve(futures, error)

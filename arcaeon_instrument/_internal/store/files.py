@@ -3,14 +3,15 @@
 The functions write and read whole files and parts of files. `AppendFile` is a file that a writer keeps open.
 """
 
+import errno
 import os
 import stat
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from arcaeon_instrument._internal.interrupts import suppress
 from arcaeon_instrument._internal.ledger.canonical import MAX_ROW_BYTES
 from arcaeon_instrument.errors import InvalidInputError
 
@@ -33,6 +34,8 @@ if sys.platform == "linux":
 
         statx = ctypes.CDLL(None).statx
 
+_private_folders: dict[Path, Path] = {}  # The key is the folder of a store that root has opened.
+
 _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _STATX_WANTED = 0x304  # This is STATX_NLINK | STATX_INO | STATX_SIZE.
@@ -49,7 +52,12 @@ def sync_file(fd: int) -> None:
     elif sys.platform == "darwin":
         import fcntl
 
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # On macOS, fsync leaves the data in the drive's cache.
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # On macOS, fsync leaves the data in the drive's cache.
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+            os.fsync(fd)  # Some network volumes offer nothing stronger.
     else:
         os.fsync(fd)
 
@@ -87,11 +95,80 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def most_descriptors() -> int:
+    """Return how many files this process may have open."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else sys.maxsize
+
+
+def keep_owner(store: Path, private: Path) -> None:
+    """Have whatever root creates in this store belong to the store's owner, who could not use it otherwise.
+
+    The owner is that of the folder `private` or, until there is one, that of the store's own folder.
+    """
+    if _is_root():
+        _private_folders[store] = private
+
+
+def give_to_owner(path: Path) -> None:
+    """If root has just created this file or folder in another user's store, give it to that user."""
+    if not (_private_folders and _is_root()):
+        return
+    store = next((each for each in path.parents if each in _private_folders), None)
+    if store is None:
+        return
+    private = _private_folders[store]
+    owner = os.stat(private if path != private and private.exists() else store)
+    if owner.st_uid == 0:
+        return
+    # The owner can put links in the store. These checks keep root from giving away what a link leads to.
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        if path.parent == store or os.fstat(folder).st_uid == owner.st_uid:
+            _give_entry(folder, path.name, owner)
+    finally:
+        os.close(folder)
+
+
+def _give_entry(folder: int, name: str, owner: os.stat_result) -> None:
+    found = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    is_plain = stat.S_ISDIR(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_nlink == 1)
+    if found.st_uid == 0 and is_plain:
+        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        try:
+            if os.path.samestat(os.fstat(fd), found):
+                with suppress(PermissionError):  # A container may have taken this right away from root.
+                    os.fchown(fd, owner.st_uid, owner.st_gid)
+        finally:
+            os.close(fd)
+
+
+def _is_root() -> bool:
+    return hasattr(os, "geteuid") and os.geteuid() == 0
+
+
+def open_or_create(path: Path, flags: int, mode: int) -> int:
+    """Open a file, and create it if it is missing. Every file of a store is created here."""
+    fd = os.open(path, flags | os.O_CREAT | BINARY, mode)
+    try:
+        give_to_owner(path)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def touch(path: Path, mode: int) -> None:
+    """Create an empty file if there is none."""
+    os.close(open_or_create(path, os.O_RDONLY, mode))
+
+
 def make_folder(folder: Path, mode: int = SHARED_FOLDER) -> None:
     """Create a folder and its missing parents, durably. Only the folder itself gets `mode`."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(mode, exist_ok=True)
+        give_to_owner(folder)
         sync_folder(folder.parent)
 
 
@@ -105,7 +182,7 @@ def write_whole(path: Path, data: bytes, mode: int) -> None:
     """Replace a file durably. After a failure or a crash, it holds all of `data` or is as it was."""
     draft = path.with_name(f".{os.urandom(8).hex()}.draft")
     try:
-        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, mode)
+        fd = open_or_create(draft, os.O_WRONLY | os.O_EXCL, mode)
         try:
             write_all(fd, data)
             sync_file(fd)
@@ -160,9 +237,9 @@ class AppendFile:
     """
 
     def __init__(self, path: Path, *, create_mode: int | None = None) -> None:
-        flags = os.O_RDWR | os.O_APPEND | BINARY | (0 if create_mode is None else os.O_CREAT)
+        flags = os.O_RDWR | os.O_APPEND | BINARY
         self.path = path
-        self.fd = os.open(path, flags, create_mode or 0)
+        self.fd = os.open(path, flags) if create_mode is None else open_or_create(path, flags, create_mode)
         self._name = os.fsencode(path)
         self._opened = opened = os.fstat(self.fd)
         self.size = self._synced = opened.st_size

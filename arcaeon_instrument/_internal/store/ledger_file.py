@@ -8,13 +8,14 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from hashlib import sha256
 from itertools import chain as concatenate
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from arcaeon_instrument._internal.interrupts import is_interrupt, reraise, suppress, unwind
 from arcaeon_instrument._internal.ledger import canonical, clock
 from arcaeon_instrument._internal.ledger.canonical import MAX_ROW_BYTES, RAW_BYTES, Row
 from arcaeon_instrument._internal.ledger.chain import (
@@ -113,9 +114,9 @@ def _between_appends(fd: int, path: Path) -> Iterator[None]:
         # falsify it.
         with suppress(OSError):
             lock_file = stack.enter_context(open(locks.lock_path(path), "rb"))
-            stack.enter_context(locks.holding(lock_file.fileno(), path))
+            stack.enter_context(locks.holding(lock_file.fileno(), path, shared=True))
         with suppress(OSError):
-            stack.enter_context(locks.holding_ledger(fd, path))
+            stack.enter_context(locks.holding_ledger(fd, path, shared=True))
         yield
 
 
@@ -157,6 +158,7 @@ class ChainFile:
         try:
             self._lock_path = locks.lock_path(path)
             self.lock_fd = locks.open_lock(self._lock_path)
+            self.unlock = locks.unlocker(self.lock_fd)
         except BaseException:
             self.file.close()
             raise
@@ -170,7 +172,8 @@ class ChainFile:
         """Return whether the paths still lead to the open ledger and to its lock."""
         try:
             has_lock = os.path.samestat(os.fstat(self.lock_fd), os.stat(self._lock_path))
-        except OSError:
+        except OSError as error:
+            reraise(error)
             return False
         return has_lock and self.file.size_now() is not None
 
@@ -297,8 +300,11 @@ class Ledger:
             raise LedgerWriteError(f"{self.path} has ended; append to its next generation") from None
         except LedgerWriteError:
             raise
-        except OSError as error:
-            raise LedgerWriteError(f"nothing was appended to {self.path}: {error}") from error
+        except BaseException as error:
+            unwind(error)
+            if isinstance(error, OSError) and not is_interrupt(error):
+                raise LedgerWriteError(f"nothing was appended to {self.path}: {error}") from error
+            raise
         return chain
 
     def verify(self, *, strict: bool = False) -> VerifyResult:
@@ -313,6 +319,7 @@ class Ledger:
         except FileNotFoundError:
             return Head(GENESIS, 0, clock.now_to_the_second())
         except OSError as error:
+            reraise(error)
             return Head(GENESIS, 0, clock.now_to_the_second(), False, unreadable(error).first_break)
 
     def __iter__(self) -> Iterator[Row]:
@@ -367,6 +374,7 @@ def verify_file(path: StrPath, *, strict: bool = False) -> VerifyResult:
         with snapshot_of(Path(path)) as snapshot:
             return ChainWalk(snapshot.chunks, strict=strict).finish()
     except OSError as error:
+        reraise(error)
         return unreadable(error)
 
 

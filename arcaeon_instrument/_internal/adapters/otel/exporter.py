@@ -19,6 +19,7 @@ from arcaeon_instrument._internal.adapters.otel.spans import Span, parse_span
 from arcaeon_instrument._internal.adapters.otel.tree import Node, SpanCall, build_tree, find_calls
 from arcaeon_instrument._internal.adapters.otel.vocabularies import MCP, MCP_ROLES
 from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.recording.background import stragglers
 from arcaeon_instrument._internal.recording.blocks import ROOT, Block, current_block
 from arcaeon_instrument._internal.recording.dedup import new_execution, span_matcher, start_execution
@@ -47,7 +48,8 @@ class LedgerSpanExporter(SpanExporter):
         is_own_context = sys._getframe(1).f_code.co_name == "on_end"
         try:
             self._finished.add(spans, current_block() if is_own_context else ROOT)
-        except Exception:
+        except Exception as error:
+            reraise(error)
             logger.exception("A span could not be read")
             return SpanExportResult.FAILURE
         return SpanExportResult.FAILURE if self.recorder.internal.is_behind else SpanExportResult.SUCCESS

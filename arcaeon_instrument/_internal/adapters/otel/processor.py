@@ -33,6 +33,7 @@ from arcaeon_instrument._internal.adapters.otel.spans import parse_span
 from arcaeon_instrument._internal.adapters.otel.tree import Node, SpanCall, assign_call, token_usage
 from arcaeon_instrument._internal.adapters.otel.vocabularies import CALL_ROLES, MCP_ROLES
 from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.recording.blocks import ROOT, current_block
 from arcaeon_instrument._internal.recording.dedup import (
     MOST_LIVE_SPANS,
@@ -85,13 +86,15 @@ class LedgerSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
             _span_locks.run(self._start_span, span)
-        except Exception:
+        except Exception as error:
+            reraise(error)
             logger.exception("The start of a span could not be read")
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
             _span_locks.run(self._end_span, span)
-        except Exception:
+        except Exception as error:
+            reraise(error)
             logger.exception("The end of a span could not be read")
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
@@ -368,13 +371,18 @@ class _SpanLocks:
         self._are_needed = len(self._processors) > 1
 
     def run(self, action: Callable[[Any], None], span: ReadableSpan) -> None:
+        if not self._are_needed:
+            action(span)
+            return
         lock = self._locks[span.context.span_id % len(self._locks)]
-        is_locked = self._are_needed and lock.acquire(timeout=_LOCK_SECONDS)
         try:
+            lock.acquire(timeout=_LOCK_SECONDS)
             action(span)
         finally:
-            if is_locked:
+            try:  # noqa: SIM105 (An interrupt could arrive inside `suppress`, before the release.)
                 lock.release()
+            except RuntimeError:
+                pass  # This thread did not get the lock.
 
 
 def _link(node: Node, execution: Execution) -> Execution:

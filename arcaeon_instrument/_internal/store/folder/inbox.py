@@ -5,7 +5,6 @@ runs the ledgers hold already. It is made from the ledgers, so no crash can make
 written.
 """
 
-import os
 import sqlite3
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -24,6 +23,7 @@ from arcaeon_instrument._internal.store.files import (
     make_folder,
     sync_file,
     sync_folder,
+    touch,
 )
 from arcaeon_instrument._internal.store.folder.index import BOOKMARKS, follow, remove_database, transaction
 from arcaeon_instrument._internal.store.folder.layout import Layout
@@ -175,7 +175,7 @@ class _RecordedCache:
 
 def _connect(path: Path, schema: str, *, durable: bool) -> sqlite3.Connection:
     if not path.exists():  # Closing a file that SQLite is using would drop this process's locks on it.
-        os.close(os.open(path, os.O_RDONLY | os.O_CREAT, PRIVATE_FILE))
+        touch(path, PRIVATE_FILE)
     connection = sqlite3.connect(
         path, timeout=locks.TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
     )

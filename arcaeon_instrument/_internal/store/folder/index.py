@@ -21,7 +21,7 @@ from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
 from arcaeon_instrument._internal.ledger.entries import pseudonyms_of
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store import locks, queries
-from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE, read_at
+from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE, read_at, touch
 from arcaeon_instrument._internal.store.folder.layout import Layout
 from arcaeon_instrument._internal.store.ledger_file import snapshot_of
 from arcaeon_instrument._internal.store.protocol import FoundRow, Snapshot
@@ -148,10 +148,11 @@ def _updated_in_cache(layout: Layout, names: list[LedgerName]) -> sqlite3.Connec
         before = stamp.read_bytes() if is_alone and stamp.exists() else b""
         if not before or before != _stamp(layout, path):
             remove_database(path)
-            path.touch(PRIVATE_FILE)
+            touch(path, PRIVATE_FILE)
             before = b""
         database = _updated(path, layout, names)
         if (after := _stamp(layout, path)) != before:
+            touch(stamp, PRIVATE_FILE)
             stamp.write_bytes(after)
         return database
 

@@ -11,18 +11,18 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
 
+from arcaeon_instrument._internal.interrupts import reraise, suppress
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store import locks
 from arcaeon_instrument._internal.store.files import (
-    BINARY,
     PRIVATE_FILE,
     PRIVATE_FOLDER,
     make_folder,
+    open_or_create,
     sync_file,
     sync_folder,
     write_all,
@@ -66,7 +66,7 @@ class Journal:
         self._name = os.fspath(self._path)
         make_folder(self._path.parent.parent, PRIVATE_FOLDER)
         make_folder(self._path.parent, PRIVATE_FOLDER)
-        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL | BINARY, PRIVATE_FILE)
+        self._fd = open_or_create(self._path, os.O_RDWR | os.O_EXCL, PRIVATE_FILE)
         try:
             locks.acquire(self._fd, self._path)
             # The file is filled a page at a time. Otherwise the page cache would keep, and later sync, larger
@@ -92,7 +92,8 @@ class Journal:
             sync_file(self._fd)
             # This avoids `stat`, for the reason that is given at `files.statx`.
             return at + len(records) if os.access(self._name, os.F_OK) else None
-        except OSError:
+        except OSError as error:
+            reraise(error)
             return None
 
     def _record(self, offset: int, rows: bytes, content_offset: int, envelopes: bytes) -> bytes:

@@ -26,7 +26,9 @@ from arcaeon_instrument._internal.store import locks
 from arcaeon_instrument._internal.store.files import (
     PRIVATE_FILE,
     PRIVATE_FOLDER,
+    give_to_owner,
     is_file,
+    keep_owner,
     make_folder,
     names_in,
     sync_folder,
@@ -74,6 +76,7 @@ class Layout:
         self.root = root
         self.ledgers = root / "ledgers"
         self.private = root / "private"
+        keep_owner(root, self.private)
         self.lock = self.private / "lock"
         self.content = self.private / "content"
         self.spool = self.private / "spool"
@@ -289,6 +292,7 @@ class Layout:
     def make_cache(self) -> None:
         if not self.cache.is_dir():
             self.cache.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            give_to_owner(self.cache)
             write_whole(self.cache / ".gitignore", b"*\n", PRIVATE_FILE)
 
     def keep_torn(self, digest: str, fragment: bytes) -> None:

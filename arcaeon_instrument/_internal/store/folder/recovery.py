@@ -10,11 +10,12 @@ Rows that have been signed were synced first, so recovery never touches them. An
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from arcaeon_instrument._internal.interrupts import reraise, suppress
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import MAX_ROW_BYTES, plain_body
 from arcaeon_instrument._internal.ledger.chain import GENESIS, seal
@@ -29,12 +30,13 @@ from arcaeon_instrument._internal.store.files import (
     read_range,
     sync_file,
     sync_folder,
+    touch,
     write_whole,
 )
 from arcaeon_instrument._internal.store.folder.journal import JournalRecord, records_in
 from arcaeon_instrument._internal.store.folder.layout import Keys, Layout
 from arcaeon_instrument._internal.store.ledger_file import ChainFile, snapshot_of
-from arcaeon_instrument._internal.store.protocol import Identity, Snapshot, WouldBlock
+from arcaeon_instrument._internal.store.protocol import Identity, Snapshot
 from arcaeon_instrument._internal.store.queries import first_row
 from arcaeon_instrument._internal.store.rules import LedgerState, next_opening
 from arcaeon_instrument.errors import InvalidInputError
@@ -64,7 +66,7 @@ def open_newest(layout: Layout, namespace: str, damage: Damage | None) -> OpenLe
         if opening := next_opening(state, Identity(keys.store, key_fingerprint(keys.subject_key))):
             name = name.next()
             line, _ = seal(GENESIS, plain_body({**opening, "ts": clock.now()}))
-            layout.checkpoints(name).touch()
+            touch(layout.checkpoints(name), SHARED_FILE)
             write_whole(layout.ledger(name), line, SHARED_FILE)
         layout.mark(name)
         return OpenLedger(name, keys, ChainFile(layout.ledger(name), layout.keep_torn, closable=True))
@@ -142,9 +144,9 @@ def replay(layout: Layout, name: LedgerName) -> bool:
             sync_file(file.fileno())
     if fits:
         for path in journals:
-            with suppress(FileNotFoundError, WouldBlock), path.open("rb") as file:
-                locks.acquire(file.fileno(), path, wait=False)
-                path.unlink()
+            with suppress(FileNotFoundError):
+                if not locks.is_held(path):
+                    path.unlink()
         sync_folder(journals[0].parent)
     return fits
 
@@ -170,7 +172,8 @@ def _is_unreplayed(layout: Layout, name: LedgerName) -> bool:
             or _lacks(layout.day(name.namespace, record.day), record.content_offset, record.envelopes)
             for record in _unsigned_records(layout, name, layout.journal_files(name.namespace))
         )
-    except OSError:
+    except OSError as error:
+        reraise(error)
         return bool(layout.journal_files(name.namespace))
 
 

@@ -11,13 +11,14 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
+from arcaeon_instrument._internal.interrupts import suppress
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.entries import Place
 from arcaeon_instrument._internal.ledger.lines import (
@@ -38,6 +39,7 @@ from arcaeon_instrument._internal.store.files import (
     lines_backward,
     make_folder,
     names_in,
+    open_or_create,
     read_whole,
     sync_file,
     sync_folder,
@@ -59,7 +61,6 @@ from arcaeon_instrument._internal.store.protocol import (
     Snapshot,
     Store,
     StoredLine,
-    WouldBlock,
     Writer,
 )
 from arcaeon_instrument._internal.store.rules import (
@@ -348,7 +349,7 @@ class OwnerLocks:
         if not (self._held and (self._folder / self._held[0]).exists()):
             make_folder(self._folder, PRIVATE_FOLDER)
             path = self._folder / os.urandom(16).hex()
-            fd = os.open(path, os.O_RDWR | os.O_CREAT, PRIVATE_FILE)
+            fd = open_or_create(path, os.O_RDWR, PRIVATE_FILE)
             locks.acquire(fd, path)
             # Only once the file is not empty does a free lock mean that its owner is gone.
             os.write(fd, b"\n")
@@ -361,10 +362,8 @@ class OwnerLocks:
         """Return the owners whose locks are free. An owner whose file is missing is not known to be gone."""
         free = set()
         for name in names_in(self._folder):
-            with suppress(OSError, WouldBlock), (self._folder / name).open("rb") as file:
-                if os.fstat(file.fileno()).st_size:
-                    locks.acquire(file.fileno(), self._folder, wait=False)
-                    locks.release(file.fileno())
+            with suppress(OSError):
+                if (self._folder / name).stat().st_size and not locks.is_held(self._folder / name):
                     free.add(name)
         return free
 
@@ -416,7 +415,7 @@ def _in_place(lines: Iterable[StoredLine]) -> Iterator[bytes]:
 
 
 def _write_new(path: Path, chunks: Iterable[bytes], mode: int) -> None:
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+    with open(path, "xb", opener=lambda _, flags: open_or_create(path, flags, mode)) as file:
         file.writelines(chunks)
         file.flush()
         sync_file(file.fileno())

@@ -5,14 +5,16 @@ needed. An `Appender` holds the open files of one generation and one day. Other 
 same files, so for each append it takes the namespace's lock and checks that the files are as it left them.
 """
 
+import errno
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import islice
 from typing import TypeVar
 
 from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.interrupts import suppress
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.entries import Entry, encode_entries, place_of_envelope, tell_written
 from arcaeon_instrument._internal.ledger.names import LedgerName
@@ -23,6 +25,7 @@ from arcaeon_instrument._internal.store.files import (
     PRIVATE_FOLDER,
     AppendFile,
     make_folder,
+    most_descriptors,
     read_at,
 )
 from arcaeon_instrument._internal.store.folder.content import DayFiles
@@ -39,7 +42,8 @@ from arcaeon_instrument._internal.store.ledger_file import Closed, NotUTF8, rows
 from arcaeon_instrument._internal.store.protocol import Settled, WouldBlock
 from arcaeon_instrument.errors import LedgerWriteError
 
-MOST_OPEN_WRITERS = 48  # Each has up to four descriptors, and macOS allows a process 256.
+MOST_OPEN_WRITERS = 48
+_DESCRIPTORS_PER_WRITER = 4
 _ATTEMPTS = 5
 
 _LARGEST_BATCH = 32
@@ -138,6 +142,9 @@ class FolderWriter:
                     raise WouldBlock from None
                 damage = outdated.damage
                 self._close_files()
+            except OSError as error:
+                if not (error.errno in (errno.EMFILE, errno.ENFILE) and _close_idle_writers(0)):
+                    raise
             else:
                 self._appended += 1
                 return result
@@ -146,7 +153,7 @@ class FolderWriter:
     def _open(self, damage: Damage | None, wait: bool) -> "Appender":
         if not wait:
             raise WouldBlock
-        _make_room()
+        _close_idle_writers(_most_open_writers() - 1)
         self._appender = Appender(self._layout, self._namespace, damage)
         _open_writers[self] = None
         return self._appender
@@ -172,13 +179,20 @@ class FolderWriter:
             appender.close()
 
 
-def _make_room() -> None:
-    """Close the oldest idle writers until another may be opened."""
-    for writer in list(_open_writers):
-        if len(_open_writers) < MOST_OPEN_WRITERS:
-            return
+def _most_open_writers() -> int:
+    """Return how many writers may be open. They leave most descriptors to the application."""
+    return max(2, min(MOST_OPEN_WRITERS, most_descriptors() // 4 // _DESCRIPTORS_PER_WRITER))
+
+
+def _close_idle_writers(keep: int) -> bool:
+    """Close the oldest idle writers until only `keep` are open. Return whether any was closed."""
+    before = list(_open_writers)
+    for writer in before:
+        if len(_open_writers) <= keep:
+            break
         with suppress(OSError):  # That writer stays open, and its own next sync reports the fault.
             writer.close(wait=False)
+    return any(writer not in _open_writers for writer in before)
 
 
 class Outdated(Exception):
@@ -220,7 +234,7 @@ class Appender:
                 raise Outdated
             self._write(entries, content, chain, ts)
         finally:
-            locks.release(ledger.lock_fd)
+            ledger.unlock()
 
     def settle(self) -> Settled:
         """Recover if need be, and return where the ledger ends. The caller syncs once the lock is free."""
