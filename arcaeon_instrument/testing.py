@@ -42,8 +42,10 @@ from arcaeon_instrument import (
     record_tool,
     verify_file,
 )
+from arcaeon_instrument._internal.reading import folder_holds
 from arcaeon_instrument._internal.recording.background import in_asyncio
 from arcaeon_instrument._internal.recording.writer import RetryingWriter
+from arcaeon_instrument._internal.store.opening import open_store
 
 __all__ = ["FEATURES", "AdapterConformance"]
 
@@ -153,7 +155,7 @@ class _Ledger:
         return [json.loads(line) for line in lines]
 
     def holds(self, text: str) -> bool:
-        return any(text.encode() in path.read_bytes() for path in self.store.rglob("*") if path.is_file())
+        return folder_holds(open_store(self.store), text.encode())
 
     def close(self) -> None:
         for recorder in self._recorders:

@@ -13,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import StringIO
 from pathlib import Path
 
+from decryption import decrypted, reencrypted
+
 from arcaeon_instrument import ArcaeonError, Recorder, find_calls, record_tool
 from arcaeon_instrument._internal.cli.main import commands
 from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
@@ -129,8 +131,27 @@ def verdict(store, **options):
     return combined(reports(store, **options))
 
 
-def stored_bytes(store):
-    return b"".join(path.read_bytes() for path in Path(store).rglob("*") if path.is_file())
+def raw_bytes(folder):
+    return b"".join(path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file())
+
+
+def stored_bytes(folder):
+    """Returns every byte under a folder, followed by everything there that was encrypted, now in the clear.
+
+    Use this to show that a secret was not stored. It fails on an envelope that it has no key for.
+    """
+    return raw_bytes(folder) + decrypted(folder)
+
+
+def envelopes(store, namespace="billing"):
+    """Returns the envelopes of a namespace's newest day, decrypted."""
+    return decrypted(content_of(store, namespace)).splitlines()
+
+
+def alter_envelope(store, old, new, namespace="billing"):
+    """Changes text inside the encrypted envelopes, as someone who has their data keys could."""
+    path = content_of(store, namespace)
+    path.write_bytes(reencrypted(path, lambda envelope: envelope.replace(old, new)))
 
 
 def cli(*arguments, stdin=None, **options):
@@ -172,7 +193,10 @@ def eventually(condition, seconds=20):
 
 
 class Disk:
-    """Watches the writes and syncs of files whose path contains `part`, and fails them on demand."""
+    """Watches the writes and syncs of files whose path contains `part`, and fails them on demand.
+
+    It leaves the keyring alone. The tests in `faults` fail and cut that too.
+    """
 
     def __init__(self, monkeypatch, part=".jsonl"):
         self.full = self.syncs_fail = False
@@ -182,7 +206,7 @@ class Disk:
 
         def kind(fd):
             path = os.readlink(f"/proc/self/fd/{fd}")
-            watched = part in path and path.startswith(os.getcwd())
+            watched = part in path and path.startswith(os.getcwd()) and "/keyring/" not in path
             return watched and ("content" if "/content/" in path else "ledger")
 
         def write(fd, data):

@@ -7,13 +7,16 @@ content is intact, altered, missing or erased.
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row
+from arcaeon_instrument._internal.ledger.encryption import ENCRYPTED, clear_header, decrypt
 from arcaeon_instrument._internal.ledger.entries import Place, erased_by, place_of_envelope, pseudonym
 from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
+from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, Ciphers
 from arcaeon_instrument._internal.store.protocol import Content, Store
 from arcaeon_instrument._internal.store.queries import first_row
 from arcaeon_instrument.errors import InvalidInputError
@@ -23,8 +26,10 @@ MISSING_LEDGER = "the ledger's file is missing"
 # This is a name or a pattern, or several of them. If there is none, every namespace is meant.
 Namespaces = str | Sequence[str] | None
 
-# "not_given" means that this copy of the store came without its private part.
-ContentState = Literal["intact", "altered", "missing", "erased", "not_given"]
+# "not_given" means that this copy of the store came without its private part. "encrypted" means that the
+# content and its data key are there, but this host has no content key.
+ContentState = Literal["intact", "altered", "missing", "erased", "not_given", "encrypted"]
+NO_CONTENT_KEY = f"the content is encrypted, and {CONTENT_KEY_VARIABLE} is not set"
 
 
 def ledgers_of(store: Store, namespaces: Namespaces = None) -> list[LedgerName]:
@@ -83,23 +88,35 @@ def erasure_keys(row: Row) -> list[str]:
 
 
 class ContentReader:
-    """Reads a namespace's envelopes, and compares each with the digest that its row binds.
+    """Reads and decrypts a namespace's envelopes, and compares each with the digest that its row binds.
 
     The state "erased" means only that some `erased` row claims the envelope. This class does not check that
     row. The verifier does, and it finds the row again by `erasure_key_for`.
     """
 
-    def __init__(self, content: Content | None) -> None:
-        self._content = content
+    def __init__(self, content: Content | None, ciphers: Ciphers | None = None) -> None:
+        self._content, self._ciphers = content, ciphers
         self._erased: set[str] = set()
 
     def read(self, place: Place) -> tuple[ContentState, bytes]:
-        """Returns the state, and the bytes only if they are the ones that the row binds."""
+        """Returns the state, and the bytes only if they are the ones that the row binds.
+
+        Raises if this host has the wrong content key, since that says nothing about the content.
+        """
         if self._content is None:
             return "not_given", b""
-        found = self._content.read(place)
-        if found is not None and place.digest == f"{RAW_BYTES}:{sha256(found).hexdigest()}":
-            return "intact", found
+        envelope = found = self._content.read(place)
+        if found and self._ciphers and found.startswith(ENCRYPTED):
+            cipher = self._ciphers.for_line(found, place.day)
+            if not isinstance(cipher, str):
+                envelope = decrypt(found, cipher)
+            elif _is_line_for(place, found):
+                if cipher == "encrypted":
+                    return "encrypted", b""
+                envelope = found = None  # Without its data key, the content is as good as gone.
+        # GCM does not commit to its key, so a line that decrypts is still compared with its row.
+        if envelope is not None and place.digest == f"{RAW_BYTES}:{sha256(envelope).hexdigest()}":
+            return "intact", envelope
         found = found or b""
         is_gone = not found.strip(b" ")
         # After a crash, or while an erasure runs, an envelope may be only partly overwritten with spaces.
@@ -122,10 +139,31 @@ class ContentReader:
         return next((key for key in keys if key in self._erased), None)
 
 
+def _is_line_for(place: Place, line: bytes) -> bool:
+    """Returns whether an encrypted line is whole, and says that it holds the envelope of this place."""
+    header = clear_header(line)
+    return header is not None and place.digest == f"{RAW_BYTES}:{header.digest}" and line.endswith(b'"}')
+
+
 @contextmanager
 def content_reader(store: Store, namespace: str) -> Iterator[ContentReader]:
     with store.content(namespace) as content:
-        yield ContentReader(content)
+        yield ContentReader(content, Ciphers(store, namespace))
+
+
+def folder_holds(store: Store, text: bytes) -> bool:
+    """Returns whether any file of a folder has this text, or any of its envelopes once it is decrypted."""
+    if any(text in path.read_bytes() for path in Path(store.location).rglob("*") if path.is_file()):
+        return True
+    for namespace in {name.namespace for name in store.ledgers()}:
+        ciphers = Ciphers(store, namespace)
+        for day, _, line in store.stored_lines(namespace):
+            cipher = ciphers.for_line(line, day) if line.startswith(ENCRYPTED) else "gone"
+            if cipher == "encrypted":
+                raise InvalidInputError(f"{store.location} cannot be searched, since {NO_CONTENT_KEY}")
+            if cipher != "gone" and text in (decrypt(line, cipher) or b""):
+                return True
+    return False
 
 
 class ErasurePlan(msgspec.Struct):
@@ -134,6 +172,10 @@ class ErasurePlan(msgspec.Struct):
     namespace: str
     places: list[Place] = []
     days: list[str] = []
+    keys: dict[str, set[str]] = {}  # These are the ids of the data keys to destroy, by day.
+    # These count the envelopes whose copies stay readable: they have no key, or one that others need.
+    unencrypted: int = 0
+    under_shared_keys: int = 0
     calls: int = 0
     unfinished: int = 0  # The ends of these calls may still be written.
     pseudonym: str | None = None

@@ -10,7 +10,7 @@ from helpers import (
     calls,
     checkpoints_of,
     cli,
-    content_of,
+    envelopes,
     ledger_of,
     record,
     reports,
@@ -150,7 +150,7 @@ def test_retiring_keeps_the_content_of_a_later_generation_that_is_damaged(store)
     assert cli("retire", "billing", "--through", 1).returncode == 0
     ledger_of(store, "billing@2").write_bytes(backup)
     assert [+report.findings.content for report in reports(store)] == [{}, {"intact": 6}, {"intact": 2}]
-    assert content_of(store).read_bytes().count(b"salt") == 8
+    assert len(envelopes(store)) == 8
 
 
 def test_a_generation_that_is_retired_while_it_is_checked_is_no_break(store):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import tampering
-from helpers import cli, content_of, ledger_of
+from helpers import alter_envelope, cli, content_of, ledger_of
 
 from arcaeon_instrument import Recorder, context, record_tool
 
@@ -48,9 +48,10 @@ def test_recorded_text_stays_text_in_the_table():
 
 @pytest.mark.parametrize("file", [content_of, ledger_of])
 def test_a_tampered_record_is_never_listed_as_sound(store, file):
-    file(store).write_bytes(
-        file(store).read_bytes().replace(b"forged", b"honest").replace(b'"pay"', b'"buy"')
-    )
+    if file is content_of:
+        alter_envelope(store, b"forged", b"honest")
+    else:
+        file(store).write_bytes(file(store).read_bytes().replace(b'"pay"', b'"buy"'))
     done = cli("log", "--json")
     assert done.returncode == 1 and "broken" in done.stderr and "honest" not in done.stdout
 

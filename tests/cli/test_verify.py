@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import DATA, cli, content_of, ledger_of, record, run_python
+from helpers import DATA, alter_envelope, cli, content_of, ledger_of, record, run_python
 
 from arcaeon_instrument import Recorder, record_tool
 from arcaeon_instrument._internal.cli import verify
@@ -37,7 +37,7 @@ def test_an_honest_store_verifies_and_says_what_is_not_ruled_out(where):
     [
         (lambda store: replace(ledger_of(store), b'"ok"', b'"error"'), 1, "BROKEN at line 3: chain mismatch"),
         (
-            lambda store: replace(content_of(store), b":500", b":100"),
+            lambda store: alter_envelope(store, b":500", b":100"),
             1,
             "line 2: its content has been altered",
         ),
@@ -60,7 +60,7 @@ def test_what_was_done_to_a_store_is_named(store, tamper, status, said):
 
 
 def test_a_file_in_a_store_is_checked_with_its_content_and_a_copy_elsewhere_without(store):
-    replace(content_of(store), b":500", b":100")
+    alter_envelope(store, b":500", b":100")
     assert cli("verify", ledger_of(store)).returncode == 1
     assert cli("verify", shutil.copy(ledger_of(store), "copy.jsonl")).returncode == 0
 

@@ -2,7 +2,7 @@
 
 import pytest
 import tampering
-from helpers import Disk, checkpoints_of, content_of, eventually, ledger_of, record, reports
+from helpers import Disk, alter_envelope, checkpoints_of, eventually, ledger_of, record, reports
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -47,9 +47,7 @@ DAMAGE = {
     ),
     "truncated": lambda store: tampering.rewrite(ledger_of(store), lambda lines: lines[:1]),
     "missing": lambda store: ledger_of(store).unlink(),
-    "altered": lambda store: content_of(store).write_bytes(
-        content_of(store).read_bytes().replace(b"22222", b"33333")
-    ),
+    "altered": lambda store: alter_envelope(store, b"22222", b"33333"),
 }
 
 

@@ -7,7 +7,7 @@ from zipfile import ZipFile
 import msgspec
 import pytest
 from evidence import fill
-from helpers import PROJECT, cli, content_of, record, start_python
+from helpers import PROJECT, alter_envelope, cli, content_of, record, start_python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -174,7 +174,7 @@ def test_a_pack_of_a_ledger_that_is_being_written(filled):
 
 
 def test_no_pack_is_made_of_a_broken_record(store, filled):
-    content_of(store).write_bytes(content_of(store).read_bytes().replace(b"first", b"other"))
+    alter_envelope(store, b"first", b"other")
     assert cli("pack", "--subject", "x", "--out", "x.zip").returncode == 1 and not Path("x.zip").exists()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from browser import open_page, state_of
 from evidence import fill
-from helpers import cli, content_of, record
+from helpers import alter_envelope, cli, content_of, record
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.extended
@@ -60,7 +60,7 @@ def test_one_changed_byte_turns_it_red_even_if_the_pages_own_digest_is_mended(pa
 def test_a_changed_label_or_a_broken_store_is_red_and_absent_content_is_not_green(page, store):
     Path("report.html").write_bytes(Path("report.html").read_bytes().replace(b'"made":"2', b'"made":"1'))
     assert state_of(page) == "bad"
-    content_of(store).write_bytes(content_of(store).read_bytes().replace(b"first", b"other"))
+    alter_envelope(store, b"first", b"other")
     assert (cli("report", "--out", "report.html").returncode, state_of(page)) == (1, "bad")
     content_of(store).unlink()
     cli("report", "--out", "report.html")

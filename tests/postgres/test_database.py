@@ -34,8 +34,9 @@ def evidence_in(folder):
     }
 
 
-def test_a_folder_moves_in_and_out_byte_for_byte_and_goes_on(url, store):
+def test_a_folder_moves_in_and_out_byte_for_byte_and_goes_on(url, store, monkeypatch):
     record_runs(store, 3, days_ago=2)
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", str(store / "private" / "content.key"))
     for command in (["rotate"], ["seal"], ["erase", "--call", calls(store)[0]["call"], "--reason", "x"]):
         assert cli(*command, "--store", store).returncode == 0
     assert (

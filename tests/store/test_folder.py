@@ -7,7 +7,18 @@ import time
 
 import pytest
 from arcaeon.record.ledger import verify_file as their_verify
-from helpers import calls, content_of, ledger_of, record, reports, rows, run_python, start_python, verdict
+from helpers import (
+    calls,
+    content_of,
+    envelopes,
+    ledger_of,
+    record,
+    reports,
+    rows,
+    run_python,
+    start_python,
+    verdict,
+)
 
 from arcaeon_instrument import Ledger, Recorder, RecordingError, bind_artefact, context, record_tool
 
@@ -198,6 +209,7 @@ def test_content_follows_the_day_also_when_the_clock_jumps_back(store, recorder,
 def test_a_row_binds_its_envelope_as_an_arcaeon_artefact(store):
     record(store)
     bound = rows(store)[1]["artefact"]
-    envelope = content_of(store).read_bytes().split(b"\n")[0]
-    where = {"kind": "envelope", "day": bound["bound_at"][:10], "offset": 0, "content_length": len(envelope)}
+    envelope = envelopes(store)[0]
+    line = content_of(store).read_bytes().split(b"\n")[0]
+    where = {"kind": "envelope", "day": bound["bound_at"][:10], "offset": 0, "content_length": len(line)}
     assert bound == {**bind_artefact(envelope), "bound_at": rows(store)[1]["ts"], "source_meta": where}

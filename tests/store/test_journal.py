@@ -9,8 +9,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from decryption import decrypted
 from faults.machine import Agent, Power, assert_sound, recorded
-from helpers import API_KEY, DATA, cli, content_of, ledger_of, record, rows, stored_bytes, verdict
+from helpers import API_KEY, DATA, calls, cli, content_of, ledger_of, record, rows, stored_bytes, verdict
 
 from arcaeon_instrument import Ledger, RecordingError, context, record_tool
 from arcaeon_instrument._internal.proof.signing import sign_if_possible
@@ -85,7 +86,7 @@ def test_verify_is_bounded_until_the_journal_is_replayed(agent, power):
     agent.act(12)
     after_a_cut = power.cut("restarted")
     before = stored_bytes(after_a_cut)
-    assert agent.effects[-1].encode() not in content_of(after_a_cut).read_bytes()
+    assert agent.effects[-1].encode() not in decrypted(content_of(after_a_cut))
     assert verdict(after_a_cut).verified_scope == "bounded_journal_unreplayed"
     assert verdict(after_a_cut, strict=True).ok is False
     assert cli("verify", ledger_of(after_a_cut)).returncode == 3
@@ -170,12 +171,13 @@ def test_what_is_signed_is_in_the_files_themselves(agent, power):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_damaged_bytes_cost_only_the_calls_from_there_on(agent, after_a_cut, seed):
+def test_damaged_bytes_cost_only_the_calls_from_there_on(store, agent, after_a_cut, seed):
     rng = random.Random(seed)
     (journal,) = journals(after_a_cut)
     whole = journal.read_bytes()
     spared = rng.randrange(BUSY + 1, len(agent.effects) - 1)
-    at = whole.index(agent.effects[spared].encode())
+    call = next(each["call"] for each in calls(store) if each["arguments"]["effect"] == agent.effects[spared])
+    at = whole.index(call.encode())
     rest = [b"", rng.randbytes(5000), b"\xff" * JOURNAL_BYTES, b"?" + whole[at + 1 :]][seed % 4]
     journal.write_bytes(whole[:at] + rest)
     assert verdict(after_a_cut).ok is None
@@ -269,7 +271,7 @@ def test_a_deleted_journal_is_not_relied_on(store, agent, power):
 
 def test_a_secret_is_masked_before_it_reaches_the_journal(store, agent):
     record_tool(lambda text: text, recorder=agent.recorder)(f"marker {API_KEY}")
-    assert b"marker" in journals(store)[0].read_bytes() and API_KEY.encode() not in stored_bytes(store)
+    assert b"marker" in decrypted(journals(store)[0]) and API_KEY.encode() not in stored_bytes(store)
 
 
 def erase(store):
@@ -282,7 +284,7 @@ def test_erased_content_is_in_no_byte_of_a_journal(store, agent, power, when):
         agent.act(3)
     erased = [b"customer-812", *(agent.effects.pop().encode() for _ in range(3))]
     agent.act(2)
-    assert all(each in journals(store)[0].read_bytes() for each in erased)
+    assert all(each in decrypted(journals(store)[0]) for each in erased)
     target = store if when == "live" else power.cut("restarted")
     erase(target)
     if when == "live":
@@ -296,7 +298,7 @@ def test_erasure_finds_content_that_only_a_torn_journal_has(agent, power):
         agent.act()
     restarted = power.cut("restarted")
     (journal,) = journals(restarted)
-    journal.write_bytes(bytes(512) + journal.read_bytes()[512:])
+    journal.write_bytes(bytes(16) + journal.read_bytes()[16:])
     assert b"customer-812" in stored_bytes(restarted)
     erase(restarted)
     assert b"customer-812" not in stored_bytes(restarted) and verdict(restarted)

@@ -7,6 +7,7 @@ import click
 from arcaeon_instrument._internal.cli.output import counted, say, store_option
 from arcaeon_instrument._internal.cli.serving import require_extra
 from arcaeon_instrument._internal.reading import recovered_ledgers
+from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE
 from arcaeon_instrument._internal.store.opening import copy_of, open_store
 
 if TYPE_CHECKING:
@@ -17,12 +18,18 @@ if TYPE_CHECKING:
 @store_option
 @click.option("--out", required=True, metavar="FOLDER|URL", help="A new folder, or an empty database.")
 def export(store: str | None, out: str) -> None:
-    """Copy a store, byte for byte, between a folder and a database. Keys are not copied."""
+    """Copy a store, byte for byte, between a folder and a database.
+
+    The keyring is copied. The subject key and the signing key are not, and a database gets no private key.
+    """
     source, target = open_store(store), open_store(out or ".")
     names = recovered_ledgers(source)
     source.require_original()
     target.fill_from(copy_of(source))
     say(f"Copied {counted(len(names), 'ledger')} to {target.location}. Check the copy with `verify`.")
+    kept_at = source.keyring().private_key_file
+    if kept_at and kept_at.exists() and not target.keyring().private_key_file:
+        say(f"To read its content, keep {kept_at}, and give that file as {CONTENT_KEY_VARIABLE}.")
 
 
 @click.group()

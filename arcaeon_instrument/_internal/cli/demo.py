@@ -12,6 +12,7 @@ import click
 from arcaeon_instrument._internal.cli.output import counted, say
 from arcaeon_instrument._internal.cli.tables import print_calls
 from arcaeon_instrument._internal.cli.verify import print_reports
+from arcaeon_instrument._internal.reading import folder_holds
 from arcaeon_instrument._internal.search.finder import find_calls
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.verify.results import combined
@@ -53,8 +54,8 @@ def demo(folder: Path | None, model: str | None) -> None:
 
     _step("5. The agent read an API key from a file. Is it in the store?")
     files = [path for path in store.rglob("*") if path.is_file()]
-    _expect(not any(agent.API_KEY.encode() in path.read_bytes() for path in files), "the API key was stored")
-    say(f"   No: it is in none of its {counted(len(files), 'file')}.")
+    _expect(not folder_holds(open_store(store), agent.API_KEY.encode()), "the API key was stored")
+    say(f"   No: it is in none of its {counted(len(files), 'file')}, even once they are decrypted.")
 
     _catch_an_edit(store, folder / "edited-copy")
     _step(f"The store is yours to try: arcaeon-instrument log --store {store}")

@@ -38,7 +38,7 @@ from arcaeon_instrument._internal.packs.prove import NotSigned, prove_call, prov
 from arcaeon_instrument._internal.proof.notes import Origin
 from arcaeon_instrument._internal.proof.signing import sign_if_possible, signer_for
 from arcaeon_instrument._internal.proof.trust import TrustFile
-from arcaeon_instrument._internal.reading import Namespaces, ledgers_of
+from arcaeon_instrument._internal.reading import NO_CONTENT_KEY, Namespaces, ledgers_of
 from arcaeon_instrument._internal.search.filters import Filter, FilterOptions, filter_of
 from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.store.files import read_whole
@@ -116,7 +116,7 @@ def pack(
         excerpt.opening = "".join(opening(opened.subject_key() or b"", each).hex() for each in wanted.subject)
     with private_output(out) as file:
         write_pack(file, opened, excerpt)
-    _say_what_was_written(out, excerpt)
+    _say_what_was_written(opened, out, excerpt)
 
 
 def _within_one_namespace(store: Store, wanted: Filter, *, complete: bool) -> Filter:
@@ -143,10 +143,11 @@ def _within_one_namespace(store: Store, wanted: Filter, *, complete: bool) -> Fi
 def report(store: str | None, out: Path, trust: Path | None, **filters: Unpack[FilterOptions]) -> int:
     """Write one web page of calls, which checks itself and loads nothing."""
     trusted = TrustFile.read(trust) if trust else None
-    excerpt = make_excerpt(open_store(store), filter_of(filters), trusted)
+    opened = open_store(store)
+    excerpt = make_excerpt(opened, filter_of(filters), trusted)
     with private_output(out) as file:
         file.write(rendered(excerpt))
-    _say_what_was_written(out, excerpt)
+    _say_what_was_written(opened, out, excerpt)
     return complain_of_breaks(excerpt.breaks) or exit_code(_check_own_excerpt(excerpt, trusted))
 
 
@@ -165,12 +166,14 @@ def _check_own_excerpt(excerpt: Excerpt, trust: TrustFile | None) -> bool | None
     return worst(check.ok for check in not_passed)
 
 
-def _say_what_was_written(out: Path, excerpt: Excerpt) -> None:
+def _say_what_was_written(store: Store, out: Path, excerpt: Excerpt) -> None:
     names = ", ".join(ledger.name for ledger in excerpt.ledgers) or "no ledger"
     calls = sum('"op": "tool.start"' in row.row for ledger in excerpt.ledgers for row in ledger.rows)
     say(f"{out}: {counted(calls, 'call')} from {names}.")
     if not calls:
         warn("no calls match.")
+    elif store.keyring().public_keys() and not store.content_keys():
+        warn(f"{out} lacks arguments and results, since {NO_CONTENT_KEY}.")
 
 
 @click.command()

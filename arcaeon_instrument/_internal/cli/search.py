@@ -20,6 +20,7 @@ from arcaeon_instrument._internal.cli.output import (
     store_option,
     warn,
 )
+from arcaeon_instrument._internal.reading import NO_CONTENT_KEY
 from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of
 from arcaeon_instrument._internal.search.finder import Search, follow_calls, searching
 from arcaeon_instrument._internal.search.records import BRIEF_KEYS, RecordedCall, RecordedRun
@@ -156,6 +157,8 @@ def _report_breaks(search: Search) -> int:
     """Prints what the search found wrong, and returns the command's exit code."""
     if search.missing_content:
         warn(f"{counted(search.missing_content, 'envelope')} missing, so some values show as absent.")
+    if search.encrypted_content:
+        warn(f"No arguments or results can be shown or searched, since {NO_CONTENT_KEY}.")
     return complain_of_breaks(search.breaks)
 
 

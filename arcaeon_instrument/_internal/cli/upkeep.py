@@ -151,7 +151,7 @@ def erase(
         why = _without_subjects(reason or "", subjects)
         for plan in plans:
             plan.reason = envelope_data({"reason": why}, Masker(BUILT_IN), content=True)
-        carry_out(opened, plans)
+        plans = carry_out(opened, plans)
         opened.erase_leftovers(list(map(subject_in_envelope, subjects)))
     left = calls_left_beside(opened, selection) if subjects else []
     _print_plans(plans, left, dry_run=dry_run, as_json=as_json)
@@ -170,11 +170,16 @@ def _refuse_wildcards(store: Store, subjects: Sequence[str], plans: list[Erasure
 
 def _print_plans(plans: list[ErasurePlan], left: list[LeftCall], *, dry_run: bool, as_json: bool) -> None:
     unfinished = sum(plan.unfinished for plan in plans)
+    shared = sum(plan.under_shared_keys for plan in plans)
+    unencrypted = sum(plan.unencrypted for plan in plans)
     totals = {
         "calls": sum(plan.calls for plan in plans),
         "envelopes": sum(len(plan.places) for plan in plans),
         "days": sorted({day for plan in plans for day in plan.days}),
         "namespaces": list(dict.fromkeys(plan.namespace for plan in plans)),
+        "keys": sum(len(keys) for plan in plans for keys in plan.keys.values()),
+        "under_shared_keys": shared,
+        "unencrypted": unencrypted,
         "unfinished": unfinished,
         "related_without_subject": [each._asdict() for each in left],
     }
@@ -187,6 +192,16 @@ def _print_plans(plans: list[ErasurePlan], left: list[LeftCall], *, dry_run: boo
             what = _what_is_in(list(of_namespace))
             say(f"{namespace}: {'would erase' if dry_run else 'erased'} the content of {what}.")
         say("The rows remain: pseudonyms, tool names, times, statuses, principals and ids.")
+        if shared:
+            say(
+                f"Copies of {counted(shared, 'envelope')}, such as backups, stay readable, because other "
+                "calls need the same data key."
+            )
+        if unencrypted:
+            say(
+                f"Copies of {counted(unencrypted, 'envelope')}, such as backups, stay readable, because that "
+                "content was stored without encryption."
+            )
     if unfinished:
         warn(
             f"{counted(unfinished, 'call')} had not ended. If one is still running, erase again once it has."

@@ -22,6 +22,7 @@ from arcaeon_instrument._internal.cli.output import (
     trust_option,
 )
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
+from arcaeon_instrument._internal.reading import NO_CONTENT_KEY
 from arcaeon_instrument._internal.store.opening import is_url, open_store
 from arcaeon_instrument._internal.verify.results import (
     BOUNDS,
@@ -274,6 +275,7 @@ def _content(report: LedgerReport) -> Iterator[str]:
         "lost": "Content: {} recorded as lost in a crash.",
         "erased": "Content: {} erased, as the ledger records.",
         "not_given": "Content: {} not checked, since this reader is not given it.",
+        "encrypted": f"Content: {{}} not checked, since {NO_CONTENT_KEY}.",
     }
     for state, sentence in sentences.items():
         if number := report.findings.content[state]:

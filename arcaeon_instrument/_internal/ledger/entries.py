@@ -5,7 +5,7 @@ ledger, and the row binds that envelope by its digest and its place. A row names
 their pseudonyms. `subject` is the first of them, and `subjects` lists all of them if there are several.
 
 This is the only module that knows how an envelope is laid out: `encode_entries` writes envelopes, and
-`envelope_header` and `parse_envelope` read them.
+`envelope_header` and `parse_envelope` read them. The module `encryption` has their stored form.
 """
 
 import hmac
@@ -20,9 +20,10 @@ from msgspec import UNSET, Raw, UnsetType
 
 from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row, chain_body, plain_body, storable
 from arcaeon_instrument._internal.ledger.chain import seal
+from arcaeon_instrument._internal.ledger.encryption import ClearHeader, Encrypter
 from arcaeon_instrument._internal.ledger.names import LedgerName
 
-FORMAT = 1
+FORMAT = 2
 UNKNOWN_TOOL = "<unknown>"  # A row has this in place of a tool's name that only a model gave.
 
 Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
@@ -111,9 +112,16 @@ _decode_envelope = msgspec.json.Decoder(Envelope).decode
 
 
 def encode_entries(
-    entries: Sequence[Entry], *, chain: str, ts: str, offset: int, subject_key: bytes | None, store: str
+    entries: Sequence[Entry],
+    *,
+    chain: str,
+    ts: str,
+    offset: int,
+    subject_key: bytes | None,
+    store: str,
+    encrypter: Encrypter | None = None,
 ) -> tuple[bytes, bytes, str]:
-    """Return the rows, their envelopes, and the new chain value.
+    """Return the rows, their envelopes as they are to be stored, and the new chain value.
 
     The rows link from `chain`, and say that the envelopes start at `offset` in the content of the day of
     `ts`.
@@ -121,31 +129,46 @@ def encode_entries(
     lines: list[bytes] = []
     envelopes: list[bytes] = []
     for entry in entries:
-        data = entry.data
-        row = {**entry.row, "ts": ts}
-        if entry.late:
-            row.update(entry.late(store))
-        encode = chain_body if row["op"] in _OPS_WITH_FLOATS else plain_body
-        named = _add_pseudonyms(row, entry.subjects, subject_key) if entry.subjects else []
-        if data is None:
-            body = encode(row)
-        else:
-            first = named[0] if named else None
-            several = named if len(named) > 1 else UNSET
-            envelope = _encode(
-                _EnvelopeToWrite(entry.salt, row.get("call"), first, several, row["op"], Raw(data))
-            )
-            digest = sha256(envelope).hexdigest()
-            body = _binding(ts, digest, len(envelope), offset).encode() + encode(row)[1:]
-            envelopes += (envelope, b"\n")
-            offset += len(envelope) + 1
+        body, stored = encode_entry(entry, ts, offset, subject_key, store, encrypter)
+        if stored is not None:
+            envelopes += (stored, b"\n")
+            offset += len(stored) + 1
         line, chain = seal(chain, body)
         lines.append(line)
     return b"".join(lines), b"".join(envelopes), chain
 
 
-def _add_pseudonyms(row: Row, subjects: Sequence[Subject], subject_key: bytes | None) -> list[str]:
-    """Name the subjects in the row, and return the names that its envelope gives them."""
+def encode_entry(
+    entry: Entry, ts: str, offset: int, subject_key: bytes | None, store: str, encrypter: Encrypter | None
+) -> tuple[bytes, bytes | None]:
+    """Return a row's body, and the line that stores its envelope, if it has one.
+
+    The row binds the digest of the envelope itself, but the length of the line, which may be encrypted.
+    """
+    row = {**entry.row, "ts": ts}
+    if entry.late:
+        row.update(entry.late(store))
+    op, call = row["op"], row.get("call")
+    encode = chain_body if op in _OPS_WITH_FLOATS else plain_body
+    pseudonyms, named = _add_pseudonyms(row, entry.subjects, subject_key) if entry.subjects else ([], [])
+    if entry.data is None:
+        return encode(row), None
+    first = named[0] if named else None
+    several = named if len(named) > 1 else UNSET
+    stored = _encode(_EnvelopeToWrite(entry.salt, call, first, several, op, Raw(entry.data)))
+    digest = sha256(stored).hexdigest()
+    if encrypter:
+        if call is None:  # The reason for an erasure has to outlive its subject's keys.
+            pseudonyms, named = [], []
+        header = ClearHeader("", digest, call, None if named and not pseudonyms else pseudonyms, op)
+        stored = encrypter.encrypt(stored, header, ts[:10], frozenset(pseudonyms or named))
+    return _binding(ts, digest, len(stored), offset).encode() + encode(row)[1:], stored
+
+
+def _add_pseudonyms(
+    row: Row, subjects: Sequence[Subject], subject_key: bytes | None
+) -> tuple[list[str], list[str]]:
+    """Name the subjects in the row. Return their pseudonyms, and the names that its envelope gives them."""
     in_row, in_envelope = [], []
     for name, keep_id, is_pseudonym in subjects:
         alias = name if is_pseudonym else pseudonym(subject_key, name) if subject_key else None
@@ -157,7 +180,7 @@ def _add_pseudonyms(row: Row, subjects: Sequence[Subject], subject_key: bytes | 
         row["subject"] = in_row[0]
     if len(in_row) > 1:
         row["subjects"] = in_row
-    return in_envelope
+    return in_row, in_envelope
 
 
 def pseudonyms_of(row: Row) -> list[str]:
@@ -232,7 +255,7 @@ def place_of_envelope(row: Row) -> Place | None:
 
 
 def envelope_header(line: bytes) -> EnvelopeHeader | None:
-    """Return the header of a stored line, or None if the line does not start as an envelope does.
+    """Return the header of a plain envelope, or None if the line does not start as one does.
 
     The content is not parsed, so this is quick, and it also works on an envelope whose end is torn.
     """

@@ -12,7 +12,7 @@ from arcaeon_instrument._internal.proof.day_files import Day, day_of, days_on, p
 from arcaeon_instrument._internal.proof.ledger_tree import LedgerTree, with_tree
 from arcaeon_instrument._internal.proof.notes import Checkpoint, Inclusion, Note
 from arcaeon_instrument._internal.proof.signing import newest_record
-from arcaeon_instrument._internal.reading import Namespaces, content_reader, ledgers_of
+from arcaeon_instrument._internal.reading import NO_CONTENT_KEY, Namespaces, content_reader, ledgers_of
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.verify.proofs import CallProof, ProvenRow, RunProof
 from arcaeon_instrument.errors import DamagedLedgerError, InvalidInputError
@@ -120,6 +120,8 @@ def _proven_in_ledger(
             proven.append(ProvenRow(line.decode(), str(Inclusion(position, path, note)), record.vkey))
             if content and (place := place_of_envelope(row_in(line) or {})):
                 state, envelope = reader.read(place)
+                if state == "encrypted":
+                    raise InvalidInputError(f"{NO_CONTENT_KEY}; set it, or leave out --content")
                 if state != "intact":
                     raise InvalidInputError(
                         f"the call's content is {state.replace('_', ' ')}; leave out --content"

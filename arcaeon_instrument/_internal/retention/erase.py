@@ -1,24 +1,29 @@
 """Erasing content, so that every row and proof still verifies. The steps come in this order:
 
 1. Find the envelopes by reading the content itself, which also holds those whose row was never written.
+   Find the data keys that only those envelopes need. An encrypted line has a header, so no secret is needed.
 2. Save the plan, so that a crash cannot leave the erasure half done for good.
-3. Write, sync and sign the `erased` rows.
-4. Overwrite the content, and remove the plan.
+3. Close those keys, so that writers give them up. Then look for what they encrypted since step 1.
+4. Write, sync and sign the `erased` rows.
+5. Destroy the keys. This makes every copy of the envelopes unreadable, unless it has its own old keyring.
+6. Overwrite the content, and remove the plan.
 """
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import msgspec
 
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.canonical import Row, digest_bytes, storable
+from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row, digest_bytes, storable
+from arcaeon_instrument._internal.ledger.encryption import clear_header, decrypt
 from arcaeon_instrument._internal.ledger.entries import (
     Entry,
     Place,
@@ -38,11 +43,13 @@ from arcaeon_instrument._internal.reading import (
 )
 from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.search.records import links_of, related_without_subject
-from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, Ciphers
+from arcaeon_instrument._internal.store.protocol import Store, StoredLine
 from arcaeon_instrument._internal.store.queries import rows_with
-from arcaeon_instrument.errors import ArcaeonError
+from arcaeon_instrument._internal.store.rules import SUBJECT_KEY_VARIABLE
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
-_DIGESTS_IN_A_ROW = 1000
+_NAMES_IN_A_ROW = 1000  # One `erased` row has at most this many digests, and as many keys.
 
 
 @dataclass(frozen=True)
@@ -62,11 +69,12 @@ def plans_for(store: Store, selection: Selection) -> list[ErasurePlan]:
     for namespace in dict.fromkeys(name.namespace for name in recovered_ledgers(store, selection.namespaces)):
         if selection.before_day:
             before = min(selection.before_day, clock.now()[:10])  # Only a day that is over can be erased.
-            days = [day for day in store.content_days(namespace) if day < before]
+            stored = {*store.content_days(namespace), *store.keyring().days(namespace)}
+            days = sorted(day for day in stored if day < before)
             plans.append(ErasurePlan(namespace, days=days))
         else:
             plans += _find(store, namespace, selection)
-    return [plan for plan in plans if plan.places or plan.days]
+    return [plan for plan in plans if plan.places or plan.days or plan.keys]
 
 
 def call_and_its_pauses(store: Store, start: str, namespaces: Sequence[str]) -> list[str]:
@@ -124,25 +132,53 @@ def _find(store: Store, namespace: str, selection: Selection) -> list[ErasurePla
     marks |= {subject_in_envelope(name): plan for name, plan in by_name.items()}
 
     # A call may learn its subjects only at its end, so their calls are found in a pass of their own.
+    ciphers = Ciphers(store, namespace)
     for stored in store.stored_lines(namespace) if by_name else ():
-        header = envelope_header(stored.line)
-        if header and header.call and (named := by_name.keys() & header.subjects):
-            by_call.setdefault(header.call, by_name[min(named)])
+        header = clear_header(stored.line) or envelope_header(stored.line)
+        if header and header.call:
+            subjects = _subjects_inside(stored, ciphers) if header.subjects is None else header.subjects
+            if named := by_name.keys() & subjects:
+                by_call.setdefault(header.call, by_name[min(named)])
 
     started, ended = set[str](), set[str]()
     for day, offset, line in store.stored_lines(namespace):
-        header = envelope_header(line)
+        encrypted = clear_header(line)
+        header = encrypted or envelope_header(line)
         if header and header.call and header.call in by_call:
             (started if header.kind == "tool.start" else ended).add(header.call)
             plan: ErasurePlan | None = by_call[header.call]
         else:
             plan = _plan_for_torn_piece(line, marks, has_header=header is not None)
-        if plan:
+        if plan and encrypted:
+            plan.places.append(Place(day, offset, len(line), f"{RAW_BYTES}:{encrypted.digest}"))
+            plan.keys.setdefault(day, set()).add(encrypted.key)
+        elif plan:
             plan.places.append(Place(day, offset, len(line), digest_bytes(line)))
+            plan.unencrypted += header is not None
     for call in started | ended:
         by_call[call].calls += 1
         by_call[call].unfinished += call not in ended
+
+    # A subject's key may have outlived its envelopes here, and still open their copies.
+    keyring = store.keyring()
+    for day in keyring.days(namespace) if by_name else ():
+        for key in keyring.keys(namespace, day):
+            if named := by_name.keys() & (key.subjects or ()):
+                by_name[min(named)].keys.setdefault(day, set()).add(key.id)
+    _settle_keys(store, namespace, plans)
     return plans
+
+
+def _subjects_inside(stored: StoredLine, ciphers: Ciphers) -> list[str]:
+    """Returns the subjects of an envelope whose writer had no subject key, and so could name no pseudonym."""
+    cipher = ciphers.for_line(stored.line, stored.day)
+    if cipher == "encrypted":
+        raise InvalidInputError(
+            f"some calls of {stored.day} were recorded without {SUBJECT_KEY_VARIABLE}, so only their content "
+            f"says whose they are; set {CONTENT_KEY_VARIABLE}, and erase again"
+        )
+    header = None if cipher == "gone" else envelope_header(decrypt(stored.line, cipher) or b"")
+    return header.subjects if header else []
 
 
 def _plan_for_torn_piece(
@@ -162,38 +198,104 @@ def _plan_for_torn_piece(
     return next((plan for mark, plan in marks.items() if mark in line), if_unknown)
 
 
-def carry_out(store: Store, plans: list[ErasurePlan]) -> None:
+def _settle_keys(store: Store, namespace: str, plans: list[ErasurePlan]) -> None:
+    """Makes sure that no envelope outside these plans needs a key that they destroy.
+
+    If such an envelope is the subject's own, it was written since the search, and it joins the plan.
+    Otherwise its key has to stay.
+    """
+    plan_of_key = {key: plan for plan in plans for keys in plan.keys.values() for key in keys}
+    plan_of_place = {(place.day, place.offset): plan for plan in plans for place in plan.places}
+    erased_under: dict[str, list[ErasurePlan]] = defaultdict(list)
+    shared = set()
+    for day, offset, line in store.stored_lines(namespace, _keys_of(plans)) if plan_of_key else ():
+        header = clear_header(line)
+        if header is None or header.key not in plan_of_key:
+            continue
+        plan = plan_of_place.get((day, offset))
+        if plan is None and plan_of_key[header.key].pseudonym in (header.subjects or ()):
+            plan = plan_of_key[header.key]
+            plan.places.append(Place(day, offset, len(line), f"{RAW_BYTES}:{header.digest}"))
+        if plan is None:
+            shared.add(header.key)
+        else:
+            erased_under[header.key].append(plan)
+    for key in shared:
+        for plan in erased_under[key]:
+            plan.under_shared_keys += 1
     for plan in plans:
-        store.key_values("erasures").write(os.urandom(16).hex(), msgspec.json.encode(plan))
-    finish_erasures(store)
+        plan.keys = {day: keys - shared for day, keys in plan.keys.items() if keys - shared}
 
 
-def finish_erasures(store: Store) -> int:
-    """Does steps 3 and 4 for each saved plan, and returns how many there were. Each step can be repeated."""
-    saved = store.key_values("erasures")
+def _keys_of(plans: list[ErasurePlan]) -> dict[str, set[str]]:
+    """Returns the keys that these plans destroy, by day."""
+    by_day = defaultdict(set)
+    for plan in plans:
+        for day, keys in plan.keys.items():
+            by_day[day].update(keys)
+    return by_day
+
+
+def carry_out(store: Store, plans: list[ErasurePlan]) -> list[ErasurePlan]:
+    """Returns the plans as they were carried out. Writers may have added to them in the meantime."""
+    named = {os.urandom(16).hex(): plan for plan in plans}
+    for name, plan in named.items():
+        store.key_values("erasures").write(name, msgspec.json.encode(plan))
+    finished = finish_erasures(store)
+    return [finished.get(name, plan) for name, plan in named.items()]
+
+
+def finish_erasures(store: Store) -> dict[str, ErasurePlan]:
+    """Does steps 3 to 6 for the saved plans, and returns them by name. Each step can be repeated."""
     if not any(unfinished_erasures(store)):
-        return 0
+        return {}
     with store.sealing():
-        waiting = list(unfinished_erasures(store))
-        for name, plan in waiting:
-            if not plan.has_rows:
-                with closing(store.writer(plan.namespace)) as writer:
-                    writer.sync(writer.append(list(_entries(plan))))
-                    # On a host without the key, the rows stay unsigned until an agent next signs.
-                    with suppress(ArcaeonError):
-                        CheckpointSigner(store, writer).checkpoint()
-                plan.has_rows = True
-                saved.write(name, msgspec.json.encode(plan))
-            store.erase(plan.namespace, plan.places, plan.days)
-            saved.remove(name)
-    return len(waiting)
+        waiting = dict(unfinished_erasures(store))
+        for namespace in {plan.namespace for plan in waiting.values()}:
+            named = {name: plan for name, plan in waiting.items() if plan.namespace == namespace}
+            _record(store, namespace, {name: plan for name, plan in named.items() if not plan.has_rows})
+            _destroy(store, namespace, named)
+    return waiting
+
+
+def _record(store: Store, namespace: str, named: dict[str, ErasurePlan]) -> None:
+    """Does steps 3 and 4."""
+    plans = list(named.values())
+    if not plans:
+        return
+    for day, keys in _keys_of(plans).items():
+        store.keyring().close(namespace, day, keys)
+    _settle_keys(store, namespace, plans)
+    with closing(store.writer(namespace)) as writer:
+        writer.sync(writer.append([entry for plan in plans for entry in _entries(plan)]))
+        # On a host without the key, the rows stay unsigned until an agent next signs.
+        with suppress(ArcaeonError):
+            CheckpointSigner(store, writer).checkpoint()
+    for name, plan in named.items():
+        plan.has_rows = True
+        store.key_values("erasures").write(name, msgspec.json.encode(plan))
+
+
+def _destroy(store: Store, namespace: str, named: dict[str, ErasurePlan]) -> None:
+    """Does steps 5 and 6."""
+    keyring = store.keyring()
+    for day, keys in _keys_of(list(named.values())).items():
+        keyring.destroy(namespace, day, keys)
+    for name, plan in named.items():
+        for day in plan.days:
+            keyring.destroy(namespace, day, None)
+        store.erase(namespace, plan.places, plan.days)
+        store.key_values("erasures").remove(name)
 
 
 def _entries(plan: ErasurePlan) -> Iterator[Entry]:
     subjects = by_pseudonym([plan.pseudonym] if plan.pseudonym else [])
     digests = [place.digest for place in plan.places]
-    batches = [
-        {"digests": digests[at : at + _DIGESTS_IN_A_ROW]} for at in range(0, len(digests), _DIGESTS_IN_A_ROW)
-    ]
-    for what in batches or [{"days": plan.days}]:
+    keys = sorted(chain.from_iterable(plan.keys.values()))
+    batches = [{"days": plan.days}] if plan.days else []
+    for at in range(0, max(len(digests), len(keys)), _NAMES_IN_A_ROW):
+        batches.append({"digests": digests[at : at + _NAMES_IN_A_ROW]})
+        if at < len(keys):
+            batches[-1]["keys"] = keys[at : at + _NAMES_IN_A_ROW]
+    for what in batches:
         yield Entry({"op": "erased", **what}, plan.reason, subjects, os.urandom(16).hex())

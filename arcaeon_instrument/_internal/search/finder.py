@@ -101,6 +101,7 @@ class Search:
         self._store, self._index, self.names = store, index, names
         self.breaks: list[str] = []
         self.missing_content = 0
+        self.encrypted_content = 0  # This host has no content key for these envelopes.
         self._check_ledgers()
 
     def calls(self, wanted: Filter) -> Iterator[RecordedCall]:
@@ -215,6 +216,7 @@ class Search:
             state, envelope = "altered", Envelope()
             self._add_break(f"{name}: the content of line {line} has been altered, and is not shown")
         self.missing_content += state == "missing"
+        self.encrypted_content += state == "encrypted"
         return LoadedRow(row, name, line, state, envelope, content, text)
 
     def _check_ledgers(self) -> None:

@@ -87,7 +87,7 @@ class RecordedRun(TypedDict):
 _KEYS = list(RecordedCall.__annotations__)
 BRIEF_KEYS = _KEYS[: _KEYS.index("reason")]
 _NOTES = ("server", "agent", "agent_id", "responses", "ran_with")
-_WORST_FIRST: tuple[ContentState, ...] = ("altered", "missing", "erased", "not_given", "intact")
+_WORST_FIRST: tuple[ContentState, ...] = ("altered", "missing", "erased", "not_given", "encrypted", "intact")
 
 
 class LoadedRow(NamedTuple):

@@ -8,9 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from arcaeon_instrument._internal import forks
+from arcaeon_instrument._internal.ledger.encryption import WrappedKey
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store.folder.store import FolderStore
-from arcaeon_instrument._internal.store.protocol import Copy, Store
+from arcaeon_instrument._internal.store.keyring import read_content_keys
+from arcaeon_instrument._internal.store.protocol import Copy, KeyringCopy, Store
 from arcaeon_instrument._internal.store.rules import LOCAL_COLLECTIONS, SEAL_NAMES, Opener
 from arcaeon_instrument.errors import InvalidInputError
 
@@ -97,7 +99,22 @@ def copy_of(store: Store) -> Copy:
         files_of(store.checkpoints),
         files_of(store.snapshot),
         content,
+        keyring_of(store),
     )
+
+
+def keyring_of(store: Store) -> KeyringCopy:
+    """Return a store's keyring. The data keys are read as the result is consumed."""
+    keyring = store.keyring()
+
+    def keys() -> Iterator[tuple[str, str, WrappedKey]]:
+        for namespace in keyring.namespaces():
+            for day in keyring.days(namespace):
+                yield from ((namespace, day, key) for key in keyring.keys(namespace, day))
+
+    kept_at = keyring.private_key_file
+    private_keys = read_content_keys(kept_at) if kept_at and kept_at.exists() else []
+    return KeyringCopy(keys(), keyring.public_keys(), private_keys)
 
 
 def _key_values(store: Store) -> Iterator[tuple[str, str, bytes]]:

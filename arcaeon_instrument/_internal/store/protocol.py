@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from arcaeon_instrument._internal.ledger.canonical import Row
+from arcaeon_instrument._internal.ledger.encryption import ContentKey, WrappedKey
 from arcaeon_instrument._internal.ledger.entries import Entry, Place
 from arcaeon_instrument._internal.ledger.lines import CheckpointRecord
 from arcaeon_instrument._internal.ledger.names import LedgerName
@@ -48,10 +49,52 @@ class Content(Protocol):
     """The envelopes of one namespace."""
 
     def read(self, place: Place) -> bytes | None:
-        """Return the bytes at that place, without checking them. Return None if nothing is left there."""
+        """Return the line at that place, not decrypted and not checked, or None if nothing is left there."""
 
     def new_erasures(self) -> Iterator[Row]:
         """Yield the namespace's `erased` rows that have not been yielded before. They are not checked."""
+
+
+class KeyringReader(Protocol):
+    """The wrapped data keys, by namespace and day. Reading them needs no secret."""
+
+    def public_keys(self) -> list[str]:
+        """Return the public content key, and then any older ones that a rotation has yet to replace.
+
+        The list is empty if the store does not encrypt.
+        """
+
+    def namespaces(self) -> list[str]: ...
+
+    def days(self, namespace: str) -> list[str]: ...
+
+    def keys(self, namespace: str, day: str) -> list[WrappedKey]: ...
+
+    def find(self, namespace: str, day: str, key_id: str) -> WrappedKey | None:
+        """Return one key, in order to unwrap it. Its `subjects` may be left out."""
+
+
+class Keyring(KeyringReader, Protocol):
+    """A keyring that can be changed. Each change is durable, and can be repeated. Only writers add keys."""
+
+    @property
+    def private_key_file(self) -> Path | None:
+        """The place of the private content key in a store that can keep one. The file may be absent."""
+
+    def set_public_keys(self, public_keys: Sequence[str]) -> None:
+        """Return once every key that is wrapped to any but the first of these is in the keyring."""
+
+    def give_up_private_key(self) -> None:
+        """Remove the store's own private key, and never make another."""
+
+    def close(self, namespace: str, day: str, ids: Collection[str]) -> None:
+        """Return once no writer can store another envelope under these keys."""
+
+    def destroy(self, namespace: str, day: str, ids: Collection[str] | None) -> None:
+        """Remove these keys, or all keys of the day."""
+
+    def update(self, namespace: str, day: str, keys: Sequence[WrappedKey]) -> None:
+        """Replace the wrapped form of these keys. A key that has been destroyed stays destroyed."""
 
 
 class Settled(NamedTuple):
@@ -219,8 +262,16 @@ class StoredLine(NamedTuple):
     line: bytes
 
 
+class KeyringCopy(NamedTuple):
+    """A store's keyring. `private_keys` has only the content key that the store itself keeps, if any."""
+
+    keys: Iterator[tuple[str, str, WrappedKey]]  # Each has a namespace and a day, and they are in that order.
+    public_keys: list[str]
+    private_keys: list[ContentKey]
+
+
 class Copy(NamedTuple):
-    """Everything that a store holds, apart from its keys, its caches and the spans in its inbox.
+    """Everything that a store holds, apart from its subject key, signing key, caches and inbox.
 
     The source may still be written to. Read the parts in the order of these fields, so that each part is at
     least as new as the parts that vouch for it.
@@ -232,6 +283,7 @@ class Copy(NamedTuple):
     checkpoints: Iterator[tuple[LedgerName, Iterable[bytes]]]
     rows: Iterator[tuple[LedgerName, Iterable[bytes]]]
     content: Iterator[tuple[str, StoredLine]]
+    keyring: KeyringCopy
 
 
 class StoreReader(Protocol):
@@ -258,6 +310,11 @@ class StoreReader(Protocol):
 
     def content_days(self, namespace: str) -> list[str]:
         """Return the days on which a namespace has content, in order."""
+
+    def keyring(self) -> KeyringReader: ...
+
+    def content_keys(self) -> list[ContentKey]:
+        """Return the private content keys that this host has. They may be the wrong ones."""
 
     def key_values(self, collection: str) -> KeyValueReader: ...
 
@@ -349,8 +406,10 @@ class StoreAdmin(Protocol):
 
     def identity(self) -> Identity: ...
 
-    def stored_lines(self, namespace: str) -> Iterator[StoredLine]:
-        """Yield every line of a namespace's content, including those that no row binds."""
+    def keyring(self) -> Keyring: ...
+
+    def stored_lines(self, namespace: str, days: Collection[str] | None = None) -> Iterator[StoredLine]:
+        """Yield every line of a namespace's content, or of these days, including those that no row binds."""
 
     def erase(self, namespace: str, places: Sequence[Place], days: Collection[str]) -> None:
         """Overwrite these envelopes with spaces, and remove these whole days."""
@@ -375,5 +434,5 @@ class StoreAdmin(Protocol):
         """Become a copy of another store. Refuse unless this one is empty."""
 
 
-class Store(StoreKeyValues, StoreReader, StoreWriter, StoreKeys, StoreSearch, StoreAdmin, Protocol):
+class Store(StoreKeyValues, StoreAdmin, StoreReader, StoreWriter, StoreKeys, StoreSearch, Protocol):
     """A store in all of its roles."""

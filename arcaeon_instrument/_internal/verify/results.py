@@ -46,7 +46,7 @@ BOUNDS = {
     "witness_unavailable": "a witness could not be asked",
 }
 
-_CONTENT_STATES = ("intact", "altered", "missing", "lost", "erased", "not_given")
+_CONTENT_STATES = ("intact", "altered", "missing", "lost", "erased", "not_given", "encrypted")
 _MOST_UNFINISHED_LISTED = 1000
 
 

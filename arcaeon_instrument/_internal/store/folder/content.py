@@ -103,12 +103,13 @@ class DayFiles:
         return self._file
 
 
-def stored_lines(layout: Layout, namespace: str) -> Iterator[StoredLine]:
+def stored_lines(layout: Layout, namespace: str, days: Collection[str] | None) -> Iterator[StoredLine]:
     """Yield every line of a namespace's content, with its place."""
     # The sizes are read under the lock, because a write that is under way may be rolled back and its place
     # reused.
     with layout.writing(namespace):
-        sizes = {path: path.stat().st_size for path in layout.days(namespace)}
+        paths = [path for path in layout.days(namespace) if days is None or path.stem in days]
+        sizes = {path: path.stat().st_size for path in paths}
     for path, size in sizes.items():
         with suppress(FileNotFoundError), path.open("r+b") as file:
             sync_file(file.fileno())  # Otherwise a power cut could give these places to other content.

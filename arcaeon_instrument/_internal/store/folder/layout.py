@@ -3,7 +3,8 @@
 ledgers/NAME.jsonl, NAME.checkpoints   rows and checkpoints, which hold no content
 ledgers/days/                          the openings of the day seals
 days/                                  the day seals, which can be published
-private/content/NAMESPACE/DAY.jsonl    envelopes
+private/content/NAMESPACE/DAY.jsonl    envelopes, encrypted
+private/keyring/                       the public content key, and the wrapped data keys
 private/namespaces/                    a marker for each namespace, which names its newest ledger
 private/journal/, torn/, spool/        journals, torn pieces, and key-value data
 private/store.json, *.key              the store's identity and its keys
@@ -34,6 +35,7 @@ from arcaeon_instrument._internal.store.files import (
     sync_folder,
     write_whole,
 )
+from arcaeon_instrument._internal.store.keyring import INBOX_KEY_VARIABLE
 from arcaeon_instrument._internal.store.ledger_file import snapshot_of
 from arcaeon_instrument._internal.store.protocol import Identity
 from arcaeon_instrument._internal.store.rules import (
@@ -85,6 +87,12 @@ class Layout:
         self._identity = self.private / "store.json"
         self._subject_key = self.private / "subject.key"
         self._signing_key = self.private / "signing.key"
+        self._inbox_key = self.private / "inbox.key"
+        self.content_key = self.private / "content.key"
+        self.content_key_note = self.private / "content-key.txt"  # This says that the key is kept elsewhere.
+        self.keyring = self.private / "keyring"
+        self.public_keys = self.keyring / "content.pub"
+        self.data_keys = self.keyring / "keys"
         self.cache = root / "cache"
         # Because of the markers, a deleted ledger is reported as missing, and its name is not used again.
         self._markers = self.private / "namespaces"
@@ -98,6 +106,9 @@ class Layout:
     def days(self, namespace: str) -> list[Path]:
         folder = self.content / namespace
         return [folder / name for name in names_in(folder) if name.endswith(".jsonl")]
+
+    def keys_of_day(self, namespace: str, day: str) -> Path:
+        return self.data_keys / namespace / f"{day}.jsonl"
 
     def checkpoints(self, name: LedgerName) -> Path:
         return self.ledgers / f"{name}.checkpoints"
@@ -288,6 +299,15 @@ class Layout:
             if self._signing_key.exists():
                 return self._signing_key.read_bytes().strip()
             return _make_key(self._signing_key)
+
+    def inbox_keys(self, create: bool) -> list[bytes]:
+        """Return the inbox key that was supplied, and the store's own. The caller holds the inbox's lock."""
+        supplied = find_key(INBOX_KEY_VARIABLE, None)
+        if self._inbox_key.exists():
+            kept = self._inbox_key.read_bytes().strip()
+        else:
+            kept = _make_key(self._inbox_key) if create and not supplied else b""
+        return [key for key in (supplied, kept) if key]
 
     def make_cache(self) -> None:
         if not self.cache.is_dir():

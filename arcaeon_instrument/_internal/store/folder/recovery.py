@@ -33,6 +33,7 @@ from arcaeon_instrument._internal.store.files import (
     touch,
     write_whole,
 )
+from arcaeon_instrument._internal.store.folder import keyring
 from arcaeon_instrument._internal.store.folder.journal import JournalRecord, records_in
 from arcaeon_instrument._internal.store.folder.layout import Keys, Layout
 from arcaeon_instrument._internal.store.ledger_file import ChainFile, snapshot_of
@@ -61,6 +62,7 @@ def open_newest(layout: Layout, namespace: str, damage: Damage | None) -> OpenLe
     layout.make_folders()
     with locks.locked(layout.lock):
         keys = layout.identity()
+        keyring.prepare(layout)
         name = layout.newest(namespace) or LedgerName(namespace, 0)
         state = _examine(layout, name, keys.store, damage) if name.generation else LedgerState(name)
         if opening := next_opening(state, Identity(keys.store, key_fingerprint(keys.subject_key))):

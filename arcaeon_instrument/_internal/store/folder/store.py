@@ -20,6 +20,7 @@ from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
 from arcaeon_instrument._internal.interrupts import suppress
 from arcaeon_instrument._internal.ledger import clock
+from arcaeon_instrument._internal.ledger.encryption import ContentKey
 from arcaeon_instrument._internal.ledger.entries import Place
 from arcaeon_instrument._internal.ledger.lines import (
     CheckpointRecord,
@@ -45,9 +46,10 @@ from arcaeon_instrument._internal.store.files import (
     sync_folder,
     write_whole,
 )
-from arcaeon_instrument._internal.store.folder import content, recovery
+from arcaeon_instrument._internal.store.folder import content, keyring, recovery
 from arcaeon_instrument._internal.store.folder.layout import Layout
 from arcaeon_instrument._internal.store.folder.writer import FolderWriter
+from arcaeon_instrument._internal.store.keyring import EncryptedInbox, expected_public_keys, find_content_keys
 from arcaeon_instrument._internal.store.ledger_file import snapshot_of
 from arcaeon_instrument._internal.store.protocol import (
     CheckpointLog,
@@ -56,6 +58,7 @@ from arcaeon_instrument._internal.store.protocol import (
     Identity,
     Inbox,
     Index,
+    Keyring,
     KeyValueStore,
     RunOwners,
     Snapshot,
@@ -100,6 +103,7 @@ class FolderStore:
     def __init__(self, root: Path) -> None:
         self._layout = Layout(Path(os.path.realpath(root)))  # The process may change its directory later.
         self.location = self.address = os.fspath(self._layout.root)
+        self._keyring = keyring.FolderKeyring(self._layout)
 
     # StoreReader
 
@@ -125,6 +129,12 @@ class FolderStore:
 
     def content_days(self, namespace: str) -> list[str]:
         return [path.stem for path in self._layout.days(namespace)]
+
+    def keyring(self) -> Keyring:
+        return self._keyring
+
+    def content_keys(self) -> list[ContentKey]:
+        return find_content_keys(self._layout.content_key)
 
     def subject_key(self) -> bytes | None:
         return self._layout.subject_key()
@@ -156,6 +166,8 @@ class FolderStore:
         for path in (layout.ledger(name), locks.lock_path(layout.ledger(LedgerName(namespace)))):
             _require_access(path)
         layout.check_subject_key()
+        _require_access(layout.keys_of_day(namespace, clock.now()[:10]))
+        keyring.check_public_key(layout)
         folder = _require_access(layout.private)
         if not shutil.disk_usage(folder).free and not try_a_write:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fspath(folder))
@@ -185,8 +197,10 @@ class FolderStore:
     def sealing(self) -> AbstractContextManager[None]:
         return locks.locked(self._layout.private / "seal.lock")
 
-    def inbox(self) -> AbstractContextManager[Inbox]:
-        return self._inbox.locked()
+    @contextmanager
+    def inbox(self) -> Iterator[Inbox]:
+        with self._inbox.locked() as inbox:
+            yield EncryptedInbox(inbox, self._layout.inbox_keys)
 
     def owners(self) -> RunOwners:
         if not self._layout.private.is_dir():
@@ -204,6 +218,7 @@ class FolderStore:
     # StoreKeys
 
     def check_keys(self) -> None:
+        expected_public_keys()
         for variable in (SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE):
             find_key(variable, None)
 
@@ -233,8 +248,8 @@ class FolderStore:
     def identity(self) -> Identity:
         return self._layout.saved_identity()
 
-    def stored_lines(self, namespace: str) -> Iterator[StoredLine]:
-        return content.stored_lines(self._layout, namespace)
+    def stored_lines(self, namespace: str, days: Collection[str] | None = None) -> Iterator[StoredLine]:
+        return content.stored_lines(self._layout, namespace, days)
 
     def erase(self, namespace: str, places: Sequence[Place], days: Collection[str]) -> None:
         content.erase(self._layout, namespace, places, days)
@@ -401,6 +416,7 @@ def _fill(layout: Layout, copy: Copy) -> None:
             raise InvalidInputError(f"the content of {namespace} has a day that is not a date")
         make_folder(layout.content / namespace, PRIVATE_FOLDER)
         _write_new(layout.day(namespace, day), _in_place(line for _, line in lines), PRIVATE_FILE)
+    keyring.fill(layout, copy.keyring)
 
 
 def _in_place(lines: Iterable[StoredLine]) -> Iterator[bytes]:

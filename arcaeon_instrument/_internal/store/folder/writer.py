@@ -26,10 +26,10 @@ from arcaeon_instrument._internal.store.files import (
     AppendFile,
     make_folder,
     most_descriptors,
-    read_at,
 )
 from arcaeon_instrument._internal.store.folder.content import DayFiles
 from arcaeon_instrument._internal.store.folder.journal import Journal, Syncer
+from arcaeon_instrument._internal.store.folder.keyring import KeyWriter, end_line
 from arcaeon_instrument._internal.store.folder.layout import Layout
 from arcaeon_instrument._internal.store.folder.recovery import (
     Damage,
@@ -43,7 +43,7 @@ from arcaeon_instrument._internal.store.protocol import Settled, WouldBlock
 from arcaeon_instrument.errors import LedgerWriteError
 
 MOST_OPEN_WRITERS = 48
-_DESCRIPTORS_PER_WRITER = 4
+_DESCRIPTORS_PER_WRITER = 5
 _ATTEMPTS = 5
 
 _LARGEST_BATCH = 32
@@ -203,7 +203,7 @@ class Outdated(Exception):
 
 
 class Appender:
-    """Holds one ledger and one day's content open. One thread at a time may append."""
+    """Holds one ledger, and one day's content and keys, open. One thread at a time may append."""
 
     def __init__(self, layout: Layout, namespace: str, damage: Damage | None) -> None:
         self._layout = layout
@@ -211,6 +211,7 @@ class Appender:
         self._successor = layout.ledger(self._name.next())
         self._content: AppendFile | None = None
         self._day = ""
+        self._data_keys = KeyWriter(layout, namespace)
         self._syncer = Syncer(self._sync_files, lambda: Journal(layout, self._name, self._day))
         self.sync = self._syncer.sync
 
@@ -230,8 +231,9 @@ class Appender:
             known_size, chain = ledger.tip
             if not (content and content_size == content.size and size == known_size == ledger.file.size):
                 chain, content = self._catch_up(size, ts)
-            if not ts.startswith(self._day):
+            if not (ts.startswith(self._day) and self._data_keys.is_current()):
                 raise Outdated
+            self._data_keys.may_wait = wait
             self._write(entries, content, chain, ts)
         finally:
             ledger.unlock()
@@ -279,6 +281,7 @@ class Appender:
     def close(self) -> None:
         self._syncer.close()
         self._ledger.close()
+        self._data_keys.close()
         if self._content:
             self._content.close()
 
@@ -314,7 +317,7 @@ class Appender:
         if content_size is None or content_size < content.size:
             raise Outdated
         content.size = content_size
-        _end_line(content)
+        end_line(content)
         return chain, content
 
     def _write_off_journals(self, content: AppendFile, chain: str, ts: str) -> None:
@@ -342,6 +345,7 @@ class Appender:
             offset=offset,
             subject_key=self._keys.subject_key,
             store=self._keys.store,
+            encrypter=self._data_keys.encrypter,
         )
         before = self._ledger.file.size
         content.append(envelopes)
@@ -387,7 +391,7 @@ class Appender:
                 self._ledger.append(rows, chain)
             if gone:
                 content.resize(bound)  # New envelopes must not land where older rows point.
-            _end_line(content)
+            end_line(content)
         except BaseException:
             content.close()
             raise
@@ -406,9 +410,3 @@ class Appender:
                         is_plausible = end < 1 << 40
                         return end if place.day == day and is_plausible else 0
         return 0
-
-
-def _end_line(content: AppendFile) -> None:
-    """End a torn envelope's line, so that it does not run into the next envelope."""
-    if content.size and read_at(content.fd, content.size - 1, 1) != b"\n":
-        content.append(b"\n")

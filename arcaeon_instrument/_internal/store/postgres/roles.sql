@@ -40,3 +40,8 @@ GRANT SELECT ON arcaeon.content, arcaeon.key_values, arcaeon.shelf_day_ends, arc
 
 GRANT UPDATE (text), DELETE ON arcaeon.content TO arcaeon_eraser;
 GRANT SELECT, INSERT, UPDATE, DELETE ON arcaeon.shelf_day_ends, arcaeon.shelf_erasures TO arcaeon_eraser;
+
+-- The keyring holds only wrapped keys. Writers add theirs through the append.
+GRANT SELECT ON arcaeon.public_keys TO arcaeon_agent, arcaeon_signer, arcaeon_auditor, arcaeon_eraser;
+GRANT SELECT ON arcaeon.keyring TO arcaeon_auditor, arcaeon_eraser;
+GRANT UPDATE (is_closed), DELETE ON arcaeon.keyring TO arcaeon_eraser;

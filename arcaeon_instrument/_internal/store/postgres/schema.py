@@ -26,6 +26,7 @@ from arcaeon_instrument._internal.store.postgres.connection import (
     NoSchema,
     NotPermitted,
 )
+from arcaeon_instrument._internal.store.postgres.keyring import fill_keyring
 from arcaeon_instrument._internal.store.postgres.pool import Connection
 from arcaeon_instrument._internal.store.protocol import Copy, Identity
 from arcaeon_instrument._internal.store.queries import columns_in
@@ -233,6 +234,7 @@ def fill(database: Database, copy: Copy) -> None:
             rows = ((*ledger, start, number, line, *columns_in(line)) for number, (start, line) in numbered)
             _copy_into(connection, "entries", rows)
         _copy_into(connection, "content", ((namespace, *line) for namespace, line in copy.content))
+        fill_keyring(connection, copy.keyring)
         connection.execute("ANALYZE arcaeon.entries, arcaeon.content")
 
 

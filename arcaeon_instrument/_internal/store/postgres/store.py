@@ -13,10 +13,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.ledger.encryption import ContentKey
 from arcaeon_instrument._internal.ledger.entries import Place
 from arcaeon_instrument._internal.ledger.lines import CheckpointRecord, newest_signed
 from arcaeon_instrument._internal.ledger.names import LedgerName, with_predecessors
 from arcaeon_instrument._internal.store.files import PRIVATE_FOLDER
+from arcaeon_instrument._internal.store.keyring import (
+    INBOX_KEY_VARIABLE,
+    EncryptedInbox,
+    expected_public_keys,
+    find_content_keys,
+)
 from arcaeon_instrument._internal.store.postgres import reader
 from arcaeon_instrument._internal.store.postgres.connection import (
     Database,
@@ -24,6 +31,7 @@ from arcaeon_instrument._internal.store.postgres.connection import (
     NotPermitted,
 )
 from arcaeon_instrument._internal.store.postgres.inbox import inbox_of
+from arcaeon_instrument._internal.store.postgres.keyring import TableKeyring
 from arcaeon_instrument._internal.store.postgres.limits import Limits
 from arcaeon_instrument._internal.store.postgres.schema import (
     SCHEMA_VERSION,
@@ -40,6 +48,7 @@ from arcaeon_instrument._internal.store.protocol import (
     Identity,
     Inbox,
     Index,
+    Keyring,
     KeyValueStore,
     Overtaken,
     RunOwners,
@@ -172,6 +181,12 @@ class PostgresStore:
             days.append(day)
         return days[1:]
 
+    def keyring(self) -> Keyring:
+        return TableKeyring(self._database)
+
+    def content_keys(self) -> list[ContentKey]:
+        return find_content_keys(None)
+
     def subject_key(self) -> bytes | None:
         if find_key(SUBJECT_KEY_VARIABLE, None) is None:
             return None
@@ -252,16 +267,26 @@ class PostgresStore:
         with self._database.transaction("SELECT arcaeon.lock_sealing()", _SLOW_WORK_SECONDS):
             yield
 
-    def inbox(self) -> AbstractContextManager[Inbox]:
+    @contextmanager
+    def inbox(self) -> Iterator[Inbox]:
         self._schema.prepare()
-        return inbox_of(self._database)
+        with inbox_of(self._database) as inbox:
+            yield EncryptedInbox(inbox, self._inbox_keys)
 
     def owners(self) -> RunOwners:
         return self._heartbeats
 
     # StoreKeys
 
+    def _inbox_keys(self, create: bool) -> list[bytes]:
+        """A database makes no keys. The subject key stands in, since receivers and erasers both have it."""
+        keys = [key for name in (INBOX_KEY_VARIABLE, SUBJECT_KEY_VARIABLE) if (key := find_key(name, None))]
+        if create and not keys and self.keyring().public_keys():
+            raise InvalidInputError(f"{self.location} encrypts its content, so set {INBOX_KEY_VARIABLE}")
+        return keys
+
     def check_keys(self) -> None:
+        expected_public_keys()
         for variable in (SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE):
             find_key(variable, None)
 
@@ -292,8 +317,8 @@ class PostgresStore:
     def identity(self) -> Identity:
         return self._schema.identity()
 
-    def stored_lines(self, namespace: str) -> Iterator[StoredLine]:
-        for day in self.content_days(namespace):
+    def stored_lines(self, namespace: str, days: Collection[str] | None = None) -> Iterator[StoredLine]:
+        for day in self.content_days(namespace) if days is None else sorted(days):
             for offset, line in reader.Lines(self._database, "content", namespace, day).records("text"):
                 yield StoredLine(day, offset, line)
 

@@ -88,6 +88,19 @@ BEGIN
     RETURN NULL;
 END $$;
 
+-- These are the wrapped data keys. An erasure closes a key before it destroys it, so that writers give it up.
+CREATE TABLE arcaeon.keyring (
+    namespace text COLLATE "C", day text COLLATE "C", id text COLLATE "C",
+    subjects text[], wrapped_to text NOT NULL, wrapped bytea NOT NULL,
+    is_closed boolean NOT NULL DEFAULT false, PRIMARY KEY (namespace, day, id)
+);
+
+-- This has one row. New data keys are wrapped to the first of its keys. Without one, nothing is encrypted.
+CREATE TABLE arcaeon.public_keys (
+    keys text[] NOT NULL, is_only boolean PRIMARY KEY DEFAULT true CHECK (is_only)
+);
+INSERT INTO arcaeon.public_keys VALUES ('{}');
+
 DO $$
 DECLARE
     each_table name;

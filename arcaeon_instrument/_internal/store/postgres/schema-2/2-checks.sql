@@ -187,7 +187,7 @@ DECLARE
 BEGIN
     SELECT * INTO store FROM arcaeon.store;
     expected := jsonb_build_object(
-        'op', 'ledger.open', 'format', 1, 'store', store.id,
+        'op', 'ledger.open', 'format', CASE WHEN opening->'format' = '1' THEN 1 ELSE 2 END, 'store', store.id,
         'namespace', of_namespace, 'generation', newest + 1,
         'subject_key', CASE WHEN opening->>'subject_key' IS NOT NULL
             THEN coalesce(store.subject_key, opening->>'subject_key') END);

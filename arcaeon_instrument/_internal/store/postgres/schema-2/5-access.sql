@@ -98,7 +98,8 @@ BEGIN
             UNION ALL
             SELECT new_tables, relacl FROM (VALUES
                 ('arcaeon.key_values', 'arcaeon.shelf_pauses'::regclass),
-                ('arcaeon.shelf_day_ends', 'arcaeon.shelf_erasures'),
+                ('arcaeon.shelf_day_ends, arcaeon.keyring', 'arcaeon.shelf_erasures'),
+                ('arcaeon.public_keys', 'arcaeon.store'),
                 ('arcaeon.claims, arcaeon.locks', 'arcaeon.parcels')
             ) AS pairs (new_tables, old_table) JOIN pg_class ON pg_class.oid = old_table
         ) AS old (new_object, grants), aclexplode(grants) LEFT JOIN pg_roles ON pg_roles.oid = grantee
