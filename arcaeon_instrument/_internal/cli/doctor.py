@@ -510,7 +510,10 @@ def doctor(
         return code
     _print_findings(findings)
     for title, threats in (
-        ("Protected against (a change is detected, not prevented):", protected),
+        (
+            "Protected against (changes are not prevented, but `verify --trust --witness` finds them):",
+            protected,
+        ),
         ("Not protected against:", exposed),
     ):
         if threats and code != FAILED:
