@@ -35,6 +35,7 @@ FRAMEWORKS = (
     Framework("CrewAI", "crewai", "crewai", "crewai"),
     Framework("Google ADK", "google-adk", "google.adk", "google_adk"),
     Framework("Strands Agents", "strands-agents", "strands", "strands", "Agent"),
+    Framework("Claude Agent SDK", "claude-agent-sdk", "claude_agent_sdk", "claude_agent_sdk"),
 )
 
 

@@ -154,7 +154,7 @@ class _Session:
         if note and note.state in ("ended", "denied"):
             self._write_note(use, note.call, "listed")
             return
-        reason = _refusal_in(use.tool_response)
+        reason = refusal_in(use.tool_response)
         outcome = Outcome("not_run", error=use.tool_response, reason=reason)
         if note and note.state == "started":
             if not reason:
@@ -268,7 +268,7 @@ def _outcome_of(event: _Event) -> Outcome:
     return Outcome("ok", event.tool_response)
 
 
-def _refusal_in(response: Any) -> str | None:
+def refusal_in(response: Any) -> str | None:
     """Return the reason why a call never ran, if `response` reads like a refusal."""
     if type(response) is not str:
         return None

@@ -118,7 +118,15 @@ class ToolRequest(Announcement):
     """
 
     def __init__(
-        self, recorder: Recorder, via: str, tool: str, arguments: Any, tool_call_id: object, **details: Any
+        self,
+        recorder: Recorder,
+        via: str,
+        tool: str,
+        arguments: Any,
+        tool_call_id: object,
+        *,
+        invocation: Invocation | None = None,
+        **details: Any,
     ) -> None:
         super().__init__([tool])
         self.recorder = recorder
@@ -126,7 +134,7 @@ class ToolRequest(Announcement):
         self.tool_call_id = tool_call_id
         self.call: Call | None = None  # This is the newest. A framework that retries makes several.
         self.resumes: PausedCall | None = None
-        self.invocation = invocation = Invocation.current(via)
+        invocation = invocation or Invocation.current(via)
         self.details: dict[str, Any] = {"tool": tool, "arguments": arguments}
         if invocation:
             self.details |= {
