@@ -138,6 +138,7 @@ def test_a_call(store, recorder, other_thread, kind):
         assert run["tool_calls"] == sum(bool(call["run"]) for call in recorded)
 
 
+@pytest.mark.extended
 def test_opening_signing_and_closing(store, other_thread):
     recorder = Recorder("billing", store=store, durability="os")
     refund = record_tool(lambda number: number, recorder=recorder, name="refund")

@@ -8,23 +8,22 @@ import codecs
 import re
 import time
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-import httpx
 import msgspec
 
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument.errors import InvalidInputError, WitnessError
+
+if TYPE_CHECKING:
+    import httpx
 
 TIMEOUT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 8 << 20
 DEFAULT_PAUSE_SECONDS = 60.0  # This applies after a 429 that does not say how long to wait.
 LONGEST_PAUSE_SECONDS = 86_400.0
-
-# The first request would import this codec. A fork during that import would hang the child.
-codecs.lookup("idna")
 
 
 class Unavailable(WitnessError):
@@ -76,12 +75,19 @@ class Connection:
         self.clock_offset: float | None = None  # Our clock was this many seconds ahead of the last answer's.
         self._paused_until = 0.0
         self._why_paused = ""
-        # Making the context imports modules, so it must not be left to an exporter's thread (see above).
-        self._tls = httpx.create_ssl_context()
-        self.after_fork()
+        # httpx is slow to import, so only a program that names a service pays for it. Everything that a
+        # request needs is imported here, because a fork during an exporter's import would hang the child.
+        with forks.postponed():
+            import httpx
+
+            codecs.lookup("idna")
+            self._tls = httpx.create_ssl_context()
+            self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
+        import httpx
+
         # No socket is kept between requests, so none is left open or shared with a forked child.
         limits = httpx.Limits(max_keepalive_connections=0)
         self._client = httpx.Client(
@@ -94,6 +100,8 @@ class Connection:
         Raises `Unavailable` if there is no answer, or if the service asks for a pause. During such a pause
         it raises at once and sends nothing.
         """
+        import httpx
+
         if time.monotonic() < self._paused_until:
             raise Unavailable(self._why_paused)
         deadline = time.monotonic() + 3 * self._timeout
@@ -111,7 +119,7 @@ class Connection:
             raise Unavailable(f"it could not be reached ({type(error).__name__}: {error})") from None
         return Answer(response.status_code, bytes(body))
 
-    def _pause_if_asked(self, response: httpx.Response) -> None:
+    def _pause_if_asked(self, response: "httpx.Response") -> None:
         if response.status_code not in (429, 503):
             return
         seconds = _retry_after(response.headers)
@@ -123,7 +131,7 @@ class Connection:
         raise Unavailable(self._why_paused)
 
 
-def _retry_after(headers: httpx.Headers) -> float | None:
+def _retry_after(headers: "httpx.Headers") -> float | None:
     """Return the seconds that `Retry-After` asks for (RFC 9110, section 10.2.3), or None if it does not."""
     value = headers.get("Retry-After", "").strip()
     if re.fullmatch("[0-9]+", value):
@@ -137,6 +145,8 @@ def _retry_after(headers: httpx.Headers) -> float | None:
 
 
 def _parse_date(text: str) -> datetime | None:
+    from email.utils import parsedate_to_datetime  # httpx has already imported this.
+
     try:
         moment = parsedate_to_datetime(text)
     except (ValueError, OverflowError):

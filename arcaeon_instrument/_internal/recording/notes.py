@@ -108,6 +108,7 @@ def scope_of(core: RecorderCore, paused: PausedCall) -> Scope:
     return scope
 
 
+@may_block
 def _read_back(core: RecorderCore, paused: PausedCall, known: Scope) -> Scope | None:
     """Read the private values from the paused call's envelope. An erasure therefore reaches them too."""
     if paused.envelope is None or not core.keeps_content:

@@ -354,6 +354,8 @@ class Appender:
             self._syncer.appended(before, rows, offset, envelopes)
             for entry in entries:
                 entry.is_stored = True
+            if len(entries) > 1 or entries[0].written:
+                tell_written(entries, rows)
         except BaseException:
             self._syncer.interrupted()
             size = os.fstat(self._ledger.file.fd).st_size
@@ -361,9 +363,9 @@ class Appender:
                 content.roll_back(offset)
             for entry in entries:
                 entry.is_stored = size == before + len(rows)
+            if entries[0].is_stored:
+                tell_written(entries, rows)  # A run must count these rows. Hearing of one twice does no harm.
             raise
-        if len(entries) > 1 or entries[0].written:
-            tell_written(entries, rows)
 
     def _open_content(self, chain: str, ts: str) -> tuple[str, AppendFile]:
         """Open the day's content. First record any envelopes that a crash or a deletion took."""
