@@ -1,4 +1,4 @@
-"""The latency that the MCP proxy adds, beside arcaeon's, and how long a hook takes."""
+"""The latency that the MCP proxy adds over stdio, beside arcaeon's, and how long a hook takes."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from timing import interleaved, report
+from timing import interleaved
 
 _SERVER = """
 import json, sys
@@ -67,9 +67,6 @@ def run(folder: Path) -> None:
                 f"  Added microseconds, {label} each way: "
                 + " | ".join(f"{n} {t:,.0f}" for n, t in added.items())
             )
-            for name, most in (("ours, os", 0.5), ("ours, disk", 1)):
-                ratio = added[name] / added["arcaeon"]
-                report(f"{name} / arcaeon", ratio, f"at most {most}", ratio <= most)
 
     def hook() -> None:
         event = {

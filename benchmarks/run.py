@@ -19,6 +19,7 @@ PARTS = (
     "sealing",
     "receiving",
     "proxying",
+    "http_proxying",
     "judging",
     "searching",
     "commands",

@@ -12,7 +12,7 @@ receivers:
         endpoint: 127.0.0.1:4318
 
 exporters:
-  otlphttp/ledger:
+  otlp_http/ledger: # older Collectors call this exporter otlphttp
     endpoint: ${env:ARCAEON_RECEIVER_URL}
     headers:
       Authorization: Bearer ${env:ARCAEON_RECEIVER_KEY}
@@ -28,4 +28,4 @@ service:
     # No sampling or filtering here. Give other backends pipelines of their own.
     traces/ledger:
       receivers: [otlp]
-      exporters: [otlphttp/ledger]
+      exporters: [otlp_http/ledger]

@@ -232,7 +232,7 @@ REPLAYED = 'id: e2\ndata: {"jsonrpc": "2.0", "id": 1,\ndata: "result": {"structu
 def test_a_key_decides_namespace_and_principal_and_no_credential_is_stored(scripted):
     key = add_key(open_store(scripted.store), "billing", "agent://7")
     headers = {"Authorization": f"Bearer {key}", "Cookie": "a=b", "Mcp-Param-Pin": "pin-31337"}
-    answer = post(scripted.url, call("echo"), headers)
+    answer = post(scripted.url, call("echo", note=f"see {key}"), headers)
     sent = scripted.received[-1]
     assert TOKEN in answer.text
     assert (sent.path, sent.headers["Cookie"], sent.headers["Mcp-Param-Pin"]) == (

@@ -7,7 +7,7 @@ wrapper of any of these.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -55,12 +55,13 @@ class TraceFile:
         """Yield the spans of each document. Reading goes on after a document that is not valid."""
         try:
             for line_number, text in self._documents():
-                try:
-                    for batch in self._batches_in(text.encode()):
-                        self._take_note_of(batch, line_number)
-                        yield batch
-                except InvalidInputError as error:
-                    self._add_fault(_with_line_number(str(error), text, line_number))
+                for document in _members_or_whole(text):
+                    try:
+                        for batch in self._batches_in(bytes(document)):
+                            self._take_note_of(batch, line_number)
+                            yield batch
+                    except InvalidInputError as error:
+                        self._add_fault(_with_line_number(str(error), text, line_number))
         except UnicodeDecodeError:
             self._add_fault("it is not UTF-8 text; save it as uncompressed JSON in UTF-8")
 
@@ -160,6 +161,13 @@ class TraceFile:
             yield from self._batches_of(value[wrapper], depth - 1)
         elif _OTHER_SIGNALS.isdisjoint(keys):
             raise InvalidInputError("this JSON has no `resourceSpans`, and is no other kind of trace")
+
+
+def _members_or_whole(text: str) -> Sequence[bytes | msgspec.Raw]:
+    """Split a JSON list, so that its members are parsed one at a time, and a bad one costs no other."""
+    with suppress(msgspec.MsgspecError, RecursionError):
+        return msgspec.json.decode(text, type=list[msgspec.Raw])
+    return [text.encode()]
 
 
 def _continues(lines: list[str], last_mark: str, line: str, stripped: str) -> bool:

@@ -134,15 +134,15 @@ class _TracesEndpoint:
         if encoding not in ("", "identity", "gzip"):
             raise Refusal(415, "the only compression that is accepted is gzip")
         body = await body_of(request, self._most_bytes, BODY_SECONDS, count_bytes)
-        decode = partial(run_in_threadpool, self._decode, sender, body, media_type, encoding)
+        decode = partial(self._decode, sender, body, media_type, encoding)
         # A sender's requests are decoded one at a time, so that its queue is not another sender's too.
         async with self._turns[sender]:
             try:
-                arrived, rejected = await decode(min(_SMALL_BYTES, self._most_bytes))
+                arrived, rejected = await run_in_threadpool(decode, min(_SMALL_BYTES, self._most_bytes))
             except _TooLong:
                 # A large request keeps its turn until it is written, since it fills the memory until then.
                 async with self._large_requests:
-                    arrived, rejected = await decode(self._most_bytes)
+                    arrived, rejected = await run_in_threadpool(decode, self._most_bytes)
                     await self._queue.write(arrived)
                 return rejected
         await self._queue.write(arrived)
