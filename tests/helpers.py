@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -108,6 +109,17 @@ def checkpoints_of(store, name="billing"):
 
 def content_of(store, namespace="billing"):
     return max((Path(store) / "private" / "content" / namespace).iterdir())
+
+
+def keyring_of(store):
+    return Path(store) / "private" / "keyring"
+
+
+def restored(backup, store):
+    """Gives a backup the keyring that the store has now, and returns the backup."""
+    shutil.rmtree(keyring_of(backup))
+    shutil.copytree(keyring_of(store), keyring_of(backup))
+    return backup
 
 
 def rows(store, name="billing"):

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import cli, command, ledger_of, record, stored_bytes
+from helpers import cli, command, ledger_of, raw_bytes, record
 
 from arcaeon_instrument._internal.adapters import attaching
 from arcaeon_instrument._internal.cli import doctor
@@ -32,6 +32,7 @@ def sound(store, namespace, witness, monkeypatch):
     monkeypatch.setenv("ARCAEON_NAMESPACE", namespace)
     monkeypatch.setenv("ARCAEON_WITNESS", witness.url)
     monkeypatch.setenv("ARCAEON_POLICY", "policy.toml")
+    assert command("content-key", "new", "--out", "content.key") == 0
     record(store, namespace=namespace)
     assert command("pin") == 0
 
@@ -48,9 +49,9 @@ def problems():
 
 
 def test_a_sound_set_up_exits_with_0_and_is_left_as_it_was(sound, store):
-    before = stored_bytes(store)
+    before = raw_bytes(store)
     assert command("doctor") == 0
-    assert stored_bytes(store) == before
+    assert raw_bytes(store) == before
     assert report()["exposed_to"] == [threat for threat, topics in doctor.THREATS.items() if topics == ()]
 
 
@@ -167,3 +168,19 @@ def test_a_framework_that_we_cannot_attach_to_fails(sound, monkeypatch):
     moved = attaching.FRAMEWORKS[0]._replace(adapter="moved")
     monkeypatch.setattr(attaching, "FRAMEWORKS", (moved,))
     assert "cannot be recorded" in problems()["failed", "Frameworks"]
+
+
+def test_it_says_who_can_read_the_content(sound, monkeypatch):
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", "content.key")
+    assert "This host has the private key" in problems()["weak", "Content key"]
+    assert command("content-key", "rotate", "--out", "next.key") == 0
+    assert "not this store's key" in problems()["weak", "Content key"]
+    monkeypatch.delenv("ARCAEON_CONTENT_KEY")
+    monkeypatch.setenv("ARCAEON_STORE", "another")
+    assert "kept in the store" in problems()["weak", "Content key"]
+
+
+def test_it_says_what_to_back_up(sound, store):
+    advice = " ".join(each["text"] for each in report()["findings"] if each["check"] == "Backups")
+    assert f"copy {store / 'private' / 'keyring'} to another place" in advice
+    assert "the private content key" in advice

@@ -4,13 +4,14 @@ import builtins
 import errno
 import io
 import os
+import re
 import stat
 import threading
 from pathlib import Path
 
-from helpers import calls, reports, rows
+from helpers import calls, raw_bytes, reports, rows
 
-from arcaeon_instrument import Recorder, record_tool
+from arcaeon_instrument import Recorder, context, record_tool
 from arcaeon_instrument._internal.recording import background
 from arcaeon_instrument._internal.store import files
 
@@ -29,9 +30,24 @@ class Agent:
         for _ in range(times):
             self._tool(f"effect-{os.urandom(6).hex()}", "x " * (padding // 2))
 
+    def act_for(self, subject):
+        """A new subject needs a new data key."""
+        with context(subject=subject):
+            self.act()
+
 
 def recorded(store):
     return [call["arguments"]["effect"] for call in calls(store) if "effect" in (call["arguments"] or ())]
+
+
+def keyless(store):
+    """Return the data keys that some envelope names, even a torn one, and that the keyring lacks."""
+    private = Path(store) / "private"
+    envelopes = raw_bytes(private / "content") + raw_bytes(private / "journal")
+    named = re.findall(rb'\{"key":"([0-9a-f]{32})"', envelopes)
+    files = private.glob("keyring/keys/*/*.jsonl")
+    whole_line = rb'(?m)^\{"id":"([0-9a-f]{32})"[^\0\n]*\}\n'
+    return set(named) - {key for file in files for key in re.findall(whole_line, file.read_bytes())}
 
 
 def assert_sound(store, effects, *, may_have_a_hole=False):

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 from contextlib import suppress
@@ -9,8 +10,8 @@ from pathlib import Path
 
 import pytest
 from days import earlier, record_runs
-from faults.machine import Agent, Failing, assert_sound
-from helpers import stored_bytes, verdict
+from faults.machine import Agent, Failing, assert_sound, keyless
+from helpers import command, content_of, raw_bytes, stored_bytes, verdict
 
 from arcaeon_instrument import ArcaeonError, RecordingError, context
 from arcaeon_instrument._internal.proof.sealing import seal
@@ -76,6 +77,36 @@ def test_an_append(each_call, monkeypatch, calls_before):
         assert_sound(store, agent.effects)
 
 
+@pytest.mark.parametrize("subjects_before", [1, 2], ids=["a new batch of keys", "a spare key"])
+def test_an_append_for_a_new_subject(each_call, subjects_before):
+    for store, fault in each_call():
+        agent = Agent(store)
+        for number in range(subjects_before):
+            agent.act_for(f"customer-{number}")
+        with suppress(RecordingError), fault:
+            agent.act_for("customer-812")
+        agent.act_for("customer-812")
+        agent.recorder.close()
+        assert not keyless(store), fault.failed
+        assert verdict(store, strict=True, require={"complete"}), fault.failed
+        assert_sound(store, agent.effects)
+
+
+def test_a_rotation_of_the_content_key(each_call):
+    agent = Agent("template")
+    with agent.recorder:
+        for number in range(3):
+            agent.act_for(f"customer-{number}")
+    old = Path("template/private/content.key").read_bytes().strip()
+    for store, fault in each_call("template", quick_step=17):
+        with suppress(OSError), fault:
+            command("content-key", "rotate", "--store", store)
+        assert verdict(store, strict=True, require={"complete"}), fault.failed
+        assert command("content-key", "rotate", "--store", store) == 0
+        assert old not in raw_bytes(store), fault.failed
+        assert_sound(store, agent.effects)
+
+
 def test_an_append_that_finds_a_torn_tail(each_call):
     agent = Agent("template")
     with agent.recorder:
@@ -130,6 +161,8 @@ def test_an_erasure(each_call):
         with context(subject="customer-812"):
             agent.act()
         erased = agent.effects.pop().encode()
+        assert erased in stored_bytes("template")
+        key = json.loads(content_of("template").read_bytes().split()[-1])["key"].encode()
         shutil.copytree("template", "killed")  # The copy still has its journal.
 
     def erase(store):
@@ -145,6 +178,7 @@ def test_an_erasure(each_call):
             assert verdict(store).ok is not False, fault.failed
             erase(open_store(store))
         assert erased not in stored_bytes(store), fault.failed
+        assert key not in raw_bytes(store / "private"), fault.failed
         assert_sound(store, agent.effects)
 
 

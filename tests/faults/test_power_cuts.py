@@ -1,6 +1,7 @@
 """Power cuts at random syncs, each of which keeps a random part of what was not synced yet."""
 
 import itertools
+import json
 import os
 import random
 import shutil
@@ -8,8 +9,20 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from faults.machine import Agent, Failing, Power, assert_sound, recorded
-from helpers import checkpoints_of, cli, ledger_of, record, rows, stored_bytes, verdict
+from days import earlier
+from faults.machine import Agent, Failing, Power, assert_sound, keyless, recorded
+from helpers import (
+    checkpoints_of,
+    cli,
+    command,
+    content_of,
+    ledger_of,
+    raw_bytes,
+    record,
+    rows,
+    stored_bytes,
+    verdict,
+)
 
 from arcaeon_instrument import Ledger, RecordingError, context
 from arcaeon_instrument._internal.proof.signing import sign_if_possible
@@ -43,12 +56,15 @@ def test_no_acknowledged_call_is_lost(power, scale, seed):
     for _ in range(scale(10, 40)):
         agent = rng.choice(agents)
         agent.act(rng.choice([1, 2, 25]), padding=rng.choice([0, 0, 3000]))
+        for _ in range(rng.choice([0, 1, 4])):
+            agent.act_for(f"customer-{rng.randrange(30)}")
         rng.choice([agent.recorder.flush, agent.recorder.close, agent.act, agent.act, sign_elsewhere])()
     power.before_sync = lambda: None
     for agent in agents:
         agent.recorder.close()
     assert cuts
     for disk, acknowledged in cuts:
+        assert not keyless(disk / "store"), disk
         if acknowledged or ledger_of(disk / "store").exists():
             assert verdict(disk / "store").ok is not False, disk
         assert_sound(disk / "store", acknowledged, may_have_a_hole=True)
@@ -66,6 +82,7 @@ def test_a_store_survives_a_cut_at_each_step_of_its_making(power, scale):
         agent.act()
     assert len(cuts) > 10
     for disk, acknowledged in cuts:
+        assert not keyless(disk / "store"), disk
         assert_sound(disk / "store", acknowledged, may_have_a_hole=True)
 
 
@@ -207,17 +224,23 @@ def test_an_erasure_that_is_cut_short_can_be_finished_and_a_finished_one_lasts(p
         with context(subject="customer-812"):
             agent.act()
         erased = agent.effects.pop().encode()
+        assert erased in stored_bytes(power.root)
+        (key,) = {
+            json.loads(line)["key"] for line in content_of(power.root / "store").read_bytes().split()[-2:]
+        }
         power.before_sync = lambda: cuts.extend(
             power.cut(f"cut-{len(cuts)}", rng) for _ in range(scale(1, 30))
         )
         erase(power.root / "store")
         power.before_sync = lambda: None
         assert erased not in stored_bytes(power.cut("finished"))
+        assert key.encode() not in raw_bytes("finished/store/private")
     assert len(cuts) > 5
     for disk in cuts:
         assert verdict(disk / "store").ok is not False, disk
         erase(disk / "store")
         assert erased not in stored_bytes(disk), disk
+        assert key.encode() not in raw_bytes(disk / "store" / "private"), disk
         assert_sound(disk / "store", agent.effects, may_have_a_hole=True)
 
 
@@ -239,3 +262,63 @@ def test_a_name_whose_sync_failed_is_synced_before_a_call_relies_on_it(power, mo
         if not fault.failed:
             break
     assert at > 2
+
+
+def test_a_key_is_on_disk_before_its_first_envelope_is_written(power, monkeypatch):
+    """The disk may write an envelope at any time, so each cut keeps all content but no unsynced key."""
+
+    def write(fd, data):
+        written = real(fd, data)
+        if "/content/" in os.readlink(f"/proc/self/fd/{fd}"):
+            cuts.append(power.cut(f"cut-{len(cuts)}") / "store")
+            shutil.copytree(
+                store / "private" / "content", cuts[-1] / "private" / "content", dirs_exist_ok=True
+            )
+        return written
+
+    store, cuts, real = power.root / "store", [], os.write
+    agent = Agent(store, durability="os")
+    monkeypatch.setattr(os, "write", write)
+    with agent.recorder:
+        for number in range(9):
+            agent.act_for(f"customer-{number}")
+    assert len(cuts) >= 18
+    assert not any(map(keyless, cuts))
+
+
+@pytest.mark.parametrize("change", ["rotate its own key", "take the key out", "rotate a key outside"])
+def test_a_change_of_the_content_key_loses_nothing_wherever_it_is_cut(power, monkeypatch, scale, change):
+    def change_key(disk):
+        out = [] if change == "rotate its own key" else ["--out", disk / "next.key"]
+        name = "new" if change == "take the key out" else "rotate"
+        return command("content-key", name, *out, "--store", disk / "store")
+
+    def use_newest_key(disk):
+        files = [file for file in (disk / "next.key", disk / "first.key") if file.exists()]
+        monkeypatch.setenv("ARCAEON_CONTENT_KEY", str(files[0]) if files else "")
+
+    rng, cuts = random.Random(3), []
+    if change == "rotate a key outside":
+        command("content-key", "new", "--out", power.root / "first.key", "--store", power.root / "store")
+    agent = Agent(power.root / "store")
+    with agent.recorder:
+        for number in range(4):
+            with earlier(1 if number < 2 else 0):
+                agent.act_for(f"customer-{number}")
+    old = next(power.root.glob("first.key"), power.root / "store/private/content.key").read_bytes().strip()
+    use_newest_key(power.root)
+    power.before_sync = lambda: cuts.extend(power.cut(f"cut-{len(cuts)}", rng) for _ in range(scale(1, 10)))
+    assert change_key(power.root) == 0
+    power.before_sync = lambda: None
+    assert len(cuts) > 10
+    for disk in map(Path.absolute, cuts[:: scale(3, 1)]):
+        use_newest_key(disk)
+        restarted = Agent(disk / "store", list(agent.effects))
+        with restarted.recorder:
+            restarted.act_for("customer-0")
+        assert recorded(disk / "store") == restarted.effects, disk
+        change_key(disk)  # This refuses if the change had been finished, which the lines below show too.
+        (disk / "first.key").unlink(missing_ok=True)
+        use_newest_key(disk)
+        assert old not in raw_bytes(disk), disk
+        assert_sound(disk / "store", restarted.effects)

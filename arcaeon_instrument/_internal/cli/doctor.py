@@ -53,6 +53,11 @@ from arcaeon_instrument._internal.recording.options import (
 )
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.store.folder.store import FolderStore
+from arcaeon_instrument._internal.store.keyring import (
+    CONTENT_KEY_VARIABLE,
+    PUBLIC_KEY_VARIABLE,
+    expected_public_keys,
+)
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.store.rules import SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE, find_key
 from arcaeon_instrument._internal.verify.witnesses import seconds_at
@@ -267,6 +272,63 @@ def check_subject_key(setup: Setup) -> Iterator[Finding]:
             )
 
 
+def check_content_key(setup: Setup) -> Iterator[Finding]:
+    store = setup.store
+    public_keys, kept_at = store.keyring().public_keys(), store.keyring().private_key_file
+    held = {key.public for key in store.content_keys()}
+    make_one = "Run `content-key new --out FILE`, and keep that file where agents cannot read it."
+    if not public_keys and setup.database:
+        yield weak(
+            "The database has none, so its dumps, logs and replicas hold content in the clear.", make_one
+        )
+    elif (kept_at and kept_at.exists()) or not (public_keys or held or expected_public_keys()):
+        yield weak("The private key is kept in the store, so the agent can read all content.", make_one)
+    elif held and public_keys and held.isdisjoint(public_keys):
+        yield weak(
+            f"{CONTENT_KEY_VARIABLE} is not this store's key, so no content can be read here.",
+            "Give readers the file that `content-key` wrote last. Agents need none.",
+        )
+    elif held:
+        yield weak(
+            "This host has the private key, so an agent here can read all content.",
+            f"Set {CONTENT_KEY_VARIABLE} only for the people and jobs that read.",
+        )
+    else:
+        yield ok("Content is encrypted, and this host has only the public key.")
+        if not expected_public_keys():
+            yield note(
+                "Whoever can change the store could put in a key of their own. "
+                f"To prevent that, set {PUBLIC_KEY_VARIABLE}={public_keys[0]}"
+            )
+    if len(public_keys) > 1:
+        yield weak(
+            "A rotation is under way, or was interrupted.", "Run the same `content-key` command again."
+        )
+
+
+def check_backups(setup: Setup) -> Iterator[Finding]:
+    """Say what to back up. Nothing here can see whether that is done."""
+    kept_at = setup.store.keyring().private_key_file
+    if setup.folder:
+        records = f"{setup.folder}, without cache/, private/keyring/, private/*.key and private/spool/inbox.*"
+        keyring = str(setup.folder / "private" / "keyring")
+    elif setup.store.keyring().public_keys():
+        records = "the database, without the data of arcaeon.keyring, arcaeon.public_keys and arcaeon.parcels"
+        keyring = "the tables arcaeon.keyring and arcaeon.public_keys"
+    else:
+        yield note("Back up the database. Keep the subject key and the signing key in a secret manager.")
+        return
+    content_key = (
+        f"the content key ({kept_at})" if kept_at and kept_at.exists() else "the private content key"
+    )
+    yield note(f"Back up {records}. Keep those copies for as long as you need the records.")
+    yield note(
+        f"Right after each such backup, copy {keyring} to another place. Without it, no content can be read. "
+        "Keep those copies only for as long as an erasure may take, such as 30 days, but always the newest."
+    )
+    yield note(f"Keep {content_key}, the subject key and the signing key in a secret manager, for good.")
+
+
 def check_witnesses(setup: Setup) -> Iterator[Finding]:
     if not setup.witnesses:
         yield weak(
@@ -425,6 +487,8 @@ CHECKS: dict[str, Callable[[Setup], Iterator[Finding]]] = {
     "Disk": check_disk,
     "Signing": check_signing,
     "Subject key": check_subject_key,
+    "Content key": check_content_key,
+    "Backups": check_backups,
     "Witness": check_witnesses,
     "Clock": check_clock,
     "Policy": check_policy,
@@ -436,6 +500,7 @@ THREATS: dict[str, tuple[str, ...] | None] = {
     "damage, and edits by someone who does not rebuild the hash chain": None,
     "someone who can write to the store, and rebuilds the hash chain": ("Signing", "Witness"),
     "someone who has the signing key, cuts a ledger short, or restores an old copy": ("Witness",),
+    "an agent, or someone with a copy of the store, who reads the recorded content": ("Content key",),
     "losing the records when this container is replaced or restarted": ("Disk",),
     "a misled model that asks for a call which it should not make": ("Policy",),
     "hostile code in the agent's process, which can skip or forge new calls": (),

@@ -29,6 +29,7 @@ _GROUPS = {
     "Look after a store": {
         "doctor": "doctor",
         "erase": "upkeep",
+        "content-key": "content_key",
         "rotate": "admin",
         "retire": "admin",
         "export": "database",

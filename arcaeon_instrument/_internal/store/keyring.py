@@ -96,6 +96,10 @@ def key_to_wrap_to(public_keys: Sequence[str], location: str) -> str | None:
     return current
 
 
+def changed_meanwhile(location: str) -> InvalidInputError:
+    return InvalidInputError(f"the content key of {location} has changed meanwhile; run this again")
+
+
 # Reading
 
 
@@ -115,16 +119,16 @@ class Ciphers:
         key_id = line[KEY_ID]
         found = self._found.get(key_id)
         if found is None:
+            held = self._content_keys  # These are read first, so that a rotation cannot overtake the record.
             key = self._keyring.find(self._namespace, day, key_id.decode()) if key_id.isalnum() else None
-            found = self._found[key_id] = self._unwrap(key) if key else "gone"
+            found = self._found[key_id] = self._unwrap(key, held) if key else "gone"
         return found
 
     @cached_property
     def _content_keys(self) -> dict[str, ContentKey]:
         return {key.public: key for key in self._store.content_keys()}
 
-    def _unwrap(self, key: WrappedKey) -> AESGCM | NoCipher:
-        held = self._content_keys
+    def _unwrap(self, key: WrappedKey, held: dict[str, ContentKey]) -> AESGCM | NoCipher:
         if held and key.wrapped_to not in held:
             # A rotation may have rewritten the key's file since it was read.
             held |= {each.public: each for each in self._store.content_keys()}

@@ -81,8 +81,11 @@ class Keyring(KeyringReader, Protocol):
     def private_key_file(self) -> Path | None:
         """The place of the private content key in a store that can keep one. The file may be absent."""
 
-    def set_public_keys(self, public_keys: Sequence[str]) -> None:
-        """Return once every key that is wrapped to any but the first of these is in the keyring."""
+    def set_public_keys(self, public_keys: Sequence[str], *, replacing: Sequence[str] = ()) -> None:
+        """Return once no writer can add a data key that is wrapped to any but the first of these.
+
+        Refuse unless the store has exactly the keys `replacing`.
+        """
 
     def give_up_private_key(self) -> None:
         """Remove the store's own private key, and never make another."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+from msgspec.structs import replace
 
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.ledger.encryption import (
@@ -21,6 +22,7 @@ from arcaeon_instrument._internal.ledger.encryption import (
     DataKey,
     Encrypter,
     WrappedKey,
+    clear_header,
     new_data_key,
 )
 from arcaeon_instrument._internal.ledger.names import LedgerName
@@ -38,12 +40,13 @@ from arcaeon_instrument._internal.store.files import (
 )
 from arcaeon_instrument._internal.store.folder.layout import Layout
 from arcaeon_instrument._internal.store.keyring import (
+    changed_meanwhile,
     expected_public_keys,
     find_content_keys,
     key_to_wrap_to,
     write_content_keys,
 )
-from arcaeon_instrument._internal.store.protocol import KeyringCopy, WouldBlock
+from arcaeon_instrument._internal.store.protocol import KeyringCopy, StoredLine, WouldBlock
 from arcaeon_instrument._internal.store.rules import DATE
 from arcaeon_instrument.errors import InvalidInputError
 
@@ -89,10 +92,12 @@ class FolderKeyring:
             index = self._indexes[namespace, day] = _KeyIndex(self._layout.keys_of_day(namespace, day))
         return index.find(key_id.encode())
 
-    def set_public_keys(self, public_keys: Sequence[str]) -> None:
+    def set_public_keys(self, public_keys: Sequence[str], *, replacing: Sequence[str] = ()) -> None:
         layout = self._layout
         layout.make_folders()
         with locks.locked(layout.lock):
+            if self.public_keys() != list(replacing):
+                raise changed_meanwhile(str(layout.root))
             _write_public_keys(layout, public_keys)
         # A writer reads the public key and stores its keys under this lock, so taking it waits for them.
         for namespace in self.namespaces():
@@ -113,13 +118,11 @@ class FolderKeyring:
 
     def update(self, namespace: str, day: str, keys: Sequence[WrappedKey]) -> None:
         by_id = {key.id: key for key in keys}
+        # The subjects are the stored ones, because a writer may have put a spare key to use in the meantime.
+        self._rewrite(namespace, day, lambda old: replace(by_id.get(old.id, old), subjects=old.subjects))
 
-        def updated(old: WrappedKey) -> WrappedKey:
-            # A writer may have put a spare key to use in the meantime.
-            new = by_id.get(old.id, old)
-            return new if old.subjects is None else msgspec.structs.replace(new, subjects=old.subjects)
-
-        self._rewrite(namespace, day, updated)
+    def set_subjects(self, namespace: str, day: str, by_id: dict[str, list[str]]) -> None:
+        self._rewrite(namespace, day, lambda old: replace(old, subjects=by_id.get(old.id, old.subjects)))
 
     def _rewrite(self, namespace: str, day: str, change: Callable[[WrappedKey], WrappedKey | None]) -> None:
         """Replace a day's file with the keys that `change` returns. Torn lines are dropped."""
@@ -127,7 +130,7 @@ class FolderKeyring:
         if not path.parent.is_dir():
             return
         with self._layout.writing(namespace):
-            remove_drafts(path.parent)
+            _remove_drafts(path.parent)
             if is_file(path):
                 # A writer notices that its file has been removed, unless a backup has a hard link to it. In
                 # that case it notices this change of size.
@@ -140,7 +143,7 @@ class FolderKeyring:
             sync_folder(path.parent)
 
 
-def remove_drafts(folder: Path) -> None:
+def _remove_drafts(folder: Path) -> None:
     """Remove what an interrupted `write_whole` left, since it may hold keys that are to be destroyed."""
     for name in names_in(folder):
         if name.endswith(".draft"):
@@ -241,6 +244,25 @@ def _lost_keyring(layout: Layout) -> InvalidInputError:
     return InvalidInputError(f"{layout.public_keys} is missing or empty; restore the keyring from its backup")
 
 
+def name_subjects(
+    layout: Layout, namespace: str, lines_of_days: Callable[[Collection[str]], Iterable[StoredLine]]
+) -> None:
+    """Put back the subjects of keys whose second line a power cut took.
+
+    This comes before envelopes are retired. Afterwards, only the keyring can lead an erasure to their keys.
+    """
+    keyring = FolderKeyring(layout)
+    for day in keyring.days(namespace):
+        unnamed = {key.id for key in keyring.keys(namespace, day) if key.subjects is None}
+        found = {}
+        for stored in lines_of_days([day]) if unnamed else ():
+            header = clear_header(stored.line)
+            if header and header.subjects and header.key in unnamed:
+                found[header.key] = header.subjects
+        if found:
+            keyring.set_subjects(namespace, day, found)
+
+
 def fill(layout: Layout, copy: KeyringCopy) -> None:
     """Give a new folder the keyring of another store."""
     for (namespace, day), of_day in groupby(copy.keys, lambda each: each[:2]):
@@ -306,7 +328,7 @@ class KeyWriter:
     def _new_key(self, day: str, subjects: list[str] | None) -> DataKey:
         if self._file and self._spares:
             spare = self._spares.pop()
-            stored = msgspec.structs.replace(spare.stored, subjects=subjects)
+            stored = replace(spare.stored, subjects=subjects)
             self._file.append(_encode_lines([stored]))
             return DataKey(stored, spare.cipher)
         if not self.may_wait:

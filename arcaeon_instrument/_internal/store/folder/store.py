@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -195,6 +196,8 @@ class FolderStore:
             yield CheckpointFile(file)
 
     def sealing(self) -> AbstractContextManager[None]:
+        if not (self._layout.private.is_dir() or self.ledgers()):
+            self._layout.make_folders()  # A store may get its content key before its first call.
         return locks.locked(self._layout.private / "seal.lock")
 
     @contextmanager
@@ -261,6 +264,7 @@ class FolderStore:
         self._inbox.forget_removed()
 
     def remove_through(self, last: LedgerName, *, unsure_from: str | None) -> None:
+        keyring.name_subjects(self._layout, last.namespace, partial(self.stored_lines, last.namespace))
         content.remove_through(self._layout, last, unsure_from)
 
     def skip_past(self, lost: LedgerName) -> None:

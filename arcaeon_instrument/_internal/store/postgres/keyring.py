@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from arcaeon_instrument._internal.ledger.encryption import WrappedKey
+from arcaeon_instrument._internal.store.keyring import changed_meanwhile
 from arcaeon_instrument._internal.store.postgres.connection import Database, NoSchema
 from arcaeon_instrument._internal.store.postgres.pool import Connection
 from arcaeon_instrument._internal.store.protocol import KeyringCopy
@@ -48,9 +49,12 @@ class TableKeyring:
         found = self._select(query, namespace, day, key_id)
         return WrappedKey(*found[0]) if found else None
 
-    def set_public_keys(self, public_keys: Sequence[str]) -> None:
+    def set_public_keys(self, public_keys: Sequence[str], *, replacing: Sequence[str] = ()) -> None:
         # An append that adds a key holds a lock on this row, so the update waits for it.
-        self._database.rows("UPDATE arcaeon.public_keys SET keys = %s", list(public_keys))
+        # If its answer is lost, the statement is sent again, and then it finds the new keys.
+        query = "UPDATE arcaeon.public_keys SET keys = %s WHERE keys IN (%s, %s) RETURNING true"
+        if not self._database.rows(query, list(public_keys), list(replacing), list(public_keys)):
+            raise changed_meanwhile(self._database.location)
 
     def give_up_private_key(self) -> None:
         """Do nothing, because a database never holds a private key."""
