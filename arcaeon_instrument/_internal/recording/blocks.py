@@ -14,7 +14,8 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar, Token
+from contextlib import suppress
+from contextvars import Context, ContextVar, Token
 from types import FrameType
 from typing import Any
 
@@ -100,7 +101,7 @@ class Block:
         self.take_approver()
         if paused is not None:
             now = self.scope
-            kept = Scope(principal=now.principal, approver=now.approver)
+            kept = Scope(principal=now.principal, approver=now.approver, agent_version=now.agent_version)
             if not (paused.subjects or paused.pseudonyms):
                 kept = kept._replace(subjects=now.subjects)
             self.pinned = paused.over(kept)
@@ -121,6 +122,12 @@ class Block:
                 is_for_decisions = block.is_fixed and any(each.is_resumed for each in block.outward())
                 return None if is_for_decisions or block.approver_has_decided else block.own.approver
         return self.scope.approver
+
+
+class DoubtfulBlock(Block):
+    """This stands in for the block of one of several generators, when nothing shows which of them it is."""
+
+    __slots__ = ()
 
 
 ROOT = Block(EMPTY, None)
@@ -264,19 +271,17 @@ def entered_block() -> Block:
     found, meant = getattr(_handed, "blocks", (None, None))
     if block is found and meant:
         block = meant
+    is_doubtful = False
     while block.tie and block is not tied:
         if block.tie.place != _place():
             # A thread or a task has a copy of the context, which the generator has most likely made.
             if not block.tie.has_rival:
                 break
-            if tied is None:
-                warn_once(
-                    "Several generators take turns here, each inside its own context(), and one has started "
-                    "a task or a thread. Its calls cannot be given their values. Put @context(...) on the "
-                    "generator's function instead."
-                )
+            is_doubtful = True
         block = block.tie.earlier
-    return tied if tied and not block.is_within(tied) else block
+    if tied:
+        return block if block.is_within(tied) else tied
+    return DoubtfulBlock(EMPTY, block) if is_doubtful else block
 
 
 def _without_ties(block: Block) -> Block:
@@ -311,6 +316,13 @@ def begin_job(block: Block) -> None:
     _by_frame.clear()
     vars(_handed).clear()
     _entered.set(block)
+
+
+def pin_in(copy: Context) -> None:
+    """Make a copy of the current context give the values that the current code has."""
+    if copy.get(_entered, ROOT) is _entered.get():
+        with suppress(RuntimeError):  # It is not a copy, but the current context itself.
+            copy.run(_entered.set, untied(entered_block()))
 
 
 def may_be_misread() -> bool:

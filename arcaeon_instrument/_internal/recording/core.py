@@ -21,7 +21,7 @@ from arcaeon_instrument._internal.masking import Copier, Masker, Rules, envelope
 from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdict, judge_recorded
 from arcaeon_instrument._internal.recording import workers
 from arcaeon_instrument._internal.recording.background import may_block
-from arcaeon_instrument._internal.recording.blocks import current_block
+from arcaeon_instrument._internal.recording.blocks import DoubtfulBlock, current_block, warn_once
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request, denial_type
 from arcaeon_instrument._internal.recording.execution import Execution, Record, refuse
 from arcaeon_instrument._internal.recording.options import Options
@@ -258,9 +258,16 @@ def _scope_of(execution: Execution, request: Request) -> Scope:
         first = execution.scope
         if request.scope is EMPTY:
             return first
-        return first.over(request.scope)._replace(namespace=first.namespace, approver=first.approver)
+        added = request.scope.without(execution.block.declared)
+        return first.over(added)._replace(namespace=first.namespace, approver=first.approver)
     parent = execution.parent
     around = current_block(parent.block if parent else None, request.block, ambient=request.ambient)
+    if type(around) is DoubtfulBlock:
+        warn_once(
+            "Several generators take turns here, each inside its own context(), and one has started a task "
+            "or a thread. Its calls cannot be given their values. Put @context(...) on the generator's "
+            "function instead, or use ContextMiddleware."
+        )
     block = execution.block = around.fix(request.scope)
     if request.block or parent:
         execution.ambient = (request.ambient or current_block()).scope

@@ -26,7 +26,7 @@ from arcaeon_instrument._internal.recording.blocks import Block, current_block
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Request
 from arcaeon_instrument._internal.recording.execution import Execution, enclosing
 from arcaeon_instrument._internal.recording.runs import innermost_run
-from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS, EMPTY, Scope, scope_in
+from arcaeon_instrument._internal.recording.scope import EMPTY, Scope, scope_in_span
 
 MOST_DETACHED_CALLS = 10_000  # A host may never send the after hook, as when a call is cancelled.
 MOST_MATCHES = 20_000  # This is ten times the default queue of a batch span processor.
@@ -337,7 +337,7 @@ def inherited(live: LiveSpan | None, ambient: Scope) -> Scope:
     """
     scope = EMPTY
     while live:
-        own = scope_in(getattr(live.span, "attributes", None), ATTRIBUTE_KEYS)
+        own = scope_in_span(getattr(live.span, "attributes", None))
         if own is not EMPTY:
             set_inside = ambient.without(live.ambient.scope)
             kept = (None if later else value for value, later in zip(own, set_inside, strict=True))

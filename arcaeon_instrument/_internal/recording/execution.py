@@ -138,7 +138,7 @@ class Record:
     __slots__ = (
         *("_execution", "_fails_closed", "_forks", "_lacks_arguments", "_lacks_conversation", "_lacks_id"),
         *("_late", "_mark", "_rows", "_start", "_started_ns", "_state", "_writer"),
-        *("is_only_observed", "policies"),
+        *("_lacks_provider", "_scope", "is_only_observed", "policies"),
     )
 
     def __init__(
@@ -159,6 +159,8 @@ class Record:
         self._forks = forks.depth
         self._lacks_arguments = request.arguments is ABSENT
         self._lacks_id = request.tool_call_id is None
+        self._lacks_provider = request.provider is None
+        self._scope = scope
         self._lacks_conversation = request.conversation is None
         self._late: dict[str, Any] = {}  # The values that became known after the start row was made.
         self._state = "new"  # It is "open" once the start is written, and then "over".
@@ -244,6 +246,14 @@ class Record:
         if self._lacks_conversation and request.conversation is not None:
             self._lacks_conversation = False
             self._late["conversation"] = self._rows.copy(request.conversation)
+        # A span may get its attributes after it has started.
+        if scope is not self._scope:
+            for name in ("on_behalf_of", "attributes"):
+                if getattr(scope, name) != getattr(self._scope, name):
+                    self._late[name] = getattr(scope, name)
+        if self._lacks_provider and request.provider is not None:
+            self._lacks_provider = False
+            self._late["provider"] = self._rows.copy(request.provider)
 
     def end(self, outcome: Outcome) -> None:
         state, self._state = self._state, "over"

@@ -82,7 +82,7 @@ def paused_with(scope: Scope, start: StartRow | None, call: str = "") -> PausedC
         principal=scope.principal and row_label(scope.principal),
         subject=scope.pseudonyms,
         values_from=start.call if start and scope.is_private else scope.values_from,
-        scope=scope._replace(approver=None),
+        scope=scope._replace(approver=None, agent_version=None),
         start=start,
     )
 

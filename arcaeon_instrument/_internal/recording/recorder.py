@@ -322,7 +322,7 @@ def portable(recorder: Recorder) -> Callable[[], Recorder]:
         )
         options, pickled_rules = options._replace(content=False), pickle.dumps(())
     where = (recorder.namespace, recorder.store.address)
-    return partial(_rebuilt, *where, options, pickled_rules, policy and policy.text, recorder.prices)
+    return partial(_rebuilt, *where, options, pickled_rules, policy.text if policy else None, recorder.prices)
 
 
 def _rebuilt(

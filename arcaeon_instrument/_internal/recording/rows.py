@@ -104,7 +104,9 @@ class Rows:
             "at": clock.timestamp(at_ns),
             "tool": self._tool,
             "via": request.via,
-            "authority": _authority(self._options, scope.principal, namespace, request.schema_hash),
+            "authority": _authority(
+                self._options, scope.principal, scope.agent_version, namespace, request.schema_hash
+            ),
         }
         if self._run:
             row["run"] = self._run.id
@@ -226,12 +228,18 @@ def may_keep(subject: str, options: Options, rules: Rules) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _authority(options: Options, principal: str | None, namespace: str, schema_hash: str | None) -> Row:
+def _authority(
+    options: Options,
+    principal: str | None,
+    agent_version: str | None,
+    namespace: str,
+    schema_hash: str | None,
+) -> Row:
     """Return a start row's authority block. Many rows share it, so it must not be changed."""
     label = row_label(options.principal_in(principal, namespace))
     block = authority_block(label, options.capability_version, schema_hash, options.time_source)
-    if options.agent_version:
-        block["agent_version"] = row_label(options.agent_version)
+    if agent_version := agent_version or options.agent_version:
+        block["agent_version"] = row_label(agent_version)
     return block
 
 

@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -30,6 +31,7 @@ class Scope(NamedTuple):
     approver: str | None = None
     on_behalf_of: str | None = None
     attributes: Attributes | None = None
+    agent_version: str | None = None  # Only a host can give this, in place of the recorder's option.
     # These two are for a resumed run whose earlier values cannot be read here.
     pseudonyms: tuple[str, ...] | None = None  # These take the place of `subjects`.
     values_from: str | None = None  # This is the id of a call whose content has the missing values.
@@ -53,8 +55,8 @@ class Scope(NamedTuple):
         return bool(self.subjects or self.on_behalf_of or self.attributes)
 
     def is_about(self, other: "Scope") -> bool:
-        """Say whether both scopes are the same, apart from who acts and who approves."""
-        return self[:2] == other[:2] and self[4:] == other[4:]
+        """Say whether both scopes are the same, apart from which agent acts and who approves."""
+        return _about(self) == _about(other)
 
     def lacks(self, required: Iterable[str]) -> str | None:
         """Return the first of these keywords of `context()` that has no value."""
@@ -71,10 +73,12 @@ class Scope(NamedTuple):
 
 
 EMPTY = Scope()
+_about = attrgetter("subjects", "namespace", "on_behalf_of", "attributes", "pseudonyms", "values_from")
 PRIVATE_FIELDS = ("approver", "on_behalf_of", "attributes")  # These are masked, and stored as content.
-_KEYWORDS = ("subject", "namespace", "principal", "approver", "on_behalf_of", "attributes")
+_KEYWORDS = ("subject", "namespace", "principal", "approver", "on_behalf_of", "attributes", "agent_version")
 METADATA_KEYS = tuple(f"arcaeon_{name}" for name in _KEYWORDS)
-ATTRIBUTE_KEYS = tuple(f"arcaeon.{name}" for name in _KEYWORDS)
+_ATTRIBUTE_KEYS = tuple(f"arcaeon.{name}" for name in _KEYWORDS)
+_ONE_ATTRIBUTE = "arcaeon.attributes."  # A span may give each attribute under this prefix.
 
 
 def checked_scope(
@@ -97,10 +101,10 @@ def checked_scope(
 
 
 def scope_in(values: Mapping[str, Any] | None, keys: tuple[str, ...]) -> Scope:
-    """Read a scope from metadata (with `METADATA_KEYS`) or from span attributes (with `ATTRIBUTE_KEYS`)."""
+    """Read a scope from a host's metadata. `keys` has the name of each value there."""
     if not values or values.keys().isdisjoint(keys):
         return EMPTY
-    subject, namespace, principal, approver, on_behalf_of, attributes = map(values.get, keys)
+    subject, namespace, principal, approver, on_behalf_of, attributes, agent_version = map(values.get, keys)
     return Scope(
         _subjects(map(_as_label, _one_or_several(subject))),
         _as_label(namespace),
@@ -108,7 +112,21 @@ def scope_in(values: Mapping[str, Any] | None, keys: tuple[str, ...]) -> Scope:
         _as_label(approver),
         _as_label(on_behalf_of),
         _as_attributes(attributes),
+        _as_label(agent_version),
     )
+
+
+def scope_in_span(attributes: Mapping[str, Any] | None) -> Scope:
+    """Read a scope from the attributes of a span or of a resource."""
+    if not attributes or "arcaeon." not in "".join(map(str, attributes)):
+        return EMPTY
+    single = {
+        key.removeprefix(_ONE_ATTRIBUTE): value
+        for key, value in attributes.items()
+        if str(key).startswith(_ONE_ATTRIBUTE)
+    }
+    scope = scope_in(attributes, _ATTRIBUTE_KEYS)
+    return Scope(attributes=_as_attributes(single)).over(scope) if single else scope
 
 
 def _one_or_several(value: object) -> Iterable[object]:

@@ -147,11 +147,13 @@ def _watch_tasks() -> None:
 
 
 def _create_task(create: Wrapper, loop: object, /, *args: Any, **kwargs: Any) -> Any:
-    if not blocks.may_be_misread() or kwargs.get("context") is not None:
-        return create(loop, *args, **kwargs)
-    copy = copy_context()
-    copy.run(blocks.set_block, untied(blocks.entered_block()))
-    return copy.run(create, loop, *args, **kwargs)
+    if blocks.may_be_misread():
+        if kwargs.get("context") is None:
+            copy = copy_context()  # A task factory need not accept the keyword `context`.
+            blocks.pin_in(copy)
+            return copy.run(create, loop, *args, **kwargs)
+        blocks.pin_in(kwargs["context"])
+    return create(loop, *args, **kwargs)
 
 
 blocks.tie_listeners.append(_watch_tasks)
@@ -176,7 +178,9 @@ class _InProcess:
         blocks.begin_job(Block(self._scope, ROOT))
         open_runs.clear()  # Only the process that owns a run can count a call in it.
         by_span.clear()
-        for variable in (current_execution, current_run, *carried):
+        current_execution.set(None)
+        current_run.set(None)
+        for variable in carried:
             variable.set(None)
         return self._function(*args, **kwargs)
 

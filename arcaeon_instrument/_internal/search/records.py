@@ -170,7 +170,7 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
         {**asked.data.get("absent", {}), **answered.data.get("absent", {})} if "absent" in known else None
     )
     subjects = asked.subjects or answered.subjects or pseudonyms_of(start) or pseudonyms_of(end)
-    attributes = known.get("attributes")
+    attributes = answered.data.get("attributes") or known.get("attributes")  # The end may have added some.
     return {
         "namespace": rows[0].name.namespace,
         "run": either.get("run"),

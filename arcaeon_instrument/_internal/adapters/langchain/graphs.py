@@ -63,8 +63,9 @@ class Chain:
             self.block = fix_invocation(declared, caller.block if caller else None)
             self.block.is_invocation = True
         self.root: Chain = parent.root if parent else self
+        self._opening_lock: threading.RLock | None = None
         self.has_paused = False
-        self.is_restored = False  # This root goes on from a checkpoint, and has its earlier values back.
+        self.restored: PausedCall | None = None  # A root that goes on from a checkpoint had these values.
         self.first_step: object = None
         self.is_outermost = not (parent or caller)
         self.opening: Callable[[], None] | None = None  # A resumed root opens its run with this, later.
@@ -93,7 +94,7 @@ class Chain:
         return self.frame.f_locals.get("loop") if self.frame else None
 
     def open_if_waiting(self) -> None:
-        if self.opening:
+        if self._opening_lock:
             with self._opening_lock:  # The graph's first nodes may start at once, in several threads.
                 if self.opening:
                     try:

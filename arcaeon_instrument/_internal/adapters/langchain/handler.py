@@ -176,7 +176,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
         if chain is None:
             return
         if chain.is_outermost and _is_waiting(chain):
-            pauses.save_values(chain)
+            pauses.note_stop(chain)
         if chain.own_run:
             _end_run(chain, chain.own_run, outputs)
         node = chain.node

@@ -42,7 +42,8 @@ class _GraphPause(PausedCall, kw_only=True):
 
 
 def _in_graph(paused: PausedCall, link: str, interrupt: str | None, position: int | None) -> _GraphPause:
-    fields = msgspec.structs.asdict(paused) | {"is_asked": False}  # Only a recorded decision counts here.
+    fields = msgspec.structs.asdict(paused)
+    fields["is_asked"] = False  # A graph runs a call again whether or not its question was answered.
     return _GraphPause(**fields, link=link, interrupt=interrupt, position=position)
 
 
@@ -68,10 +69,22 @@ def _invocation_name(chain: Chain) -> str | None:
 
 def save_values(chain: Chain) -> None:
     """Save the values of a root graph that has stopped before its end."""
-    if not chain.is_restored and (name := _invocation_name(chain)):
-        paused = paused_with(chain.block.scope, chain.block.example)
+    if name := _invocation_name(chain):
+        paused = chain.restored or paused_with(chain.block.scope, chain.block.example)
+        # At a breakpoint before a step, a person is asked about that whole step.
+        paused.is_asked = not chain.has_paused and getattr(chain.loop, "status", "") == "interrupt_before"
         for recorder in chain.recorders:
             save_pauses(recorder.internal, name, [paused])
+
+
+def note_stop(chain: Chain) -> None:
+    """Save the values of a root graph that is waiting, for an answer or at a breakpoint."""
+    block = chain.block
+    if not (chain.has_paused or chain.restored or block.example) and block.scope.is_private:
+        # Only a call's content can keep the values, and this graph has stopped before its first call.
+        waiting = describe("interrupt", {"breakpoint": True}, chain.metadata, None)
+        chain.record(waiting, Outcome("paused"), is_a_tool=False)
+    save_values(chain)
 
 
 def restore_values(chain: Chain) -> None:
@@ -79,7 +92,7 @@ def restore_values(chain: Chain) -> None:
     core = chain.recorders[0].internal
     name = _invocation_name(chain)
     for paused in load_pauses(core, name, PausedCall) if name else ():
-        chain.is_restored = True
+        chain.restored = paused
         chain.block.resume(scope_of(core, paused))
 
 
@@ -170,14 +183,14 @@ def note_resumption(chain: Chain) -> None:
 
 
 def _note_breakpoint(chain: Chain) -> None:
-    """Give the approver to the calls of a node before which the graph had stopped with `interrupt_before`."""
+    """Give the approver to the calls of the step that had waited at a breakpoint."""
     root = chain.root
-    if root.is_restored and root.block.scope.approver:
+    if root.restored and root.restored.is_asked and (approver := root.block.scope.approver):
         step = chain.metadata.get("langgraph_step")
         root.first_step = step if root.first_step is None else root.first_step
-        stops = getattr(root.loop, "interrupt_before", ())
-        if step == root.first_step and (stops == "*" or chain.metadata.get("langgraph_node") in stops):
-            chain.block = Block(Scope(approver=root.block.scope.approver), chain.block).fix()
+        is_in_subgraph = "|" in str(chain.metadata.get("langgraph_checkpoint_ns"))
+        if step == root.first_step and not is_in_subgraph:
+            chain.block = Block(Scope(approver=approver), chain.block).fix()
             chain.block.is_strict = True
 
 

@@ -259,7 +259,7 @@ def already_started(run_id: UUID, frame: FrameType | None) -> RunningTool | None
 
 def chain_of_tool(run_id: UUID | None) -> Any:
     """Return the `Chain` in which a tool is running, through any tools that only call each other."""
-    tool = (_running.get(run_id) or [None])[-1] if run_id else None
+    tool = next(reversed(_running.get(run_id, [])), None) if run_id else None
     while tool and tool.chain is None:
         tool = tool.outer
     return tool.chain if tool else None

@@ -31,6 +31,7 @@ from arcaeon_instrument._internal.adapters.otel.vocabularies import (
     GENAI,
     NOT_RUN,
     OPENINFERENCE,
+    OPENLLMETRY,
     PLACEHOLDERS,
     VOCABULARIES,
     Role,
@@ -39,7 +40,7 @@ from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.ledger.entries import Status, schema_hash
 from arcaeon_instrument._internal.recording.options import Price
 from arcaeon_instrument._internal.recording.runs import amount
-from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS, EMPTY, METADATA_KEYS, Scope, scope_in
+from arcaeon_instrument._internal.recording.scope import EMPTY, METADATA_KEYS, Scope, scope_in, scope_in_span
 
 Fields = dict[str, Any]  # These are a span's attributes, under the field names of `vocabularies`.
 TokensAndCost = tuple[int | None, float | None]
@@ -50,6 +51,8 @@ _ROLE_PRECEDENCE: tuple[Role, ...] = ("mcp_client", "tool", "model", "agent", "s
 _OPERATIONS_IN_NAMES = ("execute_tool", "invoke_agent", "invoke_workflow")
 _SUMMARY_TOOLS = ("(merged tools)", "(merged)")  # Google ADK adds such a span after parallel calls.
 _ALWAYS_JSON_EMITTERS = ("ai", "gen_ai")  # Vercel encodes every value, so its result "5" is a number.
+# OpenLLMetry gives LangChain's metadata under these names.
+_TRACELOOP_KEYS = tuple(f"traceloop.association.properties.{key}" for key in METADATA_KEYS)
 _TOKEN_FIELDS = ("input_tokens", "output_tokens", "total_tokens")
 
 _ROLES_BY_MARKER = {vocabulary.marker: vocabulary.roles for vocabulary in VOCABULARIES}
@@ -129,8 +132,11 @@ def parse_span(span: Span, prices: Mapping[str, Price]) -> ParsedSpan:
     role = _role_of(span, fields)
     parsed = ParsedSpan(span.span_id, span.parent_id, span.start_ns, span.end_ns, role)
     parsed.scope = _scope_of(span)
-    if "conversation" in fields and _is_given(fields["conversation"]):
-        parsed.values["conversation"] = fields["conversation"]
+    for name in ("conversation", "host_run_id", "provider"):
+        if name in fields and _is_given(fields[name]):
+            parsed.values[name] = fields[name]
+    if "agent_version" in fields and _is_given(fields["agent_version"]):
+        parsed.scope = parsed.scope.over(Scope(agent_version=str(fields["agent_version"])))
     if span.failed or span.events or "error.type" in span.attributes:
         _read_failure(span, parsed)
     if role in CALL_ROLES:
@@ -175,7 +181,9 @@ def _role_without_marker(span: Span, fields: Fields) -> Role:
 
 
 def _scope_of(span: Span) -> Scope:
-    scope = scope_in(span.attributes, ATTRIBUTE_KEYS)
+    scope = scope_in_span(span.attributes)
+    if OPENLLMETRY.marker in span.attributes:
+        scope = scope.over(scope_in(span.attributes, _TRACELOOP_KEYS))
     metadata = span.attributes.get("metadata", "")  # OpenInference puts LangChain's metadata here.
     if "arcaeon_" in str(metadata):
         metadata = decode(metadata)

@@ -50,6 +50,7 @@ class Node:
         self.parent: Node | None = None
         self.call: SpanCall | None = None
         self.schemas: dict[str, str] | None = None  # These come from the model spans inside it.
+        self.providers: tuple[object, ...] = ()  # So do these. Two are enough to show that they differ.
         self.has_counted_tokens = False
         self.has_tokens_inside = False
         self.uncounted_models: list[Node] | None = None  # These model spans inside it gave no tokens.
@@ -82,7 +83,15 @@ class Node:
         return scope
 
     def share_schemas(self) -> None:
-        """Pass a model's tool schemas up to its agent, since tool spans are beside the model's, not in it."""
+        """Pass a model's schemas and provider up to its agent, since tool spans are beside the model's."""
+        if self.span.role == "model" and (provider := self.span.values.get("provider")):
+            for node in (self, *self.ancestors()):
+                if node.span.role in CALL_ROLES:
+                    break
+                if provider not in node.providers:
+                    node.providers = (*node.providers[:1], provider)
+                if node.span.role == "agent":
+                    break
         if self.span.schemas:
             for node in (self, *self.ancestors()):
                 node.schemas = self.span.schemas
@@ -140,10 +149,16 @@ class SpanCall:
     def _inherit_into(self, request: Request) -> None:
         """Add the values that may also come from a span around the call. The nearest span wins."""
         has_subject = False
+        providers: tuple[object, ...] = ()
         for node in (*self.nodes, *self.first.ancestors()):
             span = node.span
             if request.conversation is None:
                 request.conversation = span.values.get("conversation")
+            if request.host_run_id is None:
+                request.host_run_id = span.values.get("host_run_id")
+            if span.scope.agent_version and not request.scope.agent_version:
+                request.scope = request.scope._replace(agent_version=span.scope.agent_version)
+            providers = providers or node.providers
             if request.schema_hash is None and node.schemas and node.call is not self:
                 request.schema_hash = node.schemas.get(request.tool)
             # A received span has part of its scope among its masked values, and may have only pseudonyms.
@@ -153,6 +168,11 @@ class SpanCall:
                 request.pseudonyms = span.pseudonyms
                 request.scope = request.scope._replace(subjects=None)
             has_subject = has_subject or bool(span.pseudonyms or span.scope.subjects)
+        # Some frameworks give their own name as the provider in a tool's span, so a model's span comes first.
+        # If an agent's models have several providers, no span says which of them asked for this call.
+        request.provider = providers[0] if len(providers) == 1 else None
+        if not providers:
+            request.provider = self.first.span.values.get("provider")
 
     def outcome(self) -> Outcome:
         """Return how the call ended. It failed if any of its spans did, unless it was tried again."""

@@ -41,6 +41,10 @@ GENAI = Vocabulary(
         "agent": "gen_ai.agent.name gen_ai.workflow.name agent_name",
         "conversation": "gen_ai.conversation.id",
         "model": "gen_ai.response.model gen_ai.request.model",
+        "provider": "arcaeon.provider gen_ai.provider.name gen_ai.system",
+        "agent_version": "gen_ai.agent.version",
+        "host_run_id": "arcaeon.host_run_id gen_ai.task.id gen_ai.agent.call.id "
+        "gcp.vertex.agent.invocation_id",
         "input_tokens": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens "
         "gen_ai.aggregated_usage.input_tokens",
         "output_tokens": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens "
@@ -65,6 +69,7 @@ OPENINFERENCE = Vocabulary(
         "agent": "agent.name",
         "conversation": "session.id",
         "model": "llm.model_name",
+        "provider": "llm.provider llm.system",
         "input_tokens": "llm.token_count.prompt",
         "output_tokens": "llm.token_count.completion",
         "total_tokens": "llm.token_count.total",
@@ -100,6 +105,7 @@ VERCEL = Vocabulary(
         "result": "ai.toolCall.result ai.toolCall.output",
         "agent": "ai.telemetry.functionId",
         "model": "ai.model.id",
+        "provider": "ai.model.provider",
         "input_tokens": "ai.usage.inputTokens ai.usage.promptTokens",
         "output_tokens": "ai.usage.outputTokens ai.usage.completionTokens",
         "total_tokens": "ai.usage.totalTokens",

@@ -45,11 +45,10 @@ from arcaeon_instrument._internal.recording.received import (
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.recording.rows import is_plain_id, row_label
 from arcaeon_instrument._internal.recording.scope import (
-    ATTRIBUTE_KEYS,
     EMPTY,
     PRIVATE_FIELDS,
     Scope,
-    scope_in,
+    scope_in_span,
 )
 from arcaeon_instrument._internal.store.protocol import Inbox, PendingSpans, Store
 from arcaeon_instrument.errors import ArcaeonError
@@ -180,7 +179,7 @@ class Intake:
             parsed.values["tool_call_id"] = parsed.tool_call_id
             parsed.tool_call_id = None
 
-        scope = parsed.scope.over(scope_in(span.resource, ATTRIBUTE_KEYS))
+        scope = parsed.scope.over(scope_in_span(span.resource))
         if sender.principal and (scope is not EMPTY or parsed.role in CALL_ROLES):
             principal = sender.principal if parsed.role in CALL_ROLES else None
             scope = scope._replace(namespace=None, principal=principal)
@@ -190,7 +189,8 @@ class Intake:
                 subjects, parsed.pseudonyms = storable_subjects(self.recorder, subjects)
             parsed.values |= {name: value for name in PRIVATE_FIELDS if (value := getattr(scope, name))}
             namespace = scope.namespace and self.recorder.internal.writer_for(scope.namespace).namespace
-            parsed.scope = Scope(subjects, namespace, scope.principal and row_label(scope.principal))
+            principal, version = (each and row_label(each) for each in (scope.principal, scope.agent_version))
+            parsed.scope = Scope(subjects, namespace, principal, agent_version=version)
 
         if parsed.values:
             parsed.values = mask_values(self.recorder, parsed.values)

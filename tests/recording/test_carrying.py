@@ -1,0 +1,552 @@
+"""A request's values reach every call that is made for it, and no other call."""
+
+import asyncio
+import inspect
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextvars import copy_context
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Annotated
+
+import cloudpickle
+import httpx
+import pytest
+from fastapi import BackgroundTasks, Depends, FastAPI
+from fastapi.responses import StreamingResponse
+from helpers import calls, cli, only_call, rows, stored_bytes
+
+from arcaeon_instrument import ContextMiddleware, Recorder, RecordingError, context, find_runs, record_tool
+from arcaeon_instrument._internal.recording import blocks, notes
+
+
+@pytest.fixture(autouse=True)
+def no_block_is_left_open(monkeypatch):
+    monkeypatch.setattr(blocks, "_warned", {})
+    yield
+    assert not blocks._by_frame
+
+
+@pytest.fixture
+def act(recorder):
+    """Return a tool whose one argument says which subject its call should have."""
+    return record_tool(lambda expected: None, recorder=recorder, name="act")
+
+
+def assert_filed_as_expected(store, count):
+    found = calls(store, tool="act")
+    assert [call["subject"] for call in found] == [call["arguments"]["expected"] for call in found]
+    assert len(found) == count
+
+
+# Generators
+
+
+def as_it_is(act, who):
+    with context(subject=who):
+        for _ in range(2):
+            yield act(who)
+
+
+def through_a_helper(act, who):
+    @contextmanager
+    def serving():
+        with context(subject=who):
+            yield
+
+    with ExitStack() as stack:
+        stack.enter_context(serving())
+        for _ in range(2):
+            yield act(who)
+
+
+def nested(act, who):
+    with context(subject=who):
+        with context(subject="payee"):
+            yield act("payee")
+        yield act(who)
+
+
+def decorated(act, who):
+    @context(subject=who)
+    def steps():
+        for _ in range(2):
+            yield act(who)
+
+    return steps()
+
+
+def with_a_pool(act, who):
+    with context(subject=who), ThreadPoolExecutor(1) as pool:
+        yield pool.submit(act, who).result()
+        yield pool.submit(copy_context().run, act, who).result()
+
+
+def step_in_another_thread(steps):
+    thread = threading.Thread(target=next, args=(steps, None))
+    thread.start()
+    thread.join()
+
+
+def step_for_another_request(steps):
+    with context(subject="reader"):
+        next(steps, None)
+
+
+@pytest.mark.parametrize("stream", [as_it_is, through_a_helper, nested, decorated, with_a_pool])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda steps: next(steps, None),
+        lambda steps: copy_context().run(next, steps, None),
+        step_in_another_thread,
+        step_for_another_request,
+    ],
+)
+def test_generators_that_take_turns_keep_their_values_to_themselves(store, act, stream, step):
+    streams = [stream(act, "ann"), stream(act, "bob")]
+    for steps in streams * 3:
+        step(steps)
+        act(None)
+    assert_filed_as_expected(store, 10)
+
+
+def test_async_generators_give_their_values_to_their_own_tasks_and_threads(store, act):
+    async def later(who):
+        await asyncio.sleep(0)
+        act(who)
+
+    async def stream(who):
+        with context(subject=who):
+            for _ in range(2):
+                background = asyncio.create_task(later(who))
+                yield
+                await asyncio.gather(background, later(who), asyncio.to_thread(act, who))
+
+    async def main():
+        for steps in [stream("ann"), stream("bob")] * 3:
+            await anext(steps, None)
+            await asyncio.gather(later(None), asyncio.to_thread(act, None))
+
+    asyncio.run(main())
+    assert_filed_as_expected(store, 24)
+
+
+def test_runs_in_generators_that_take_turns_count_their_own_calls(store, recorder, act):
+    def job(who, count):
+        with context(subject=who), recorder.run(who):
+            for _ in range(count):
+                yield act(who)
+
+    for steps in [job("ann", 2), job("bob", 3)] * 4:
+        next(steps, None)
+        act(None)
+    assert_filed_as_expected(store, 13)
+    assert {run["agent"]: run["tool_calls"] for run in find_runs(store)} == {"ann": 2, "bob": 3}
+
+
+@pytest.fixture
+def for_ann():
+    with context(subject="ann"):
+        yield
+
+
+def test_a_fixture_passes_its_values_to_the_test(store, act, for_ann):
+    act("ann")
+    assert_filed_as_expected(store, 1)
+
+
+def test_an_async_context_manager_passes_its_values_on(store, act):
+    @asynccontextmanager
+    async def serving(who):
+        async with context(subject=who):
+            yield
+
+    async def main():
+        async with serving("ann"):
+            act("ann")
+        act(None)
+
+    asyncio.run(main())
+    assert_filed_as_expected(store, 2)
+
+
+def test_a_task_that_starts_its_own_successor_keeps_its_values_in_bounded_memory(store, act):
+    async def tick(left):
+        with context(attributes={"left": left}):
+            if left:
+                return await asyncio.create_task(tick(left - 1))
+            act("ann")
+            return blocks.current_block().depth
+
+    with context(subject="ann"):
+        assert asyncio.run(tick(1200)) <= 500
+    assert_filed_as_expected(store, 1)
+
+
+# The decorator
+
+
+def test_context_decorates_every_kind_of_function(store, act):
+    for_ann = context(subject="ann")
+
+    @for_ann
+    async def coroutine():
+        await asyncio.sleep(0)
+        act("ann")
+
+    @for_ann
+    def generator(first: int):
+        try:
+            sent = yield first
+            yield sent
+        except KeyError:
+            act("ann")
+        return "over"
+
+    @for_ann
+    async def async_generator():
+        try:
+            yield act("ann")
+        finally:
+            act("ann")
+
+    @for_ann
+    def returns_a_stream():
+        return (act("ann") for _ in range(1))
+
+    class Service:
+        @for_ann
+        @classmethod
+        def method(cls):
+            act("ann")
+
+    async def main():
+        await asyncio.gather(coroutine(), coroutine())
+        steps = async_generator()
+        await anext(steps)
+        act(None)
+        await steps.aclose()
+
+    asyncio.run(main())
+    steps = generator(1)
+    assert (next(steps), steps.send(2)) == (1, 2)
+    act(None)
+    with pytest.raises(StopIteration, match="over"):
+        steps.throw(KeyError())
+    list(returns_a_stream())
+    Service.method()
+    assert_filed_as_expected(store, 9)
+    assert inspect.iscoroutinefunction(coroutine)
+    assert inspect.isgeneratorfunction(generator)
+    assert inspect.isasyncgenfunction(async_generator)
+    assert str(inspect.signature(generator)) == "(first: int)"
+    with pytest.raises(TypeError, match="takes a function"):
+        for_ann(Service)
+
+
+# Runs and pauses, as any adapter reports them
+
+
+def test_a_run_keeps_its_values_whoever_reports_its_calls(store, recorder):
+    def report(expected):
+        recorder.call("act", {"expected": expected}, via="toolkit", run=run).succeed()
+
+    with context(subject="ann"):
+        run = recorder.start_run("agent", via="toolkit")
+        with context(subject="payee"):
+            report("payee")
+    report("ann")
+    with context(subject="bob", on_behalf_of="bob's clerk"):
+        report("ann")
+    run.end()
+    assert_filed_as_expected(store, 3)
+    assert not any(call["on_behalf_of"] for call in calls(store))
+
+
+VALUES = {
+    "subject": ["customer-1", "customer-2"],
+    "namespace": "tenant",
+    "on_behalf_of": "clerk-3",
+    "attributes": {"ticket": "T-9", "cents": 5},
+}
+
+
+def pause_and_resume(recorder, between=lambda: None):
+    with context(**VALUES), recorder.start_run("agent", via="toolkit") as run:
+        recorder.call("refund", {}, via="toolkit", pause_key="key").pause()
+        run.end("paused")
+    between()
+    answering = context(namespace="office", subject="manager", on_behalf_of="manager", approver="manager")
+    with answering, recorder.start_run("agent", via="toolkit"):
+        paused = recorder.find_pause("key")
+        recorder.decide(paused, "approved")
+        with recorder.call("refund", {}, via="toolkit", resumes=paused):
+            recorder.call("inner", {}, via="toolkit").succeed()
+        recorder.call("later", {}, via="toolkit").succeed()
+
+
+def assert_resumed_truly(store):
+    found = calls(store, namespace="tenant")
+    assert [(call["tool"], call["approver"]) for call in found] == [
+        ("refund", None),
+        ("refund", "manager"),
+        ("inner", None),
+        ("later", None),
+    ]
+    for call in found:
+        assert call["subjects"] == VALUES["subject"]
+        assert (call["on_behalf_of"], call["attributes"]) == (VALUES["on_behalf_of"], VALUES["attributes"])
+
+
+def test_a_resumed_run_has_its_earlier_values_and_one_approved_call(store, recorder):
+    pause_and_resume(recorder)
+    assert_resumed_truly(store)
+    assert not any("values_from" in row for row in rows(store, "tenant"))
+    (note,) = map(recorder.store.key_values("pauses").read, recorder.store.key_values("pauses").names())
+    assert not any(word in note for word in (b"customer-", b"clerk-", b"T-9"))
+
+
+def test_an_agent_that_may_not_read_content_links_to_the_paused_call(store, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(notes, "content_reader", refuse)
+    with Recorder("billing", store=store, require=["subject", "namespace", "on_behalf_of"]) as recorder:
+        pause_and_resume(recorder)
+    assert_resumed_truly(store)
+    paused, *others = (row for row in rows(store, "tenant") if row["op"] == "tool.start")
+    assert [row["values_from"] for row in others] == [paused["call"]] * 3
+
+
+def test_a_resumption_does_not_bring_back_what_was_erased(store, recorder):
+    pause_and_resume(recorder, lambda: cli("erase", "--subject", "customer-1", "--reason", "asked"))
+    found = calls(store, subject="customer-1")
+    assert len(found) == 4
+    assert not any(word in str(found) for word in ("customer-", "clerk-", "T-9"))
+
+
+def test_a_value_that_only_the_paused_call_had_does_not_spread_to_its_run(store, recorder):
+    with context(subject="ann", namespace="tenant"), recorder.start_run("agent", via="toolkit"):
+        recorder.call("act", {"expected": "ann"}, via="toolkit").succeed()
+        with context(subject="payee"):
+            recorder.call("act", {"expected": "payee"}, via="toolkit", pause_key="key").pause()
+    paused = recorder.find_pause("key")
+    with recorder.start_run("agent", via="toolkit", resumes=paused):
+        recorder.call("act", {"expected": "payee"}, via="toolkit", resumes=paused).succeed()
+        recorder.call("act", {"expected": "ann"}, via="toolkit").succeed()
+    assert_filed_as_expected(store, 4)
+    assert [run["namespace"] for run in find_runs(store)] == ["tenant"] * 2
+
+
+def test_a_batch_does_not_take_on_the_values_of_a_call_that_it_resumes(store, recorder, act):
+    with context(subject="ann"):
+        recorder.call("act", {"expected": "ann"}, via="toolkit", pause_key="key").pause()
+    with recorder.run("batch"):
+        recorder.call("act", {"expected": "ann"}, via="toolkit", resumes=recorder.find_pause("key")).succeed()
+        act(None)
+    assert_filed_as_expected(store, 3)
+
+
+# Threads and processes
+
+
+def test_a_shared_pool_works_for_whoever_submitted_the_work(store, recorder, act):
+    @record_tool(recorder=recorder)
+    def fan_out(who):
+        executor.submit(act, who).result()
+        pool.map(act, [who])
+        thread = threading.Thread(target=act, args=(who,))
+        thread.start()
+        thread.join()
+
+    with ThreadPoolExecutor(1) as executor, ThreadPool(1) as pool:
+        for who in ("ann", None, "bob"):
+            with context(subject=who), recorder.run("agent"):
+                fan_out(who)
+    assert_filed_as_expected(store, 9)
+    parents = {call["call"]: call["subject"] for call in calls(store, tool="fan_out")}
+    assert all(parents[call["parent"]] == call["subject"] for call in calls(store, tool="act"))
+    assert [run["tool_calls"] for run in find_runs(store)] == [4] * 3
+
+
+@pytest.mark.parametrize("daemon", [True, False])
+def test_a_thread_that_outlives_its_tool_does_not_keep_its_values(store, recorder, act, daemon):
+    next_request = threading.Event()
+    worker = threading.Thread(target=lambda: next_request.wait() and act(None), daemon=daemon)
+    with context(subject="ann"):
+        record_tool(worker.start, recorder=recorder, name="start_worker")()
+    next_request.set()
+    worker.join()
+    assert_filed_as_expected(store, 1)
+
+
+WORKERS = """
+import multiprocessing, os, re, sys
+from concurrent.futures import ProcessPoolExecutor
+from arcaeon_instrument import DeniedError, context, instrument, record_tool
+
+@record_tool
+def act(expected, note="ticket-123"): pass
+
+@record_tool
+def wire(): open("wired", "w")
+
+def try_to_wire():
+    try:
+        wire()
+    except DeniedError:
+        pass
+
+if __name__ == "__main__":
+    method, rule = sys.argv[1:]
+    open("policy.toml", "w").write('version = "1"\\n[[allow]]\\nprincipals = "*"\\ntools = "act"\\n')
+    redact = re.compile(r"ticket-\\d+") if rule == "pattern" else lambda text: text.replace("ticket-123", "")
+    instrument("billing", store="elsewhere", policy="policy.toml", redact=redact)
+    os.remove("policy.toml")
+    start = multiprocessing.get_context(method)
+    with context(subject="ann"):
+        pool = start.Pool(1)
+        pool.apply(act, ("ann", "ticket-123"))
+    pool.map(act, [None])
+    pool.apply(try_to_wire)
+    pool.close()
+    pool.join()
+    if rule == "pattern":
+        with ProcessPoolExecutor(1, mp_context=start) as executor:
+            with context(subject="bob"):
+                executor.submit(act, "bob").result()
+            executor.submit(act, None).result()
+        with context(subject="eve"):
+            process = start.Process(target=act, args=("eve",))
+            process.start()
+        process.join()
+"""
+
+
+def run_workers(*arguments):
+    Path("program.py").write_text(WORKERS)
+    return subprocess.run([sys.executable, "program.py", *arguments], check=True, capture_output=True).stderr
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_process_has_the_store_the_policy_and_the_values_of_each_job(method):
+    run_workers(method, "pattern")
+    assert_filed_as_expected("elsewhere", 5)
+    assert calls("elsewhere")[0]["arguments"]["note"] == "[masked:custom]"
+    assert [call["status"] for call in calls("elsewhere", tool="wire")] == ["denied"]
+    assert not Path("wired").exists()
+
+
+def test_a_worker_that_cannot_be_given_a_masking_rule_keeps_no_content():
+    assert b"will record no arguments" in run_workers("spawn", "function")
+    assert len(calls("elsewhere", subject="ann")) == 1
+    assert b"ticket-123" not in stored_bytes("elsewhere")
+
+
+def test_a_recorded_function_is_never_pickled_without_its_decorator(act):
+    for dumps in (pickle.dumps, cloudpickle.dumps):
+        with pytest.raises((pickle.PicklingError, AttributeError)):
+            dumps(act)
+    with pytest.raises(pickle.PicklingError, match="by value"):
+        cloudpickle.dumps(lambda: act(None))
+
+
+# Web services
+
+
+def fetch(app, *requests):
+    async def main():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:
+            return await asyncio.gather(*(client.get(path) for path in requests))
+
+    return asyncio.run(main())
+
+
+def test_the_middleware_covers_a_whole_response(store, act):
+    async def resolve(scope):
+        who = scope["query_string"].decode().removeprefix("who=")
+        return {"subject": who} if who else None
+
+    app = FastAPI()
+    app.add_middleware(ContextMiddleware, resolve=resolve)
+
+    @app.get("/")
+    def stream(tasks: BackgroundTasks, who: str | None = None):
+        act(who)
+        tasks.add_task(act, who)
+        return StreamingResponse(str(act(who)) for _ in range(2))
+
+    assert [each.status_code for each in fetch(app, "/?who=ann", "/", "/?who=bob")] == [200] * 3
+    assert_filed_as_expected(store, 12)
+
+
+def test_a_request_that_starts_in_the_context_of_another_takes_nothing_from_it(store, act):
+    async def app(scope, receive, send):
+        act(scope["who"])
+        if scope["who"]:  # A server does this with the next request on a connection.
+            await asyncio.create_task(wrapped({"type": "http", "who": None}, receive, send))
+
+    wrapped = ContextMiddleware(app, lambda scope: {"subject": scope["who"]})
+    with context(principal="agent://service"):
+        asyncio.run(wrapped({"type": "http", "who": "ann"}, None, None))
+    assert_filed_as_expected(store, 2)
+    assert len(calls(store, principal="agent://service")) == 2
+
+
+def test_a_dependency_that_cannot_pass_its_values_on_gets_one_warning(store, act):
+    def in_a_thread():
+        with context(subject="ann"):
+            yield
+
+    async def in_the_task():
+        with context(subject="ann"):
+            yield
+
+    app = FastAPI()
+
+    @app.get("/lost")
+    def lost(_: Annotated[None, Depends(in_a_thread)]):
+        act(None)
+
+    @app.get("/kept")
+    def kept(_: Annotated[None, Depends(in_the_task)]):
+        act("ann")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fetch(app, "/kept")
+        assert not caught
+        fetch(app, "/lost", "/lost")
+    assert ["ContextMiddleware" in str(each.message) for each in caught] == [True]
+    assert_filed_as_expected(store, 3)
+
+
+# Required values
+
+
+@pytest.mark.parametrize("missing", ["subject", "namespace", "on_behalf_of"])
+def test_a_call_without_a_required_value_is_refused(store, missing):
+    ran = []
+    required = ["subject", "namespace", "on_behalf_of"]
+    with Recorder("billing", store=store, require=required, on_failure="continue") as recorder:
+        tool = record_tool(ran.append, recorder=recorder)
+        with context(**{**VALUES, missing: None}), pytest.raises(RecordingError, match=f"no {missing}"):
+            tool("refused")
+        refused = only_call(store)
+        with context(**VALUES):
+            tool("allowed")
+    assert (refused["status"], refused["reason"], ran) == ("not_run", f"no_{missing}", ["allowed"])
+
+
+def test_only_known_values_can_be_required(monkeypatch):
+    with pytest.raises(ValueError, match="require is 'tenant'"):
+        Recorder("billing", require="tenant")
+    monkeypatch.setenv("ARCAEON_REQUIRE", "subject, namespace")
+    with context(subject="ann"), pytest.raises(RecordingError, match="no namespace"):
+        record_tool(lambda: None)()
