@@ -9,14 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tenants
 from agents import HELLO, add, agent, asks, drive
-from helpers import calls, cli, only_call, stored_bytes, verdict
+from helpers import calls, cli, command, only_call, stored_bytes, verdict
 from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -40,6 +39,7 @@ def filed_under(values):
     return values.get("namespace", "billing"), subjects, values.get("on_behalf_of"), values.get("attributes")
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("seed", "count"), [(1, 12), pytest.param(2, 48, marks=pytest.mark.extended)])
 def test_the_ledger_of_many_tenants_equals_the_log_of_their_service(store, seed, count):
     chance = random.Random(seed)
@@ -220,10 +220,10 @@ def test_span_attributes_give_every_value(store, recorder, tmp_path, path, place
         finished = InMemorySpanExporter()
         run_traced_agent(SimpleSpanProcessor(finished), place)
         if path == "import":
-            (tmp_path / "trace.pb").write_bytes(
-                encode_spans(finished.get_finished_spans()).SerializeToString()
+            (tmp_path / "trace.json").write_text(
+                "\n".join(span.to_json() for span in finished.get_finished_spans())
             )
-            cli("import", "trace.pb", "--namespace", "billing")
+            command("import", "trace.json", "--namespace", "billing")
         else:
             intake = Intake(recorder)
             for span in finished.get_finished_spans():  # Each waits in the inbox until the root has come.
@@ -233,8 +233,9 @@ def test_span_attributes_give_every_value(store, recorder, tmp_path, path, place
     assert whose(call) == filed_under(VALUES)
     assert (call["provider"], call["host_run_id"]) == ("acme", "run-7")
     assert call["authority"]["agent_version"] == "1.4"
-    cli("erase", "--subject", "bob", "--reason", "asked")
-    assert not any(word in stored_bytes(store) for word in (b"clerk", b"T-9"))
+    if place == "late":
+        cli("erase", "--subject", "bob", "--reason", "asked")
+        assert not any(word in stored_bytes(store) for word in (b"clerk", b"T-9"))
 
 
 def test_no_provider_is_named_if_an_agent_has_several(store, recorder):

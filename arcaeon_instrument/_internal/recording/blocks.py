@@ -10,6 +10,7 @@ to the generator's frame, and applies only while that frame is on the stack.
 """
 
 import inspect
+import os
 import sys
 import threading
 import warnings
@@ -239,7 +240,9 @@ class Entered:
 
 _by_frame: dict[FrameType, Block] = {}  # The innermost open block of each generator.
 tie_listeners: list[Callable[[], None]] = []
-_handed = threading.local()  # A pool's thread has `blocks` here: the variable's value, and what it meant.
+# For each pool thread at work: its submitter's value of the variable, and the block that this meant there.
+# A `threading.local` would be shared by all greenlets if gevent is patched in later.
+_handed: dict[int, tuple[Block, Block]] = {}
 
 
 def _generator_that_enters(caller: FrameType) -> FrameType | None:
@@ -262,13 +265,13 @@ def _generator_that_enters(caller: FrameType) -> FrameType | None:
 def entered_block() -> Block:
     """Return the innermost block whose `with` statement is around the current code."""
     block = _entered.get()
-    if not (_by_frame or block.tie or _handed.__dict__):
+    if not (_by_frame or block.tie or _handed):
         return block
     tied = None
     frame: FrameType | None = sys._getframe(1) if _by_frame else None
     while frame and (tied := _by_frame.get(frame)) is None:
         frame = frame.f_back
-    found, meant = getattr(_handed, "blocks", (None, None))
+    found, meant = _handed.get(threading.get_ident(), (None, None))
     if block is found and meant:
         block = meant
     is_doubtful = False
@@ -309,12 +312,22 @@ def set_block(block: Block) -> Block:
     return earlier
 
 
+def _forget_other_threads() -> None:
+    """A forked child gives the ids of its parent's threads to new ones."""
+    for thread in _handed.keys() - {threading.get_ident()}:
+        del _handed[thread]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
+
+
 def begin_job(block: Block) -> None:
     """Give a worker process its next job's values. A fork left it inside the request that started it."""
     global _least_forks
     _least_forks = forks.depth
     _by_frame.clear()
-    vars(_handed).clear()
+    _handed.clear()
     _entered.set(block)
 
 
@@ -340,15 +353,14 @@ class Handover:
 
     def run(self, work: Callable[[], Any]) -> Any:
         """Do the work with the block's values, even if it switches to a copy of its submitter's context."""
-        outer = vars(_handed).copy()
-        _handed.blocks = self._blocks
+        thread = threading.get_ident()
+        _handed[thread] = self._blocks
         earlier = set_block(self._blocks[1])
         try:
             return work()
         finally:
             set_block(earlier)
-            vars(_handed).clear()
-            vars(_handed).update(outer)
+            _handed.pop(thread, None)
 
 
 _warned: dict[str, object] = {}
