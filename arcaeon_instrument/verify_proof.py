@@ -32,7 +32,7 @@ Checks = Iterator[tuple[Optional[bool], str]]
 NOT_CHECKED = "signatures, anchors, earlier days, a pack's report and other fixed files, a store's content"
 CALL_OPS = ("tool.start", "tool.end", "decision")
 PACK_FILES = {"evidence.json", "report.html", "README.md", "verify_proof.py", "days/", "ledgers/"}
-PACK_FIELDS = {"format", "made", "filters", "ledgers", "breaks", "unrecognised", "opening"}
+PACK_FIELDS = {"format", "made", "filters", "ledgers", "breaks", "unrecognised", "opening", "linked"}
 PAGE_FIELDS = {"witnesses", "trust", "page"}  # Only the report uses these.
 ORIGIN = re.compile(r"arcaeon/([0-9a-f]{32})/([A-Za-z0-9][A-Za-z0-9._-]{0,63})/([1-9][0-9]{0,8})")
 TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", re.ASCII)
@@ -266,6 +266,7 @@ def check_pack(pack: zipfile.ZipFile) -> Checks:
     }
     yield any(row["op"] in CALL_OPS for row, _ in rows.values()) or None, "the pack has calls"
     yield from check_content(rows, as_list(evidence["filters"].get("subject")))
+    yield from check_links(rows, evidence.get("linked", []))
     # 4. If the ledgers came whole, no call of the subject was left out.
     if evidence["opening"]:
         yield from check_complete(pack, evidence, ledgers, rows)
@@ -361,6 +362,18 @@ def check_content(rows: dict[Any, Any], subjects: list[str]) -> Checks:
                 yield None, f"{where}, which is absent and not erased"
 
 
+def check_links(rows: dict[Any, Any], linked: list[str]) -> Checks:
+    """A resumed call reads falsely without its pause. `linked` has the calls that are here only for that."""
+    starts = [(place[0], row) for place, (row, _) in rows.items() if row["op"] == "tool.start"]
+    here = {f"{namespace} {row['call']}" for namespace, row in starts}
+    pauses = {f"{namespace} {row['resumes']}" for namespace, row in starts if row.get("resumes")}
+    sources = {f"{namespace} {row['values_from']}" for namespace, row in starts if row.get("values_from")}
+    if not set(linked) <= pauses | sources:
+        yield False, "only calls that others resume are kept off the report's list"
+    if pauses - here:
+        yield None, "the pauses that its calls resume, which are not in the pack"
+
+
 class Call(NamedTuple):
     """What the rows of a whole ledger say about one call."""
 
@@ -385,6 +398,7 @@ def check_complete(
     }
     whom = " or ".join(subjects)
 
+    linked = {tuple(each.split(" ")) for each in evidence.get("linked", [])}
     # This has the subjects' calls, the calls with no subject, and the calls that have not ended yet.
     calls: dict[tuple[str, str], Call] = {}
     for name, ledger in ledgers.items():
@@ -397,13 +411,21 @@ def check_complete(
                 call.places.append(place)
                 if not call.subjects and row["op"] != "decision":
                     call.subjects.update(subjects_of(row))
-                if call.subjects & pseudonyms or not call.subjects or row["op"] == "tool.start":
+                if (
+                    call.subjects & pseudonyms
+                    or not call.subjects
+                    or row["op"] == "tool.start"
+                    or key in linked
+                ):
                     calls[key] = call
             elif row["op"] == "gap" and (row["since"] or "") < until and (row["until"] or "~") >= since:
                 yield place in given, f"the gap at row {position + 1} of {ledger['name']} is shown"
     own = [call for call in calls.values() if call.subjects & pseudonyms]
     in_time = [call for call in own if since <= call.began < until]
-    owed = {place for call in in_time for place in call.places}
+    pauses = [calls[key] for key in linked]
+    owed = {place for call in in_time + pauses for place in call.places}
+    if len(owed) < sum(len(call.places) for call in in_time + pauses):
+        yield False, "the report lists every call of that time"
     shown = {place for place, (row, _) in given.items() if row["op"] in CALL_OPS}
     names = ", ".join(ledger["name"] for ledger in ledgers.values())
     yield (
@@ -412,9 +434,9 @@ def check_complete(
     )
     if own and pseudonyms.difference(*(call.subjects for call in own)):
         yield None, "whether each of the subjects has calls, since no row has the pseudonym of one of them"
-    linked = {link for call in own for link in call.links}
+    ties = {link for call in own for link in call.links}
     for (_, call_id), call in calls.items():
-        if not call.subjects and since <= call.began < until and call.links & linked:
+        if not call.subjects and since <= call.began < until and call.links & ties:
             yield (
                 None,
                 f"whether the call {call_id}, which has no subject, concerns {whom} as its neighbours do",

@@ -114,6 +114,10 @@ def pack(
         raise DamagedLedgerError("no pack was made, since it would not verify")
     if complete:
         excerpt.opening = "".join(opening(opened.subject_key() or b"", each).hex() for each in wanted.subject)
+        if excerpt.without_erased_ids().filters != excerpt.filters:
+            warn("evidence.json in this pack names an erased subject, because the proof is about that id.")
+    else:
+        excerpt = excerpt.without_erased_ids()
     with private_output(out) as file:
         write_pack(file, opened, excerpt)
     _say_what_was_written(opened, out, excerpt)
@@ -169,6 +173,7 @@ def _check_own_excerpt(excerpt: Excerpt, trust: TrustFile | None) -> bool | None
 def _say_what_was_written(store: Store, out: Path, excerpt: Excerpt) -> None:
     names = ", ".join(ledger.name for ledger in excerpt.ledgers) or "no ledger"
     calls = sum('"op": "tool.start"' in row.row for ledger in excerpt.ledgers for row in ledger.rows)
+    calls = max(0, calls - len(excerpt.linked))
     say(f"{out}: {counted(calls, 'call')} from {names}.")
     if not calls:
         warn("no calls match.")

@@ -36,8 +36,8 @@ from arcaeon_instrument._internal.proof.signing import newest_record, sign_if_po
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.reading import MISSING_LEDGER, opening_of
 from arcaeon_instrument._internal.search.filters import Filter
-from arcaeon_instrument._internal.search.finder import Search, searching
-from arcaeon_instrument._internal.search.records import LoadedRow
+from arcaeon_instrument._internal.search.finder import Key, Search, searching
+from arcaeon_instrument._internal.search.records import LoadedRow, RecordedCall, earlier_calls
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.store.queries import end_of_whole_rows
 from arcaeon_instrument.errors import DamagedLedgerError, InvalidInputError
@@ -87,6 +87,7 @@ def make_excerpt(
         # Only the number is given, because a file's name may show another customer's namespace.
         unrecognised=len(store.unrecognised()),
         page=page_digest(),
+        linked=chosen.linked,
     )
 
 
@@ -115,21 +116,39 @@ class _ChosenRows:
     def __init__(self, ends: dict[LedgerName, int]) -> None:
         self._ends = ends
         self._size = 0
+        self.linked: list[str] = []
         self.rows: dict[LedgerName, dict[int, ExcerptRow]] = defaultdict(dict)
 
     def choose(self, search: Search, wanted: Filter, *, every_ledger: bool) -> None:
         """If the filter names subjects, no content is taken that may concern anyone else alone."""
         runs, policies, erased = set[str](), set[str](), set[tuple[str, str]]()
-        for call, rows in search.calls_with_rows(wanted):
-            if call["run"]:
-                runs.add(call["run"])
+        taken: set[Key] = set()
+        links: dict[Key, set[str]] = {}  # For each earlier call that is needed, this has whom it may concern.
+
+        def take(call: RecordedCall, rows: list[LoadedRow]) -> None:
+            taken.add((call["namespace"], call["call"]))
             policies.add(str((call["policy"] or {}).get("digest")))
-            concerned = set(next(filter(None, (pseudonyms_of(each.row) for each in rows)), ()))
+            concerned = _concerned_by(rows)
             for found in rows:
                 named = pseudonyms_of(found.row)
                 self._add(found, with_content=not wanted.subject or concerned.issuperset(named))
                 if found.state == "erased" and (place := place_of_envelope(found.row)):
                     erased.update((found.name.namespace, key) for key in (place.digest, place.day))
+                links.update({(call["namespace"], each): concerned for each in earlier_calls(found.row)})
+
+        for call, rows in search.calls_with_rows(wanted):
+            take(call, rows)
+            if call["run"]:
+                runs.add(call["run"])
+        # A person's decision is on the paused call, which may be on another day, or have another status.
+        asked: set[Key] = set()
+        while needed := links.keys() - taken - asked:
+            asked |= needed
+            for call, rows in search.calls_with_rows(Filter(), sorted(needed)):
+                key = (call["namespace"], call["call"])
+                if not wanted.subject or _concerned_by(rows) <= links[key]:
+                    take(call, rows)
+                    self.linked.append(" ".join(key))
         for _, rows in search.runs_with_rows(Filter(), runs):
             for found in rows:
                 if found.row.get("op") != "run.usage":
@@ -163,6 +182,11 @@ class _ChosenRows:
             raise InvalidInputError(
                 f"those calls come to over {MAX_EXCERPT_BYTES >> 20} MiB; narrow the filters"
             )
+
+
+def _concerned_by(rows: list[LoadedRow]) -> set[str]:
+    """Returns the pseudonyms of a call's subjects."""
+    return set(next(filter(None, (pseudonyms_of(each.row) for each in rows)), ()))
 
 
 def proofs_for(

@@ -41,6 +41,7 @@ from arcaeon_instrument._internal.proof.day_files import Day, Opening, day_after
 from arcaeon_instrument._internal.proof.notes import Note, Origin, from_base64
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.search.filters import as_patterns
+from arcaeon_instrument._internal.search.records import earlier_calls
 from arcaeon_instrument._internal.verify.proofs import (
     AnchorTrust,
     binds,
@@ -89,6 +90,7 @@ class ExcerptCheck:
         for name in self.ledgers:
             yield from self._check_content(name, erasures)
         yield from self._check_subject(every_row)
+        yield from self._check_links()
         # 3. Each row is under a checkpoint, signed and cosigned as the trust file asks. That includes the
         #    `erased` rows that step 2 relied on.
         stores: set[str] = set()
@@ -146,6 +148,22 @@ class ExcerptCheck:
             if named and not any(each in pseudonyms or any_matches(subjects, each) for each in named):
                 yield Check(False, f"its calls concern {' or '.join(subjects)}, as it says")
                 return
+
+    def _check_links(self) -> Iterator[Check]:
+        """A resumed call reads falsely without its pause, which holds the decision on it."""
+        starts = [
+            (name.namespace, row)
+            for name, rows in self.rows.items()
+            for row in rows
+            if row.get("op") == "tool.start"
+        ]
+        here = {f"{namespace} {row.get('call')}" for namespace, row in starts}
+        named = {f"{namespace} {each}" for namespace, row in starts for each in earlier_calls(row)}
+        if not named.issuperset(self._excerpt.linked):
+            yield Check(False, "only calls that others resume are kept off the report's list")
+        pauses = {f"{namespace} {row['resumes']}" for namespace, row in starts if row.get("resumes")}
+        if absent := pauses - here:
+            yield Check(None, f"pauses that its calls resume, which are not in the pack: {len(absent):,}")
 
     def _check_proofs(self, name: LedgerName, stores: set[str]) -> Iterator[Check]:
         ledger, trust = self.ledgers[name], self._trust

@@ -5,7 +5,7 @@ work out for itself which rows the pack owes.
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from zipfile import ZipFile
@@ -36,12 +36,13 @@ _MOST_CALLS_NAMED = 20
 class _OwedRows:
     """Works out from whole ledgers, taken in order, which rows a complete pack has to hold."""
 
-    def __init__(self, pseudonyms: set[str], wanted: Filter) -> None:
-        self._pseudonyms, self._wanted = pseudonyms, wanted
+    def __init__(self, pseudonyms: set[str], wanted: Filter, linked: Collection[str]) -> None:
+        self._pseudonyms, self._wanted, self._linked = pseudonyms, wanted, set(linked)
         # A call's key is its namespace and its id. For a call that has not ended, this keeps its start row
         # and the places of its rows so far.
         self._running: dict[tuple[str, str], tuple[Row, list[RowPlace]]] = {}
         self.calls: dict[tuple[str, str], list[RowPlace]] = defaultdict(list)
+        self.linked: dict[tuple[str, str], list[RowPlace]] = {}  # These are owed as pauses of `calls`.
         self.gaps: list[RowPlace] = []
         self.links: set[str] = set()  # These tie the subjects' calls to other calls.
         self.unseen = set(pseudonyms)
@@ -58,6 +59,8 @@ class _OwedRows:
             self._running[key][1].append(place)
         elif op == "decision" and key in self.calls:
             self.calls[key].append(place)
+        elif op == "decision" and key in self.linked:
+            self.linked[key].append(place)
         elif op == "gap" and self._wanted.overlaps(row):
             self.gaps.append(place)
 
@@ -68,14 +71,17 @@ class _OwedRows:
 
     def _settle(self, key: tuple[str, str], first: Row, named: list[str], places: list[RowPlace]) -> None:
         is_in_time = self._wanted.covers(first.get("at" if first.get("op") == "tool.start" else "ts"))
-        if self._pseudonyms.isdisjoint(named):
+        is_own = not self._pseudonyms.isdisjoint(named)
+        if not (is_own and is_in_time) and " ".join(key) in self._linked:
+            self.linked[key] = places
+        if not is_own:
             self.without_subject += is_in_time and not named
             return
         self.unseen.difference_update(named)
         self.links |= links_of(first)
         if is_in_time:
             self.calls[key] += places
-        else:
+        elif key not in self.linked:
             self.at_other_times += 1
 
 
@@ -103,7 +109,7 @@ class CompletenessCheck:
             opened(opening[32 * at : 32 * at + 32], each): each for at, each in enumerate(subjects)
         }
         # 2. Each ledger is here whole, and so are the generations before and after it.
-        owed, last_times = _OwedRows(set(by_pseudonym), wanted), []
+        owed, last_times = _OwedRows(set(by_pseudonym), wanted, excerpt.linked), []
         for name in sorted(self.ledgers):
             last = yield from self._check_whole_ledger(name, owed)
             neighbours = [LedgerName(name.namespace, name.generation - 1)] if name.generation > 1 else []
@@ -118,6 +124,8 @@ class CompletenessCheck:
         # 3. So is every ledger that the trust file names.
         yield from self._check_trusted_ledgers(wanted)
         # 4. The excerpt holds the rows that these ledgers show it to owe.
+        if len(owed.linked) < len(excerpt.linked):
+            yield Check(False, "the report lists every call of that time")
         yield from self._compare(owed, wanted, as_of=min(last_times, default=None))
         for subject in sorted(by_pseudonym[alias] for alias in owed.unseen):
             yield Check(
@@ -199,13 +207,15 @@ class CompletenessCheck:
     def _compare(self, owed: _OwedRows, wanted: Filter, as_of: str | None) -> Iterator[Check]:
         subject = " or ".join(wanted.subject)
         given = {(name, row.position) for name, ledger in self.ledgers.items() for row in ledger.rows}
-        withheld = [call for (_, call), places in owed.calls.items() if not given.issuperset(places)]
+        withheld = [
+            call for (_, call), places in (owed.calls | owed.linked).items() if not given.issuperset(places)
+        ]
         for call in withheld[:_MOST_CALLS_NAMED]:
             yield Check(False, f"the call {call}, which concerns {subject}, is in the pack")
         if not given.issuperset(owed.gaps):
             yield Check(False, "the pack shows every gap in that time")
         has_calls = owed.calls or owed.at_other_times
-        if has_calls and self._calls_in_excerpt() - owed.calls.keys():
+        if has_calls and self._calls_in_excerpt() - owed.calls.keys() - owed.linked.keys():
             yield Check(False, f"the pack has only the calls of {subject} in that time")
         elif has_calls and not withheld:
             when = f" from {wanted.since}" if wanted.since else ""

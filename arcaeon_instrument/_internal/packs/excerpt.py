@@ -13,19 +13,22 @@ from typing import Literal
 
 import msgspec
 
-from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.ledger.entries import envelope_header
+from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.proof import merkle
 from arcaeon_instrument._internal.proof.notes import Checkpoint
 from arcaeon_instrument._internal.proof.trust import TrustFile
+from arcaeon_instrument._internal.search.filters import as_patterns
 from arcaeon_instrument._internal.verify.proofs import encoded
 
 EVIDENCE, REPORT = "evidence.json", "report.html"
 MAX_EXCERPT_BYTES = 256 << 20
+ERASED_ID = "[erased]"
 OPS_OF_A_CALL = ("tool.start", "tool.end", "decision")
 # A complete pack can take only the filters that a verifier can apply to rows without their content.
 PROVABLE_FILTERS = {"subject", "namespace", "since", "until"}
 
-_SCRIPTS = ("dom.js", "check.js", "model.js", "timeline.js", "details.js", "view.js")
+_SCRIPTS = ("dom.js", "check.js", "model.js", "timeline.js", "details.js", "lists.js", "view.js")
 
 # This is a row's ledger and its position there. Within a namespace, these sort in the order of writing.
 RowPlace = tuple[LedgerName, int]
@@ -109,6 +112,23 @@ class Excerpt(msgspec.Struct):
     unrecognised: int = 0  # This counts the things in the store that belonged to no ledger.
     opening: str | None = None  # A complete pack has 32 bytes here for each subject, in hex.
     page: str = ""  # This is the digest of the report's code.
+    # These calls do not match the filters. They are here because a call that does match resumes them, or
+    # takes its values from them. Each is given as its namespace and its id, with a space between.
+    linked: list[str] = []
+
+    def without_erased_ids(self) -> "Excerpt":
+        """Returns this excerpt, without the id of any subject in its filters whose content was all erased."""
+        rows = [row for ledger in self.ledgers for row in ledger.rows]
+        if "subject" not in self.filters or not any('"op": "erased"' in each.row for each in rows):
+            return self
+        headers = (envelope_header(encoded(each.envelope)) for each in rows if each.envelope)
+        named = {subject for header in headers if header for subject in header.subjects}
+        subjects = [
+            subject if any(any_matches([subject], each) for each in named) else ERASED_ID
+            for subject in as_patterns(self.filters["subject"])
+        ]
+        stated = subjects[0] if len(subjects) == 1 else subjects
+        return msgspec.structs.replace(self, filters=self.filters | {"subject": stated})
 
     def day_files(self) -> set[str]:
         """Returns the names under which a pack may hold the sealed days and their anchors."""
@@ -130,7 +150,7 @@ def companions() -> dict[str, bytes]:
 def rendered(excerpt: Excerpt) -> bytes:
     """Returns the report page."""
     # With every "<" escaped, nothing that was recorded can end the element that holds the data.
-    data = msgspec.json.encode(excerpt).replace(b"<", b"\\u003c")
+    data = msgspec.json.encode(excerpt.without_erased_ids()).replace(b"<", b"\\u003c")
     values = {name: text.encode() for name, text in _page_parts().items()}
     values |= {"data": data, "data_hash": sha256(data).hexdigest().encode()}
     return re.sub(rb"\{\{(\w+)\}\}", lambda found: values[found[1].decode()], values["page"])

@@ -86,7 +86,12 @@ class RecordedRun(TypedDict):
 
 _KEYS = list(RecordedCall.__annotations__)
 BRIEF_KEYS = _KEYS[: _KEYS.index("reason")]
-_NOTES = ("server", "agent", "agent_id", "responses", "ran_with")
+# These values of an envelope have keys of their own in a call. Any other is one of its adapter's notes.
+_NOT_NOTES = frozenset(
+    {"arguments", "result", "error", "error_type", "output", "artifact", "attachments", "absent", "tool"}
+    | {"tool_call_id", "model", "provider", "host_run_id", "conversation"}
+    | {"approver", "on_behalf_of", "attributes"}
+)
 _WORST_FIRST: tuple[ContentState, ...] = ("altered", "missing", "erased", "not_given", "encrypted", "intact")
 
 
@@ -207,7 +212,7 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
         "resumes": start.get("resumes"),
         "policy": end.get("policy") or start.get("policy"),
         "content": min(first.state, last.state, key=_WORST_FIRST.index),
-        "notes": {name: known[name] for name in _NOTES if name in known} or None,
+        "notes": {name: value for name, value in known.items() if name not in _NOT_NOTES} or None,
         "provider": start.get("provider", known.get("provider")),
         "agent_version": (start.get("authority") or {}).get("agent_version"),
         "host_run_id": start.get("host_run_id", known.get("host_run_id")),
@@ -232,6 +237,11 @@ def inherit_values(call: RecordedCall, rows: list[LoadedRow], source: list[Loade
     call["on_behalf_of"] = call["on_behalf_of"] or data.get("on_behalf_of")
     if type(data.get("attributes")) is dict:
         call["attributes"] = data["attributes"] | (call["attributes"] or {})
+
+
+def earlier_calls(row: Row) -> set[str]:
+    """Returns the ids of the calls that a start row needs, for a person's decision or for its own values."""
+    return {link for link in map(row.get, ("resumes", "values_from")) if type(link) is str}
 
 
 def links_of(row: Row) -> set[str]:

@@ -71,7 +71,8 @@ function hasQuorum(trust, cosigners) {
   return met.has(trust.quorum);
 }
 
-// Returns how well a checkpoint is attested: "signed", "cosigned", "witnessed", or undefined for not at all.
+// Returns how well a checkpoint is attested: "signed", "cosigned", "witnessed", "false", or undefined if this
+// browser cannot tell.
 async function attestationOf(ledger, proof, { trust, witnesses }, found) {
   const origin = proof.checkpoint.split("\n")[0];
   const keys = (trust?.logs ?? [proof.vkey]).filter((vkey) => vkey.startsWith(`${origin}+`));
@@ -82,15 +83,15 @@ async function attestationOf(ledger, proof, { trust, witnesses }, found) {
   }
   if (results.includes(false) || !results.includes(true)) {
     const isForeign = trust?.logs && !results.includes(false);
-    found.failures.push(isForeign
+    found.fail(isForeign
       ? `${ledger.name} is not signed by a key in the trust file.`
       : `The signature on a checkpoint of ${ledger.name} is false.`);
-    return undefined;
+    return "false";
   }
   const cosigners = new Set();
   for (const vkey of witnesses) {
     const isCosigned = await isSignedBy(vkey, WITNESS_KEY, proof.checkpoint);
-    if (isCosigned === false) found.failures.push(`A witness's signature on ${ledger.name} is false.`);
+    if (isCosigned === false) found.fail(`A witness's signature on ${ledger.name} is false.`);
     if (isCosigned) cosigners.add(vkey);
   }
   if (hasQuorum(trust, cosigners)) return "witnessed";
@@ -101,11 +102,12 @@ async function checkLedger(ledger, model, found) {
   await Promise.all(ledger.rows.map(async (row) => {
     row.leaf = sha256([0], utf8(row.text));
     if (row.envelope === null) return;
-    row.isAltered = row.fields.artefact?.digest !== `sha256:raw-bytes:v1:${hex(await sha256(utf8(row.envelope)))}`;
-    if (row.isAltered) found.failures.push(`The content of row ${number(row.position + 1)} of ${ledger.name} has been changed.`);
+    if (row.fields.artefact?.digest === `sha256:raw-bytes:v1:${hex(await sha256(utf8(row.envelope)))}`) return;
+    row.fault = "its content has been changed";
+    found.fail(`The content of row ${number(row.position + 1)} of ${ledger.name} has been changed.`, row);
   }));
   if (!ledger.rows.length || !ledger.rows.every((row, at) => row.position > (ledger.rows[at - 1]?.position ?? -1))) {
-    found.failures.push(`The rows of ${ledger.name} are not in order, each once.`);
+    found.fail(`The rows of ${ledger.name} are not in order, each once.`);
   }
   for (const proof of ledger.proofs) {
     const [origin, size, root] = proof.checkpoint.split("\n");
@@ -114,7 +116,8 @@ async function checkLedger(ledger, model, found) {
     const isOwn = ledger.name === (generation === "1" ? namespace : `${namespace}@${generation}`);
     const computed = await rootOf(rows, Number(size), proof.hashes).catch(() => null);
     if (!isOwn || computed !== hex(fromBase64(root))) {
-      found.failures.push(`The rows of ${ledger.name} are not the ones in its checkpoint.`);
+      found.fail(`The rows of ${ledger.name} are not the ones in its checkpoint.`);
+      for (const row of rows) row.fault ??= "it, or a row beside it, is not the one that was signed";
       continue;
     }
     found.stores.add(store);
@@ -122,7 +125,8 @@ async function checkLedger(ledger, model, found) {
     if (proof.seal) continue;
     const attestation = await attestationOf(ledger, proof, model, found);
     for (const row of rows) {
-      if (attestation && row.attestation !== "witnessed") row.attestation = attestation;
+      if (attestation === "false") row.fault ??= "its signature does not hold";
+      else if (attestation && row.attestation !== "witnessed") row.attestation = attestation;
     }
   }
 }
@@ -141,11 +145,6 @@ function matchesPattern(pattern, text) {
   return text.startsWith(first) && text.endsWith(last) && at <= text.length - last.length;
 }
 
-// This returns the subjects that a row or an envelope names.
-function subjectsOf({ subject, subjects }) {
-  return [...new Set([subject ?? [], subjects ?? []].flat().map(String))];
-}
-
 function checkSubject({ filters, rows }, found) {
   const wanted = [filters.subject ?? []].flat();
   // An envelope holds the pseudonym where a subject's id was not kept.
@@ -153,21 +152,38 @@ function checkSubject({ filters, rows }, found) {
   const isWanted = (name) => pseudonyms.has(name) || wanted.some((pattern) => matchesPattern(pattern, name));
   const isOfOthers = (names) => names.length > 0 && !names.some(isWanted);
   if (wanted.length && rows.some((row) => isOfOthers(subjectsOf(contentOf(row))))) {
-    found.failures.push(`These calls do not concern ${wanted.join(" or ")}.`);
+    found.fail(`These calls do not concern ${wanted.join(" or ")}.`);
+  }
+}
+
+// Only a call that another call names may be kept off the list, so that the list hides nothing else.
+function checkLinkedCalls({ calls, linked = [], linkedCalls }, found) {
+  const named = new Set([...calls, ...linkedCalls].flatMap(({ record }) =>
+    [record.resumes, record.values_from].map((id) => `${record.namespace} ${id}`)));
+  if (!linked.every((key) => named.has(key))) found.fail("A call has been kept off this page's list.");
+}
+
+function noteBreaks({ breaks, rows }, found) {
+  for (const text of breaks) {
+    const [, ledger, line] = text.match(/^(\S+): .*?line (\d+) has been altered/) ?? [];
+    const row = rows.find((each) => each.ledger === ledger && each.position + 1 === Number(line));
+    if (row) row.fault = "its content was changed in the store, and is left out";
+    found.fail(`The store was broken: ${text}.`, row);
   }
 }
 
 async function check(model, source) {
-  const failures = model.breaks.map((text) => `The store was broken: ${text}.`);
-  const found = { failures, lacksEd25519: false, stores: new Set() };
+  const failures = new Map(); // This maps each failure's text to its row, if it has one.
+  const found = { failures, fail: (text, row) => failures.set(text, row), lacksEd25519: false, stores: new Set() };
+  noteBreaks(model, found);
   if (new Set(model.ledgers.map((ledger) => ledger.name)).size < model.ledgers.length) {
-    failures.push("A ledger is in this page twice.");
+    found.fail("A ledger is in this page twice.");
   }
   for (const ledger of model.ledgers) await checkLedger(ledger, model, found);
   checkSubject(model, found);
+  checkLinkedCalls(model, found);
   if (hex(await sha256(utf8(source.textContent))) !== source.dataset.sha256) {
-    failures.push("This page's data is not what it was made with.");
+    found.fail("This page's data is not what it was made with.");
   }
-  found.failures = [...new Set(failures)];
   return found;
 }

@@ -1,21 +1,42 @@
-// Fills the page: the verdict, the totals, the findings, and the lists that the filters narrow.
+// Fills the page with the verdict, the totals and the findings, and starts everything else.
 
-const PAGE = { calls: 100, runs: 5 };
-const MOST_PRINTED = 2000;
-const CHOICES = { tool: (call) => call.tool, status: (call) => call.status, subject: (call) => call.subject, day: (call) => call.at.slice(0, 10) };
+const MOST_FAILURES_AT_FIRST = 6;
+// Each kind of finding has the words that follow "3 calls", and the test of a call.
+const FINDINGS = [
+  ["whose record was changed", isChanged],
+  ["started, with no recorded end", ({ record }) => record.status === "unfinished"],
+  ["failed", ({ record }) => record.status === "error"],
+  ["cancelled", ({ record }) => record.status === "cancelled"],
+  ["denied by the policy", ({ record }) => record.status === "denied"],
+  ["against the policy, and not stopped by it", (call) => isAgainstPolicy(call) && mayHaveRun(call)],
+  ["that never ran for another reason", ({ record }) => record.status === "not_run"],
+  ["paused, with no decision here", ({ record }) => record.status === "paused" && !record.decision],
+  ["with a person's decision (a pause and its resumption are two calls)", ({ record }) => record.decision],
+  ["that a person rejected", ({ record }) => record.decision?.verdict === "rejected"],
+  ["whose content was erased", ({ record }) => record.content === "erased"],
+  ["whose content is missing", ({ record }) => record.content === "missing"],
+  ["not shown to be witnessed", (call) => !isWitnessed(call)],
+];
+
+const mayHaveRun = ({ record }) => record.status !== "not_run" && record.reason !== "proposed";
 
 function setVerdict(state, headline, statements) {
   byId("verdict").dataset.state = state;
   byId("headline").textContent = headline;
-  byId("statements").replaceChildren(...statements.map((text) => element("li", null, text)));
+  fill(byId("statements"), statements.map((statement) => element("li", null, statement)));
+}
+
+function showFailures(failures) {
+  const statements = [...failures].map(([text, row]) => [text, row?.call && [" ", openerOf(row.call, "Open that call")]]);
+  const rest = statements.splice(MOST_FAILURES_AT_FIRST);
+  if (rest.length) {
+    statements.push(folded(`And ${number(rest.length)} more`, () => rest.map((each) => element("p", null, each))));
+  }
+  setVerdict("bad", "This record has been changed. Do not rely on it.", statements);
 }
 
 function showVerdict(model, found) {
-  const { failures } = found;
-  if (failures.length) {
-    const more = failures.length > 6 ? [`And ${number(failures.length - 6)} more.`] : [];
-    return setVerdict("bad", "This record has been changed. Do not rely on it.", [...failures.slice(0, 6), ...more]);
-  }
+  if (found.failures.size) return showFailures(found.failures);
   const { calls, opening, trust } = model;
   const doubts = doubtsAbout(model, found);
   const signer = trust?.logs
@@ -32,23 +53,25 @@ function showVerdict(model, found) {
 }
 
 // Lists what could not be checked.
-function doubtsAbout({ calls, rows, withheld, trust, unrecognised }, { lacksEd25519, stores }) {
+function doubtsAbout({ calls, linkedCalls, rows, trust, unrecognised }, { lacksEd25519, stores }) {
   const unsigned = rows.filter((row) => !row.attestation).length;
   const unwitnessed = trust && trust.quorum !== "none" ? rows.filter((row) => row.attestation !== "witnessed").length : 0;
-  const withheldCalls = new Set(withheld.map((row) => row.fields.call)).size;
+  const withheldCalls = new Set(rows.filter((row) => row.absence === "missing").map((row) => row.fields.call)).size;
+  const withoutPause = [...calls, ...linkedCalls].filter((call) => call.lacksPause).length;
   return [
     !calls.length && "There are no calls to check.",
     lacksEd25519 && "This browser cannot check signatures.",
     !lacksEd25519 && unsigned > 0 && `Not signed yet: ${counted(unsigned, "row")}.`,
     unwitnessed > 0 && `Not shown to be cosigned by the witnesses that the trust file asks for: ${counted(unwitnessed, "row")}.`,
     withheldCalls > 0 && `The content of ${counted(withheldCalls, "call")} is absent, and was not erased.`,
+    withoutPause > 0 && `The pause before ${counted(withoutPause, "call")} is not here, so a decision may be absent.`,
     stores.size > 1 && "These ledgers are of several stores.",
     unrecognised > 0 && "The store held something that belongs to no ledger, and calls could be hidden there.",
   ].filter(Boolean);
 }
 
 function witnessingOf(calls) {
-  const count = (attestation) => calls.filter((call) => call.rows.every((row) => row.attestation === attestation)).length;
+  const count = (attestation) => calls.filter((call) => call.evidence.every((row) => row.attestation === attestation)).length;
   const [witnessed, cosigned] = [count("witnessed"), count("cosigned")];
   if (witnessed === calls.length) return "A witness cosigned all of them.";
   if (witnessed) return `A witness cosigned ${number(witnessed)} of them; the others are not witnessed yet.`;
@@ -57,9 +80,10 @@ function witnessingOf(calls) {
 }
 
 function showScope({ filters, made }) {
-  const { since, until, ...others } = filters;
+  const { since, until, on = [], ...others } = filters;
   const parts = [
-    ...Object.entries(others).map(([name, value]) => `${name} ${value}`),
+    ...Object.entries(others).map(([name, values]) => `${inWords(name)} ${[values].flat().join(" or ")}`),
+    on.length > 0 && `the days that begin at ${on.map(moment).join(" and ")}`,
     since && `from ${moment(since)}`,
     until && `before ${moment(until)}`,
   ].filter(Boolean);
@@ -67,91 +91,33 @@ function showScope({ filters, made }) {
 }
 
 function showTotals({ calls, runs }) {
-  const having = (status) => calls.filter((call) => call.status === status).length;
-  const decisions = calls.filter((call) => call.rows.some((row) => row.fields.op === "decision")).length;
+  const having = (status) => calls.filter((call) => call.record.status === status).length;
+  const decisions = new Set(calls.map((call) => call.decisionRow).filter(Boolean)).size;
   const totals = { Calls: calls.length, Runs: runs.length, Failed: having("error"), Denied: having("denied"), "Human decisions": decisions };
   byId("totals").replaceChildren(...Object.entries(totals).map(([label, total]) =>
     element("div.card", null, element("dt.quiet", null, label), element("dd", null, number(total)))));
 }
 
-function showFindings({ calls, withOp }) {
-  const ofCalls = (test, words) => {
-    const found = calls.filter(test);
-    const named = found.slice(0, 5).flatMap((call, at) => [at ? ", " : ": ", openerOf(call)]);
-    return found.length ? [[`${counted(found.length, "call")} ${words}`, ...named, found.length > 5 ? ", …" : ""]] : [];
-  };
-  const ofRows = (op, words) => withOp(op).slice(0, 50).map((row) => [`${row.ledger}: ${words(row.fields)}`]);
-  const findings = [
-    ...ofCalls((call) => call.status === "unfinished", "started, with no recorded end"),
-    ...ofCalls((call) => call.status === "denied", "denied by the policy"),
-    ...ofCalls((call) => call.status !== "denied" && call.policy?.verdict === "denied" && call.end.reason !== "proposed", "against the policy, and not stopped by it"),
-    ...ofCalls((call) => call.status === "paused" && call.decision?.verdict === "rejected", "rejected by a person"),
-    ...ofCalls((call) => call.isErased, "whose content was erased"),
-    ...ofRows("gap", (gap) => `${gap.calls == null ? "an unknown number of calls" : counted(gap.calls, "call")} went unrecorded from ${moment(gap.since)} (${gap.reason}).`),
+function findingsIn({ calls, linkedCalls }) {
+  const findings = FINDINGS.map(([words, test]) => ({ words, calls: calls.filter(test) }));
+  findings.push({ words: "outside the filters, included for a decision or a subject", calls: linkedCalls });
+  return findings.filter((finding) => finding.calls.length);
+}
+
+function showFindings({ withOp }, findings, lists) {
+  const ofCalls = (finding) => button(`${counted(finding.calls.length, "call")} ${finding.words}`, () => lists.show(finding), "link");
+  const ofRows = (op, words) => withOp(op).map((row) => `${row.ledger}: ${words(row.fields)}`);
+  const unrecorded = ({ calls }) => (calls == null ? "an unknown number of calls" : counted(calls, "call"));
+  const afterDamage = withOp("ledger.open").filter(({ fields }) => fields.reason && fields.reason !== "rotated");
+  const items = [
+    ...findings.map(ofCalls),
+    ...ofRows("gap", (gap) => `${unrecorded(gap)} went unrecorded from ${moment(gap.since)} (${inWords(gap.reason)}).`),
     ...ofRows("chain_break_declared", (row) => `a break was declared at line ${row.orphan_line}: ${row.why}`),
     ...ofRows("retired", (row) => `generation ${row.generation} was retired, with its calls.`),
-    ...withOp("ledger.open").filter(({ fields }) => fields.reason && fields.reason !== "rotated")
-      .map((row) => [`${row.ledger} was started because the ledger before it was ${row.fields.reason}.`]),
+    ...afterDamage.map((row) => `${row.ledger} was started because the ledger before it was ${row.fields.reason}.`),
   ];
-  const none = [["Nothing is unfinished, denied or erased, and there are no gaps or declared breaks."]];
-  byId("findings").replaceChildren(...(findings.length ? findings : none).map((parts) => element("li", null, parts)));
-}
-
-function rowOf(call) {
-  const { arguments: given, result, error } = call.data;
-  const listed = given?.constructor === Object ? Object.entries(given).map(([name, value]) => `${name}=${spelled(value)}`).join(" ") : spelled(given);
-  const remarks = remarksOn(call);
-  return element(isAltered(call) ? "tr.bad" : "tr", null,
-    element("td", null, moment(call.at)), element("td", null, openerOf(call)), element("td", null, badge(call.status)),
-    element("td", null, cut(call.subject, 60)), element("td.value", null, cut(listed, 140)),
-    element("td", null, remarks && element("b", null, `${remarks}. `), cut(spelled(error ?? result), 140)));
-}
-
-function entryOf(run, open) {
-  const { tokens, tool_calls: all } = run.record;
-  const calls = all > run.calls.length ? `${run.calls.length} of ${counted(all, "call")}` : counted(run.calls.length, "call");
-  const about = [moment(run.at), duration(run.lasted), calls, tokens != null && counted(tokens, "token")].filter(Boolean).join(" · ");
-  const entry = element("details", { open }, element("summary", null, element("b", null, run.agent), badge(run.status), element("span.quiet", null, about)));
-  const fill = () => entry.open && entry.children.length === 1 && entry.append(...drawWaterfall(run));
-  entry.ontoggle = fill;
-  fill();
-  return entry;
-}
-
-function showLists(model) {
-  let most = { ...PAGE };
-  const searchable = (call) => (call.text ??= [call.id, call.run, call.tool, spelled(call.data), call.decision?.verdict].join(" ").toLowerCase());
-  const draw = () => {
-    const text = byId("text").value.toLowerCase();
-    const chosen = Object.entries(CHOICES).map(([id, valueOf]) => [byId(id).value, valueOf]).filter(([value]) => value);
-    const calls = model.calls.filter((call) => chosen.every(([value, valueOf]) => valueOf(call) === value) && (!text || searchable(call).includes(text)));
-    const inRuns = new Set(calls.map((call) => call.run));
-    const runs = model.runs.filter((run) => inRuns.has(run.id));
-    byId("calls").replaceChildren(...calls.slice(0, most.calls).map(rowOf));
-    byId("runs").replaceChildren(...runs.slice(0, most.runs).map((run, at) => entryOf(run, at === 0)));
-    const narrowed = calls.length < model.calls.length ? ` that match the filters, out of ${number(model.calls.length)}` : "";
-    byId("shown").textContent = `Showing ${number(Math.min(most.calls, calls.length))} of ${counted(calls.length, "call")}${narrowed}.`;
-    byId("more-calls").hidden = calls.length <= most.calls;
-    byId("more-runs").hidden = runs.length <= most.runs;
-    byId("runs-card").hidden = !runs.length;
-  };
-  const drawWith = (limits) => {
-    most = { ...most, ...limits };
-    draw();
-  };
-  for (const [id, valueOf] of Object.entries(CHOICES)) {
-    const values = [...new Set(model.calls.map(valueOf))].filter(Boolean).sort().slice(0, 2000);
-    byId(id).replaceChildren(element("option", { value: "" }, "All"), ...values.map((value) => element("option", { value }, cut(value, 60))));
-  }
-  Object.assign(byId("filters"), {
-    oninput: () => drawWith(PAGE),
-    onreset: () => void setTimeout(drawWith, 0, PAGE),
-    onsubmit: (event) => event.preventDefault(),
-  });
-  byId("more-calls").onclick = () => drawWith({ calls: most.calls + 5 * PAGE.calls });
-  byId("more-runs").onclick = () => drawWith({ runs: most.runs + 10 * PAGE.runs });
-  Object.assign(window, { onbeforeprint: () => drawWith({ calls: MOST_PRINTED }), onafterprint: () => drawWith(PAGE) });
-  draw();
+  if (!items.length) items.push("Nothing failed, or is unfinished, denied or erased. There are no gaps or declared breaks.");
+  fill(byId("findings"), items.map((item) => element("li", null, item)));
 }
 
 try {
@@ -160,9 +126,9 @@ try {
   showScope(model);
   const found = await check(model, byId("evidence"));
   showTotals(model);
-  showFindings(model);
-  byId("timeline").replaceChildren(...drawTimeline(model));
-  showLists(model);
+  const findings = findingsIn(model);
+  showFindings(model, findings, new Lists(model, findings));
+  fill(byId("timeline"), drawTimeline(model));
   const besideLedgers = model.ledgers.flatMap((ledger) => ledger.proofs.map((proof) => proof.vkey));
   // These are the keys that the checks used, so that a reader compares the right ones.
   const keys = new Set([...(model.trust?.logs ?? besideLedgers), ...model.witnesses]);
