@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from arcaeon_instrument._internal.adapters.otel.processor import (
         LedgerSpanProcessor as LedgerSpanProcessor,
     )
+    from arcaeon_instrument._internal.exporters.feed import FeedExporter as FeedExporter
     from arcaeon_instrument._internal.exporters.sealing import SealExporter as SealExporter
     from arcaeon_instrument._internal.exporters.verification import Break as Break
     from arcaeon_instrument._internal.exporters.verification import (
@@ -91,6 +92,7 @@ _EXPORTS = {
         "WitnessError",
         "WitnessRefusedError",
     ),
+    "_internal.exporters.feed": ("FeedExporter",),
     "_internal.exporters.sealing": ("SealExporter",),
     "_internal.exporters.verification": ("Break", "VerificationExporter"),
     "_internal.exporters.witnessing": ("WitnessExporter",),

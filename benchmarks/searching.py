@@ -40,6 +40,11 @@ def run(folder: Path) -> None:
     ratio = _timed("the first search", "log", "--store", large, *asked) / verifying
     report("first indexing / verification", ratio, "at most 3", ratio <= 3)
 
+    for keys in ("tool", "tool,status,day"):
+        ratio = _timed(f"stats --by {keys}", "stats", "--store", large, "--by", keys) / verifying
+        report("stats / verification", ratio, "at most 0.2", ratio <= 0.2)
+    _timed("feed --once, a million events", "feed", "--store", large, "--to", "-", "--once")
+
     def from_python(store: Path) -> None:
         deque(find_calls(store, subject="customer-1", on=day))
 

@@ -20,8 +20,9 @@ from arcaeon_instrument import (
     find_runs,
     record_tool,
 )
-from arcaeon_instrument._internal.search import times
-from arcaeon_instrument._internal.search.filters import window
+from arcaeon_instrument._internal.search import finder, times
+from arcaeon_instrument._internal.search.filters import Filter, window
+from arcaeon_instrument._internal.store.opening import open_store
 
 FORMULA = "=cmd|' /c calc'!A1;+1\x1b[2J\nnext"
 
@@ -162,3 +163,18 @@ def test_following_a_live_ledger(store):
         ("later", 0),
         ("later", 1),
     ]
+
+
+def test_following_shows_a_call_that_does_not_end(store, recorder, monkeypatch):
+    monkeypatch.setattr(finder, "UNFINISHED_SECONDS", 0.05)
+    record(store)
+    slow = recorder.call("slow", via="test")
+
+    def start_after_the_first_listing(_):
+        if slow.id is None:
+            slow.start()
+
+    following = finder.follow_calls(open_store(store), Filter(tool=("slow",)), start_after_the_first_listing)
+    assert next(following)["status"] == "unfinished"
+    slow.succeed()
+    assert next(following)["status"] == "ok"

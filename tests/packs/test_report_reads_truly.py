@@ -63,7 +63,9 @@ def logged(*filters):
 # This sets the page's own filters, opens each listed call, and returns the text of every field.
 READ_EVERY_CALL = """(filters) => {
   const form = document.getElementById("filters");
-  for (const field of form.querySelectorAll("input, select:not(#order)")) field.value = filters[field.id] ?? "";
+  for (const field of form.querySelectorAll("input, select:not(#order)")) {
+    field.value = filters[field.id] ?? "";
+  }
   form.dispatchEvent(new Event("input"));
   return [...document.querySelectorAll("#calls button")].map((opener) => {
     opener.click();

@@ -15,7 +15,14 @@ from arcaeon_instrument.errors import ArcaeonError
 # its commands runs, so that no command waits for another's libraries.
 _GROUPS = {
     "Start here": {"demo": "demo"},
-    "Look at what happened": {"log": "search", "runs": "search", "show": "search", "report": "evidence"},
+    "Look at what happened": {
+        "log": "search",
+        "runs": "search",
+        "show": "search",
+        "stats": "search",
+        "report": "evidence",
+        "feed": "feed",
+    },
     "Check the record": {"verify": "verify", "reconcile": "reconcile"},
     "Hand over evidence": {"key": "admin", "pack": "evidence", "verify-proof": "evidence"},
     "Record from outside the agent": {

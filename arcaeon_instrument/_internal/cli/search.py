@@ -1,4 +1,4 @@
-"""`log`, `runs` and `show`, with their filters and their formats for programs and spreadsheets."""
+"""`log`, `runs`, `stats` and `show`, with their filters and their formats for programs and spreadsheets."""
 
 import csv
 import json
@@ -21,6 +21,7 @@ from arcaeon_instrument._internal.cli.output import (
     warn,
 )
 from arcaeon_instrument._internal.reading import NO_CONTENT_KEY
+from arcaeon_instrument._internal.search import counts
 from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of
 from arcaeon_instrument._internal.search.finder import Search, follow_calls, searching
 from arcaeon_instrument._internal.search.records import BRIEF_KEYS, RecordedCall, RecordedRun
@@ -89,7 +90,7 @@ def filter_options(statuses: tuple[str, ...] = STATUSES) -> Callable[[Command], 
 @json_option
 @_csv_option
 @click.option("--full", is_flag=True, help="Print every detail, as JSON unless --csv is given.")
-@click.option("--follow", "-f", is_flag=True, help="Go on printing calls as they end.")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing calls as they end or stay unfinished.")
 def log(
     store: str | None, as_json: bool, as_csv: bool, full: bool, follow: bool, **filters: Unpack[FilterOptions]
 ) -> int:
@@ -132,6 +133,40 @@ def runs(store: str | None, as_json: bool, as_csv: bool, **filters: Unpack[Filte
             _print_json_lines(search.runs(wanted), keys)
         else:
             tables.print_runs(search.runs(wanted), zone_named(filters.get("tz")))
+        return _report_breaks(search)
+
+
+@click.command()
+@click.option(
+    "--by",
+    multiple=True,
+    default=["tool"],
+    metavar="KEY,...",
+    help=f"Default: tool. The keys are: {', '.join(counts.KEYS)}.",
+)
+@store_option
+@filter_options()
+@json_option
+@_csv_option
+def stats(
+    by: tuple[str, ...], store: str | None, as_json: bool, as_csv: bool, **filters: Unpack[FilterOptions]
+) -> int:
+    """Count calls, failures and denials, with their durations."""
+    wanted, keys = filter_of(filters), counts.checked_keys(by)
+    with searching(open_store(store), wanted.namespace) as search:
+        groups = counts.count_calls(search, wanted, keys, zone_named(filters.get("tz")))
+        if as_csv:
+            _print_csv(groups, [*keys, *counts.COUNTS])
+        elif as_json:
+            _print_json_lines(groups, [*keys, *counts.COUNTS])
+        else:
+            tables.print_counts(groups, keys)
+        source = (
+            "the search index" if counts.is_in_the_index(wanted, keys) else "the rows that the index found"
+        )
+        click.echo(
+            f"These counts come from {source}. Only `verify` checks the whole record.", err=as_csv or as_json
+        )
         return _report_breaks(search)
 
 

@@ -108,6 +108,28 @@ def print_runs(runs: Iterable[RecordedRun], zone: tzinfo | None) -> None:
         say("No runs match.")
 
 
+def print_counts(groups: list[dict[str, Any]], keys: list[str]) -> None:
+    if not groups:
+        say("No calls match.")
+        return
+    counted_ones = ("calls", "failed", "denied", "unfinished")
+    headings = (*(each.replace("_", " ").capitalize() for each in (*keys, *counted_ones)), "Mean", "Longest")
+    rows = [
+        _printable(
+            *("-" if group[key] is None else group[key] for key in keys),
+            *(f"{group[name]:,}" for name in counted_ones),
+            duration(group["mean_us"]),
+            duration(group["max_us"]),
+        )
+        for group in groups
+    ]
+    widths = _needed([headings, *rows])
+    for cells in (headings, *rows):
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=True)]
+        padded = (cell + gaps[at] if at < len(keys) else gaps[at] + cell for at, cell in enumerate(cells))
+        sys.stdout.write("  ".join(padded) + "\n")
+
+
 def _print(rows: Iterator[_Cells], widths: list[int]) -> None:
     """Prints a table whose first row holds the headings, and whose fifth column holds a status."""
     on_terminal = sys.stdout.isatty()

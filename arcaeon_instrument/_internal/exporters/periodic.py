@@ -20,6 +20,7 @@ from arcaeon_instrument._internal.recording.background import start_thread
 from arcaeon_instrument._internal.recording.options import from_environment
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
 from arcaeon_instrument._internal.recording.stopping import exits
+from arcaeon_instrument._internal.recording.writer import call_counts
 from arcaeon_instrument.errors import InvalidInputError, StoreUnavailableError
 
 SHUTDOWN_SECONDS = 5.0
@@ -166,6 +167,7 @@ class Metrics:
         self.rows = meter.create_counter("arcaeon.rows", "{row}", "New rows that were checked")
         self.breaks = meter.create_counter("arcaeon.breaks", "{ledger}", "Ledgers that were found broken")
         self.gaps = meter.create_counter("arcaeon.gaps", "{call}", "Calls that went unrecorded")
+        meter.create_observable_counter("arcaeon.calls", [_observe_calls], "{call}", "Calls that have ended")
         # A meter keeps only the first callback for a name, so each callback serves every exporter.
         self.publishers: weakref.WeakSet[ReportsLag] = weakref.WeakSet()
         meter.create_observable_gauge(
@@ -187,6 +189,15 @@ class Metrics:
             for publisher in list(self.publishers)
             for lag in publisher.lags()
         ]
+
+
+def _observe_calls(_: object) -> list[Observation]:
+    return [
+        Observation(
+            count, {**metric_attributes(namespace), "gen_ai.tool.name": tool, "arcaeon.status": status}
+        )
+        for (namespace, tool, status), count in call_counts.ended.copy().items()
+    ]
 
 
 metrics_for = lru_cache(maxsize=32)(Metrics)

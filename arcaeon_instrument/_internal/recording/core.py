@@ -15,7 +15,7 @@ import msgspec
 from arcaeon_instrument._internal.interrupts import reraise, suppress
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import Row
-from arcaeon_instrument._internal.ledger.entries import Entry
+from arcaeon_instrument._internal.ledger.entries import UNKNOWN_TOOL, Entry
 from arcaeon_instrument._internal.ledger.names import checked_namespace
 from arcaeon_instrument._internal.masking import Copier, Masker, Rules, envelope_data
 from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdict, judge_recorded
@@ -350,6 +350,9 @@ class PolicyEnforcer:
         if record and is_new:
             record.write_without_waiting()
         execution.end(Outcome("denied", error=message))
+        # The message is not logged, because it can quote the names of arguments, and a log cannot be erased.
+        tool = row_label(request.tool) if request.tool_exists else UNKNOWN_TOOL
+        logger.warning("Policy %s denied a call of %r%s. Its id is %s.", version, tool, rule, execution.id)
         # The outermost framework that has seen the call is the one that will catch the error.
         via = request.via if execution.via == VIA_SPANS else execution.via
         raise denial_type(via)(message, verdict.rule)

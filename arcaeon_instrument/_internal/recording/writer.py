@@ -8,7 +8,7 @@ fit in memory is counted in a `gap` row. The writer also has its rows synced and
 import logging
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import islice, takewhile
 from typing import Any, cast
@@ -38,6 +38,20 @@ _ROW_BYTES = 1024  # A held row takes about this much memory, without its conten
 _MOST_GROUPS_PER_APPEND = 200
 
 logger = logging.getLogger("arcaeon_instrument")
+
+
+class _CallCounts:
+    """Counts the calls whose end this process has written, by namespace, tool and status, for the metrics."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.ended: dict[tuple[str, str, str], int] = defaultdict(int)
+
+
+call_counts = _CallCounts()
 
 
 class RetryingWriter:
@@ -129,6 +143,9 @@ class RetryingWriter:
             if is_interrupt(error):
                 self._note_rows(0)  # They may have been written.
             raise
+        for entry in entries:
+            if entry.row["op"] == "tool.end":
+                call_counts.ended[self.namespace, entry.row["tool"], entry.row["status"]] += 1
         return mark
 
     def _note_rows(self, count: int) -> None:

@@ -57,7 +57,7 @@ class FilterOptions(TypedDict, total=False):
 
 
 # For each filter that is compared with a recorded call, this gives what the call has.
-_VALUES_OF: dict[str, Callable[[RecordedCall], Any]] = {
+VALUES_OF: dict[str, Callable[[RecordedCall], Any]] = {
     **{name: itemgetter(name) for name in ("run", "tool", "status", "conversation", "on_behalf_of")},
     **{name: itemgetter(name) for name in ("agent_version", "model", "provider", "host_run_id")},
     "principal": lambda call: (call["authority"] or {}).get("principal"),
@@ -139,7 +139,7 @@ class Filter:
     def matcher(self) -> Callable[[RecordedCall], bool]:
         """Returns a test of every filter except the subject, which is compared with the rows' pseudonyms."""
         compared = [
-            (values_of, given) for name, values_of in _VALUES_OF.items() if (given := vars(self)[name])
+            (values_of, given) for name, values_of in VALUES_OF.items() if (given := vars(self)[name])
         ]
         texts = [each.casefold() for each in self.text]
 

@@ -8,11 +8,11 @@ import os
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby, islice
-from typing import Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 
 import msgspec
 
@@ -52,7 +52,9 @@ _MOST_BREAKS = 100
 _CALL_OPS = ("tool.start", "tool.end")
 _POLL_SECONDS = 0.25
 _MOST_FOLLOWED_AT_ONCE = 500
-_END_OR_DECISION = re.compile(rb'"call": "([0-9a-f]{32})".*"op": "(?:tool\.end|decision)"')
+# A call that has no end after this long is shown as unfinished, because its process may have died.
+UNFINISHED_SECONDS = 5.0
+_ROW_OF_A_CALL = re.compile(rb'"call": "([0-9a-f]{32})".*"op": "(tool\.start|tool\.end|decision)"')
 
 T = TypeVar("T")
 Location = str | os.PathLike[str] | None
@@ -165,6 +167,13 @@ class Search:
                 if is_wanted and (run["started"] is None or wanted.covers(run["started"])):
                     yield run, rows
 
+    def counted(
+        self, columns: Sequence[str], digits: int, since: str, until: str
+    ) -> Iterator[tuple[Any, ...]]:
+        """Yields the index's counts of calls, as `queries.calls_counted` describes them. No row is read."""
+        for page in self._index.select(queries.calls_counted(columns, digits, since, until)):
+            yield from page
+
     def rows_with_op(self, *ops: str) -> list[LoadedRow]:
         return [each for rows in self._grouped("op", ops).values() for each in rows]
 
@@ -178,7 +187,7 @@ class Search:
             raise InvalidInputError(f"several ids start with {start}: {', '.join(sorted(found))}")
         if not found:
             raise InvalidInputError(f"no call or run has the id {start}")
-        return found[0]
+        return str(found[0])
 
     def _with_whole_run_ids(self, wanted: Filter) -> Filter:
         return replace(wanted, run=tuple(each if "*" in each else self.whole_id(each) for each in wanted.run))
@@ -284,7 +293,7 @@ def _parsed(line: bytes) -> Row | None:
 def follow_calls(
     store: Store, wanted: Filter, after_each: Callable[[Search], object]
 ) -> Iterator[RecordedCall]:
-    """Yields the calls so far, and then, for ever, each call that ends or that a person decides on."""
+    """Yields the calls so far, and then, for ever, each that ends, is decided on, or stays unfinished."""
     read_to: dict[LedgerName, int] = {}
     for name in store.ledgers():
         with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
@@ -298,8 +307,19 @@ def follow_calls(
                 yield call
             after_each(search)
     shown = set(newest_shown)
+    running: dict[Key, float] = {}  # This has the time at which each start was seen.
     while True:
-        keys = dict.fromkeys(_keys_in_new_rows(store, wanted, read_to))
+        keys: dict[Key, None] = {}
+        now = time.monotonic()
+        for key, op in _new_rows_of_calls(store, wanted, read_to):
+            if op == b"tool.start":
+                running[key] = now
+            else:
+                running.pop(key, None)
+                keys[key] = None
+        for key in [key for key, seen in running.items() if seen < now - UNFINISHED_SECONDS]:
+            del running[key]
+            keys[key] = None
         if not keys:
             time.sleep(_POLL_SECONDS)
             continue
@@ -321,8 +341,10 @@ def _state_of(call: RecordedCall) -> object:
     return call["namespace"], call["call"], call["status"], call["decision"] and call["decision"]["at"]
 
 
-def _keys_in_new_rows(store: Store, wanted: Filter, read_to: dict[LedgerName, int]) -> Iterator[Key]:
-    """Yields the key of each call that has a new end or decision, and moves `read_to` past those rows."""
+def _new_rows_of_calls(
+    store: Store, wanted: Filter, read_to: dict[LedgerName, int]
+) -> Iterator[tuple[Key, bytes]]:
+    """Yields the key and the `op` of each new start, end and decision, and moves `read_to` past them."""
     for name in store.ledgers():
         if not wanted.has_namespace(name.namespace):
             continue
@@ -330,5 +352,5 @@ def _keys_in_new_rows(store: Store, wanted: Filter, read_to: dict[LedgerName, in
             start = read_to.get(name, 0)
             read_to[name] = end_of_whole_rows(snapshot)
             for lines in split_lines(snapshot.chunks(start, read_to[name])):
-                for found in filter(None, map(_END_OR_DECISION.search, lines)):
-                    yield name.namespace, found[1].decode()
+                for found in filter(None, map(_ROW_OF_A_CALL.search, lines)):
+                    yield (name.namespace, found[1].decode()), found[2]

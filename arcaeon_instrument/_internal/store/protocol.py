@@ -187,7 +187,7 @@ class FoundRow(NamedTuple):
 class Index(Protocol):
     """Finds rows. It runs the statements of the module `queries`."""
 
-    def select(self, statement: tuple[str, list[Any]]) -> Iterator[list[tuple[str, ...]]]:
+    def select(self, statement: tuple[str, list[Any]]) -> Iterator[list[tuple[Any, ...]]]:
         """Yield the statement's results, a page at a time."""
 
     def rows(self, column: Literal["id", "op"], values: Collection[str]) -> list[FoundRow]:

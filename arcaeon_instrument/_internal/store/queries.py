@@ -16,6 +16,12 @@ from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
 from arcaeon_instrument._internal.store.protocol import Query, Snapshot
 
 COLUMNS = "op, id, run, at, tool, status, subject, principal"
+# Each database also has a relation `calls`, with one row for each call. It has these columns, `at` and
+# `duration_us`.
+CALL_COLUMNS = (
+    *("namespace", "tool", "status", "principal", "via", "rule"),
+    *("model", "provider", "agent_version", "capability_version"),
+)
 # This says that a pseudonym is among a row's `subjects`. Each database puts its own SQL in its place.
 HAS_LATER_SUBJECT = "has_later_subject(?)"
 
@@ -105,6 +111,17 @@ def runs_matching(query: Query) -> Statement:
     runs = _Conditions("run.start", query._replace(tools=()), query.until, by_time=True)
     runs.add(*_any_of("id", query.runs))
     return f"SELECT namespace, id FROM entries WHERE {runs} ORDER BY at, line", runs.values
+
+
+def calls_counted(columns: Sequence[str], digits: int, since: str, until: str) -> Statement:
+    """Return a statement that groups calls by the first digits of their time, and by some `CALL_COLUMNS`.
+
+    Each result has those values, the number of calls, and their total and longest duration.
+    """
+    keys = ", ".join([f"substr(at, 1, {digits})", *columns])
+    measures = "count(*), sum(duration_us), max(duration_us)"
+    statement = f"SELECT {keys}, {measures} FROM calls WHERE at >= ? AND at < ? GROUP BY {keys}"
+    return statement, [since, until or "~"]
 
 
 def ids_starting(prefix: str) -> Statement:

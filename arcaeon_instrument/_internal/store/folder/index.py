@@ -13,10 +13,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
+from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
 from arcaeon_instrument._internal.ledger.entries import pseudonyms_of
 from arcaeon_instrument._internal.ledger.names import LedgerName
@@ -40,6 +41,9 @@ _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS entries (ledger, namespace, line, start, length, digest, {queries.COLUMNS});
     CREATE TABLE IF NOT EXISTS later_subjects (
         subject, id, ledger, PRIMARY KEY (subject, id, ledger)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS calls (
+        start_ledger, end_ledger, waiting_id, at, duration_us, {", ".join(queries.CALL_COLUMNS)});
+    CREATE INDEX IF NOT EXISTS waiting ON calls (waiting_id) WHERE waiting_id IS NOT NULL;
     CREATE TABLE IF NOT EXISTS walks (ledger INTEGER PRIMARY KEY, chain, first_break);
 """
 
@@ -51,6 +55,15 @@ _INDEXES = {
 }
 
 _HAS_LATER_SUBJECT = "id IN (SELECT id FROM later_subjects WHERE subject = ?)"
+_NO_CALL: dict[str, Any] = dict.fromkeys(
+    ("start_ledger", "end_ledger", "waiting_id", "at", "duration_us", *queries.CALL_COLUMNS)
+) | {"status": "unfinished"}
+# The id is kept, because the call is unfinished again if the ledger with its end is removed.
+_END_OF_EARLIER_CALL = """
+    UPDATE calls SET end_ledger = ?, status = ?, duration_us = ?, rule = coalesce(?, rule)
+    WHERE waiting_id = ? AND namespace = ?
+"""
+_LONGEST_DURATION_US = 10**13  # A longer one is damage, and could make a sum overflow.
 _LAYOUT = sha256(f"{_SCHEMA}{_INDEXES}".encode()).digest()
 _PAGE = 500
 _LONGEST_WAIT_SECONDS = 3600  # Another command may be building the index for the first time.
@@ -197,15 +210,19 @@ class _Indexer:
         starts = list(accumulate((len(text) + 1 for text in lines), initial=offset))
         entries = []
         later_subjects = []
+        calls = _NewCalls(self._database, ledger, self._namespace)
         for row in walk.over(lines):
             at = walk.line - line - 1
             text = lines[at]
             place = (ledger, self._namespace, walk.line, starts[at], len(text), _digest(text))
-            columns = queries.storable_columns(row) if b"\\u" in text else queries.columns_of(row)
+            has_escapes = b"\\u" in text
+            columns = queries.storable_columns(row) if has_escapes else queries.columns_of(row)
+            calls.take(row, columns, has_escapes)
             entries.append((*place, *columns))
             if "subjects" in row:
                 call = queries.storable(str(row.get("call")))
                 later_subjects += [(queries.storable(each), call, ledger) for each in pseudonyms_of(row)[1:]]
+        calls.save()
         self._database.executemany("INSERT OR IGNORE INTO later_subjects VALUES (?, ?, ?)", later_subjects)
         self._database.executemany(f"INSERT INTO entries VALUES ({', '.join('?' * 14)})", entries)
         self._database.execute(
@@ -217,6 +234,7 @@ class _Indexer:
     def forget(self, ledger: int) -> None:
         for table in ("entries", "later_subjects", "walks"):
             self._database.execute(f"DELETE FROM {table} WHERE ledger = ?", (ledger,))
+        _NewCalls(self._database, ledger, self._namespace).forget_ledger()
 
     def _resumed(self, ledger: int, line: int) -> ChainWalk:
         """Return a walk that continues where the last indexing stopped."""
@@ -228,6 +246,72 @@ class _Indexer:
     def _chunks(self) -> Iterator[bytes]:
         with snapshot_of(self._path) as snapshot:
             yield from snapshot.chunks()
+
+
+class _NewCalls:
+    """Adds some rows of one ledger to the table `calls`, where a call's start and end share one row.
+
+    Most calls end soon after they start. Those are joined here, and only the others keep their id, by
+    which an index finds them when their end comes.
+    """
+
+    def __init__(self, database: sqlite3.Connection, ledger: int, namespace: str) -> None:
+        self._database, self._ledger, self._namespace = database, ledger, namespace
+        self._rows: list[dict[str, Any]] = []
+        self._unfinished: dict[str | None, dict[str, Any]] = {}
+
+    def take(self, row: Row, columns: list[str | None], has_escapes: bool) -> None:
+        op, call, _, at, tool, status, _, principal = columns
+        if op not in ("tool.start", "tool.end"):
+            return
+        policy, authority = row.get("policy"), row.get("authority")
+        rule = _text(policy, "rule", has_escapes)
+        if op == "tool.start":
+            started = self._unfinished[call] = self._add(at, tool)
+            started.update(start_ledger=self._ledger, waiting_id=call, principal=principal, rule=rule)
+            for name in ("via", "model", "provider"):
+                started[name] = _text(row, name, has_escapes)
+            for name in ("agent_version", "capability_version"):
+                started[name] = _text(authority, name, has_escapes)
+            return
+        duration = row.get("duration_us")
+        if type(duration) is not int or not 0 <= duration < _LONGEST_DURATION_US:
+            duration = None
+        if ended := self._unfinished.pop(call, None):
+            rule = rule if policy else ended["rule"]
+        elif self._database.execute(
+            _END_OF_EARLIER_CALL, (self._ledger, status, duration, rule, call, self._namespace)
+        ).rowcount:
+            return
+        else:
+            ended = self._add(at, tool)  # Its start is in a generation that has been retired.
+        ended.update(end_ledger=self._ledger, waiting_id=None, status=status, duration_us=duration, rule=rule)
+
+    def save(self) -> None:
+        places = ", ".join("?" * len(_NO_CALL))
+        self._database.executemany(
+            f"INSERT INTO calls VALUES ({places})", [tuple(each.values()) for each in self._rows]
+        )
+
+    def forget_ledger(self) -> None:
+        """Remove the ledger's calls, but keep the half of each that lies in another generation."""
+        for statement in (
+            "DELETE FROM calls WHERE coalesce(start_ledger, ?1) = ?1 AND coalesce(end_ledger, ?1) = ?1",
+            "UPDATE calls SET start_ledger = NULL WHERE start_ledger = ?1",
+            "UPDATE calls SET end_ledger = NULL, status = 'unfinished' WHERE end_ledger = ?1",
+        ):
+            self._database.execute(statement, (self._ledger,))
+
+    def _add(self, at: str | None, tool: str | None) -> dict[str, Any]:
+        self._rows.append(_NO_CALL | {"namespace": self._namespace, "at": at, "tool": tool})
+        return self._rows[-1]
+
+
+def _text(values: object, name: str, has_escapes: bool) -> str | None:
+    value = values.get(name) if type(values) is dict else None
+    if type(value) is not str:
+        return None
+    return queries.storable(value) if has_escapes else value
 
 
 class FolderIndex:

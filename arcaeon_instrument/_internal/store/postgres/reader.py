@@ -142,6 +142,30 @@ class ContentTable:
 _HAS_LATER_SUBJECT = f"({HAS_SUBJECTS} AND {SUBJECTS} @> ARRAY[?::text])"
 
 
+_FIELDS_OF_A_START = ("via", "model", "provider", "agent_version", "capability_version")
+
+
+def _field(row: str, name: str) -> str:
+    """Return SQL for a text field that has no column. It is cut out, because parsing the row is slow."""
+    quoted = f"""substring(convert_from({row}.text, 'UTF8') FROM '"{name}": ("([^"\\\\]|\\\\.)*")')"""
+    return f"({quoted}::json #>> '{{}}')"
+
+
+# PostgreSQL computes only those of these columns that a statement uses.
+_CALLS = f"""
+    SELECT coalesce(s.namespace, e.namespace) AS namespace, coalesce(s.at, e.at) AS at,
+        coalesce(s.tool, e.tool) AS tool, coalesce(e.status, 'unfinished') AS status, s.principal,
+        coalesce({_field("e", "rule")}, {_field("s", "rule")}) AS rule,
+        {", ".join(f"{_field('s', name)} AS {name}" for name in _FIELDS_OF_A_START)},
+        substring(
+            encode(substr(e.text, position('"duration_us": '::bytea IN e.text) + 15, 13), 'escape')
+            FROM '^[0-9]+'
+        )::bigint AS duration_us
+    FROM (SELECT * FROM entries WHERE op = 'tool.start') AS s
+    FULL JOIN (SELECT * FROM entries WHERE op = 'tool.end') AS e USING (namespace, id)
+"""
+
+
 class PostgresIndex:
     """Searches with the database's own indexes."""
 
@@ -153,6 +177,7 @@ class PostgresIndex:
 
     def select(self, statement: Statement) -> Iterator[list[tuple[str, ...]]]:
         query = statement[0].replace(HAS_LATER_SUBJECT, _HAS_LATER_SUBJECT)
+        query = query.replace("FROM calls", f"FROM ({_CALLS}) AS calls")
         query = query.replace("?", "%s").replace("FROM entries", "FROM arcaeon.entries")
         return self._database.pages(query, *statement[1])
 
