@@ -18,7 +18,7 @@ _SPANS_IN_A_REQUEST = 512  # The SDK's batches have this size.
 _CALLS_IN_A_RUN = 7
 
 
-def _request(*, in_runs: bool) -> tuple[bytes, int]:
+def request_of_spans(*, in_runs: bool) -> tuple[bytes, int]:
     """Return a request and its number of calls. A run has an agent's span, and a model's span per call."""
     request = ExportTraceServiceRequest()
     spans = request.resource_spans.add().scope_spans.add().spans
@@ -70,7 +70,7 @@ def _serve(store: Path, *, in_runs: bool) -> float:
         ):
             total = 0
             for count in (40, 360, 800):
-                bodies, calls = zip(*(_request(in_runs=in_runs) for _ in range(count)), strict=True)
+                bodies, calls = zip(*(request_of_spans(in_runs=in_runs) for _ in range(count)), strict=True)
                 started = time.perf_counter()
                 list(senders.map(lambda body: client.post(url, content=body).raise_for_status(), bodies))
                 rate = sum(calls) / (time.perf_counter() - started)

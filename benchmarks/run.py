@@ -23,6 +23,7 @@ PARTS = (
     "judging",
     "searching",
     "commands",
+    "database",
     "fleet",
 )
 

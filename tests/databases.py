@@ -117,7 +117,7 @@ class Server:
 
 
 class Relay:
-    """A way to a server on which one request can go wrong.
+    """A way to a server on which each request takes `delay` seconds longer, and one request can go wrong.
 
     After `spoil(mark, how)`, the next request that contains the mark meets one of these faults:
 
@@ -126,7 +126,8 @@ class Relay:
     - "late": the client's connection breaks, and the request arrives only after `deliver_late()`.
     """
 
-    def __init__(self, server, url):
+    def __init__(self, server, url, delay=0.0):
+        self._delay = delay
         self._port = server.port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = url.replace(f":{server.port}/", f":{self._listener.getsockname()[1]}/")
@@ -173,6 +174,7 @@ class Relay:
                     client.sendall(data)
                     continue
                 self.round_trips += 1
+                time.sleep(self._delay)
                 if self.fault and self.fault[0] in data:
                     how, self.fault = self.fault[1], None
                 if how == "late":
@@ -192,6 +194,15 @@ def sql(url, statement, *values):
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(statement, values or None)
         return cursor.fetchall() if cursor.description else None
+
+
+def unpack_release(folder):
+    """Unpack release 0.3.1, the last with schema 1, from git. Python finds it when it runs in `folder`."""
+    command = ["git", "archive", "7990c96", "arcaeon_instrument"]
+    archive = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
+    folder.mkdir()
+    subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+    return folder
 
 
 def new_user(server, url, role, label=""):
