@@ -48,7 +48,7 @@ _RECENT_CHECKPOINTS = 50
 _APPEND = b"CALL arcaeon.append_rows(%s, %s, %s, %s, %b::bytea[], %b::bytea[], %b, %b::uuid[], NULL, NULL)"
 # This is one statement, so that the checkpoints are never newer than the rows.
 _END = f"""
-    SELECT newest, start + length(text) + 1, text, arcaeon.stored_row(text)->>'chain' IS NOT NULL, ARRAY(
+    SELECT newest, start + length(text) + 1, text, arcaeon.chain_at_end(text) IS NOT NULL, ARRAY(
         SELECT text FROM arcaeon.checkpoints
         WHERE (namespace, generation) = (wanted, newest) ORDER BY start DESC LIMIT %s
     ), {AWAIT_DURABLE}
@@ -240,9 +240,9 @@ class _Appender:
         ts = clock.now()
         bodies, envelopes = self._encode(entries, ts)
         self._in_doubt = attempt = _Attempt(UUID(bytes=os.urandom(16)), after, bodies[0], entries)
-        values = (*after.name, after.length, ts[:10], bodies, envelopes, attempt.id, needed_claims)
+        values = (*after.name, after.length, ts[:10], bodies, envelopes, attempt.id, needed_claims or None)
         try:
-            size, lines = connection.execute(_APPEND, values, binary=True).fetchall()[0]
+            size, lines = connection.appending.execute(_APPEND, values).fetchall()[0]
         except psycopg.Error as error:
             if "chain_rows" in (error.diag.context or ""):  # Nothing is committed until that function ends.
                 self._in_doubt = None

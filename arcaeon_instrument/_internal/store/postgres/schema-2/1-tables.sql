@@ -37,14 +37,16 @@ CREATE TABLE arcaeon.limits (agent name PRIMARY KEY, patterns text[] NOT NULL);
 -- A lock is a row of this table. An advisory lock would not do, because any user can take any of those.
 CREATE TABLE arcaeon.locks (name text COLLATE "C" PRIMARY KEY);
 
--- This takes a lock until the transaction ends.
-CREATE FUNCTION arcaeon.lock(what text) RETURNS void LANGUAGE plpgsql AS $$
+-- This takes a lock until the transaction ends. It returns a value, because PL/pgSQL calls a function much
+-- faster in an expression than with PERFORM.
+CREATE FUNCTION arcaeon.lock(what text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     LOOP
         PERFORM FROM arcaeon.locks WHERE name = what FOR UPDATE;
         EXIT WHEN FOUND;
         INSERT INTO arcaeon.locks VALUES (what) ON CONFLICT DO NOTHING;
     END LOOP;
+    RETURN true;
 END $$;
 
 -- This takes the lock under which days are sealed and erasures are carried out.

@@ -20,14 +20,6 @@ END $$;
 CREATE FUNCTION arcaeon.binds_an_envelope(body bytea) RETURNS boolean LANGUAGE sql IMMUTABLE
     RETURN substr(body, 1, 13) = '{"artefact": '::bytea;
 
-CREATE FUNCTION arcaeon.as_text(value jsonb) RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN CASE WHEN jsonb_typeof(value) = 'string' THEN value #>> '{}' END;
-
--- This is Python's `first or second`.
-CREATE FUNCTION arcaeon.either(first jsonb, second jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
-    RETURN CASE WHEN first <> ALL (ARRAY['null', 'false', '0', '""', '[]', '{}']::jsonb[])
-        THEN first ELSE second END;
-
 -- Checking what an agent sends -----------------------------------------------------------------------------
 
 -- This returns whether each float in `plain`, which has no escapes, is spelled as Python spells it.
@@ -128,6 +120,12 @@ DECLARE
     fields jsonb;
     fault text;
 BEGIN
+    IF (
+        cardinality(bodies) > 0 AND array_position(bodies, NULL) IS NULL AND is_opening IS NOT NULL
+        AND to_char(of_day::date, 'YYYY-MM-DD') = of_day
+    ) IS NOT TRUE THEN
+        RAISE 'an append needs a size, a date, and at least one row' USING ERRCODE = 'invalid_parameter_value';
+    END IF;
     FOREACH bytes IN ARRAY bodies LOOP
         ts := NULL;
         IF arcaeon.binds_an_envelope(bytes) THEN
@@ -168,6 +166,9 @@ BEGIN
         END;
         EXIT WHEN fault IS NOT NULL;
     END LOOP;
+    IF fault IS NULL AND bound IS DISTINCT FROM cardinality(envelopes) THEN
+        fault := 'comes with an envelope that it does not bind';
+    END IF;
     IF fault IS NOT NULL THEN
         RAISE 'a row was refused, because it %', fault USING ERRCODE = 'invalid_parameter_value';
     END IF;
@@ -176,9 +177,10 @@ END $$;
 -- This raises unless an agent may start this generation with this row. The last three arguments describe the
 -- newest generation so far. The client decides in `rules.reason_for_new_generation`; this only checks it.
 CREATE FUNCTION arcaeon.check_opening(
-    of_namespace text, of_generation integer, opening jsonb, newest integer, size bigint, last_row jsonb
+    of_namespace text, of_generation integer, opening jsonb, newest integer, size bigint, last_line bytea
 ) RETURNS void LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    last_row CONSTANT jsonb := arcaeon.stored_row(last_line);
     store arcaeon.store;
     expected jsonb;
     signed_size bigint;
@@ -200,7 +202,8 @@ BEGIN
             ) AS recent;
         reason := CASE
             WHEN size = 0 THEN 'missing'
-            WHEN last_row->>'chain' IS NULL OR size < signed_size THEN 'damaged'
+            WHEN last_row IS NULL OR arcaeon.chain_at_end(last_line) IS NULL OR size < signed_size
+                THEN 'damaged'
             WHEN last_row->>'op' = 'ledger.close' THEN 'rotated'
         END;
         expected := expected || jsonb_build_object(

@@ -3,28 +3,30 @@
 -- client or for the disk.
 
 -- This locks a namespace until the transaction ends, if the user may append to it.
-CREATE FUNCTION arcaeon.lock_namespace(of_namespace text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION arcaeon.lock_namespace(of_namespace text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     -- At a stricter level, the caller could miss rows that were committed before it got the lock.
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RAISE 'an append needs the isolation level READ COMMITTED' USING ERRCODE = 'invalid_parameter_value';
-    ELSIF (of_namespace ~ '^[A-Za-z0-9][A-Za-z0-9._-]*$' AND length(of_namespace) <= 64) IS NOT TRUE THEN
-        RAISE 'an append needs a valid namespace' USING ERRCODE = 'invalid_parameter_value';
-    ELSIF NOT of_namespace LIKE ANY (arcaeon.allowed_namespaces()) THEN
-        RAISE 'the user % may not use the namespace %', session_user, of_namespace
-            USING ERRCODE = 'insufficient_privilege', HINT = '`database limit` sets its namespaces';
     END IF;
-    -- An agent that leaves its transaction open loses the lock, unless it changes this setting again.
-    PERFORM set_config('idle_in_transaction_session_timeout', '2s', true) WHERE NOT arcaeon.is_administrator();
-    PERFORM arcaeon.lock('ledger ' || lower(of_namespace));
+    IF NOT arcaeon.is_administrator() THEN
+        -- An agent that leaves its transaction open loses the lock, unless it changes this setting again.
+        PERFORM set_config('idle_in_transaction_session_timeout', '2s', true) WHERE NOT EXISTS (
+            SELECT FROM arcaeon.limits WHERE agent = session_user AND NOT of_namespace LIKE ANY (patterns));
+        IF NOT FOUND THEN
+            RAISE 'the user % may not use the namespace %', session_user, of_namespace
+                USING ERRCODE = 'insufficient_privilege', HINT = '`database limit` sets its namespaces';
+        END IF;
+    END IF;
+    RETURN arcaeon.lock('ledger ' || lower(of_namespace));
 END $$;
 
 -- This returns where a namespace's next row and envelope go.
 CREATE FUNCTION arcaeon.end_of(of_namespace text, of_day text)
-RETURNS TABLE (newest integer, size bigint, lines bigint, last_row bytea, content_size bigint)
+RETURNS TABLE (newest integer, size bigint, lines bigint, last_row bytea, last_op text, content_size bigint)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT newest, coalesce(start + length(text) + 1, 0), coalesce(line, 0), text, coalesce(
+    SELECT newest, coalesce(start + length(text) + 1, 0), coalesce(line, 0), text, op, coalesce(
         (SELECT start + length(text) + 1 FROM arcaeon.content
             WHERE namespace = of_namespace AND day = of_day ORDER BY start DESC LIMIT 1),
         (SELECT convert_from(data, 'UTF8')::bigint FROM arcaeon.shelf_day_ends
@@ -33,10 +35,34 @@ BEGIN ATOMIC
     FROM (
         SELECT coalesce(max(generation), 0) FROM arcaeon.ledgers WHERE namespace = of_namespace
     ) AS ledger (newest) LEFT JOIN LATERAL (
-        SELECT start, line, text FROM arcaeon.entries
+        SELECT start, line, text, op FROM arcaeon.entries
         WHERE namespace = of_namespace AND generation = newest ORDER BY start DESC LIMIT 1
     ) AS last ON true;
 END;
+
+-- This returns the chain value that a stored line ends with, or NULL if it does not end with one.
+CREATE FUNCTION arcaeon.chain_at_end(line bytea) RETURNS bytea LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN substr(line, length(line) - 45, 12) = ', "chain": "'::bytea
+        THEN substr(line, length(line) - 33, 32) END;
+
+-- This starts a generation, if `rows` is a first row that the user may write. The last three arguments
+-- describe the newest generation so far.
+CREATE FUNCTION arcaeon.add_ledger(
+    of_namespace text, of_generation integer, rows jsonb[], newest integer, size bigint, last_row bytea
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF of_namespace !~ '^[A-Za-z0-9][A-Za-z0-9._-]*$' OR length(of_namespace) > 64
+        OR of_generation > 999999999 OR cardinality(rows) IS DISTINCT FROM 1
+    THEN
+        RAISE 'a new ledger needs a valid name, and one first row' USING ERRCODE = 'invalid_parameter_value';
+    ELSIF NOT arcaeon.is_administrator() THEN
+        PERFORM arcaeon.check_opening(of_namespace, of_generation, rows[1], newest, size, last_row);
+    END IF;
+    IF newest = 0 AND EXISTS (SELECT FROM arcaeon.ledgers WHERE lower(namespace) = lower(of_namespace)) THEN
+        RAISE 'the namespace differs only in case from one that exists' USING ERRCODE = 'invalid_name';
+    END IF;
+    INSERT INTO arcaeon.ledgers VALUES (of_namespace, of_generation);
+END $$;
 
 -- This is the only way to add rows. Each body is a row without its chain value. One that binds an envelope
 -- gives that envelope's offset as 0, and the envelopes come in the order of their rows.
@@ -53,69 +79,46 @@ CREATE FUNCTION arcaeon.chain_rows(
 SET lock_timeout = '1s' SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     is_opening CONSTANT boolean := known_size = 0;
-    is_agent CONSTANT boolean := NOT arcaeon.is_administrator();
     body bytea;
     parsed jsonb[];
-    bound integer := 0;
+    is_locked boolean;
     tip record;
-    last_row jsonb;
-    chain text;
+    chain bytea;
     starts bigint[];
     content_size bigint;
     content_starts bigint[] := '{}';
 BEGIN
     -- 1. Check all that does not depend on the ledger, before anyone has to wait for it.
-    IF (
-        of_generation BETWEEN 1 AND 999999999 AND of_day ~ '^[0-9]{4}-[0-9]{2}-[0-9]{2}$'
-        AND of_day::date IS NOT NULL AND known_size >= 0 AND cardinality(bodies) > 0
-        AND (cardinality(bodies) = 1 OR NOT is_opening) AND array_position(bodies, NULL) IS NULL
-        AND (envelopes = '{}' OR array_dims(envelopes) = '[1:' || cardinality(envelopes) || ']')
-    ) IS NOT TRUE THEN
-        RAISE 'an append needs a valid ledger, a date, and at least one row'
-            USING ERRCODE = 'invalid_parameter_value';
+    IF NOT arcaeon.is_administrator() THEN
+        PERFORM arcaeon.check_rows(bodies, envelopes, of_day, is_opening);
     END IF;
     FOREACH body IN ARRAY bodies LOOP
         parsed := array_append(parsed, arcaeon.parsed(convert_from(body, 'UTF8')));
-        bound := bound + arcaeon.binds_an_envelope(body)::integer;
     END LOOP;
-    IF bound <> cardinality(envelopes) THEN
-        RAISE 'each envelope needs one row that binds it' USING ERRCODE = 'invalid_parameter_value';
-    ELSIF is_agent THEN
-        PERFORM arcaeon.check_rows(bodies, envelopes, of_day, is_opening);
-    END IF;
 
     -- 2. Take the lock, and see whether the rows may follow the ledger's end.
-    PERFORM arcaeon.lock_namespace(of_namespace);
-    IF needed_claims <> '{}' THEN
+    is_locked := arcaeon.lock_namespace(of_namespace);
+    IF needed_claims IS NOT NULL THEN
         PERFORM arcaeon.keep_claims(needed_claims);
     END IF;
-    SELECT *, EXISTS (SELECT FROM arcaeon.withdrawn WHERE attempt = this_attempt) AS is_withdrawn
-        INTO tip FROM arcaeon.end_of(of_namespace, of_day);
-    last_row := arcaeon.stored_row(tip.last_row);
-    IF tip.is_withdrawn THEN
-        RETURN;
+    SELECT * INTO tip FROM arcaeon.end_of(of_namespace, of_day)
+        WHERE NOT EXISTS (SELECT FROM arcaeon.withdrawn WHERE attempt = this_attempt);
+    IF NOT is_opening AND of_generation = tip.newest AND tip.size >= known_size THEN
+        chain := arcaeon.chain_at_end(tip.last_row);
+        IF chain IS NULL OR tip.last_op = 'ledger.close' THEN
+            RETURN;
+        END IF;
     ELSIF is_opening AND of_generation > tip.newest THEN
-        IF is_agent THEN
-            PERFORM arcaeon.check_opening(of_namespace, of_generation, parsed[1], tip.newest, tip.size, last_row);
-        END IF;
-        IF tip.newest = 0 AND EXISTS (SELECT FROM arcaeon.ledgers WHERE lower(namespace) = lower(of_namespace))
-        THEN
-            RAISE 'the namespace differs only in case from one that exists' USING ERRCODE = 'invalid_name';
-        END IF;
-        INSERT INTO arcaeon.ledgers VALUES (of_namespace, of_generation);
+        PERFORM arcaeon.add_ledger(of_namespace, of_generation, parsed, tip.newest, tip.size, tip.last_row);
         chain := 'genesis';
-        size := 0;
+        tip.size := 0;
         tip.lines := 0;
-    ELSIF NOT is_opening AND of_generation = tip.newest AND tip.size >= known_size
-        AND last_row->>'chain' IS NOT NULL AND last_row->>'op' IS DISTINCT FROM 'ledger.close'
-    THEN
-        chain := last_row->>'chain';
-        size := tip.size;
     ELSE
         RETURN;
     END IF;
 
     -- 3. Place each envelope, and chain each row, as `entries.encode_entries` does.
+    size := tip.size;
     content_size := tip.content_size;
     FOREACH body IN ARRAY bodies LOOP
         IF arcaeon.binds_an_envelope(body) THEN
@@ -124,26 +127,30 @@ BEGIN
             content_starts := array_append(content_starts, content_size);
             content_size := content_size + length(envelopes[cardinality(content_starts)]) + 1;
         END IF;
-        chain := encode(substr(sha256(convert_to(chain, 'UTF8') || body), 1, 16), 'hex');
-        body := substr(body, 1, length(body) - 1) || (', "chain": "' || chain || '"}')::bytea;
+        chain := encode(substr(sha256(chain || body), 1, 16), 'hex')::bytea;
+        body := substr(body, 1, length(body) - 1) || ', "chain": "'::bytea || chain || '"}'::bytea;
         lines := array_append(lines, body);
         starts := array_append(starts, size);
         size := size + length(body) + 1;
     END LOOP;
 
     -- 4. Store them. The search columns are those of `queries.columns_of`.
+    WITH stored_envelopes AS (
+        INSERT INTO arcaeon.content SELECT of_namespace, of_day, unnest(content_starts), unnest(envelopes)
+    )
     INSERT INTO arcaeon.entries
         SELECT of_namespace, of_generation, start, tip.lines + number, line,
-            arcaeon.as_text(fields->'op'),
-            arcaeon.as_text(arcaeon.either(fields->'call', fields->'run')),
-            CASE WHEN fields->>'op' = 'tool.start' THEN arcaeon.as_text(fields->'run') END,
-            arcaeon.as_text(arcaeon.either(fields->'at', fields->'ts')),
-            arcaeon.as_text(fields->'tool'),
-            arcaeon.as_text(fields->'status'),
-            arcaeon.as_text(fields->'subject'),
-            arcaeon.as_text(fields->'authority'->'principal')
-        FROM unnest(starts, lines, parsed) WITH ORDINALITY AS each (start, line, fields, number);
-    INSERT INTO arcaeon.content SELECT of_namespace, of_day, * FROM unnest(content_starts, envelopes);
+            fields->>'op',
+            coalesce(nullif(fields->>'call', ''), fields->>'run'),
+            CASE WHEN fields->>'op' = 'tool.start' THEN fields->>'run' END,
+            coalesce(nullif(fields->>'at', ''), fields->>'ts'),
+            fields->>'tool',
+            fields->>'status',
+            fields->>'subject',
+            fields->'authority'->>'principal'
+        FROM (
+            SELECT unnest(starts), generate_subscripts(starts, 1), unnest(lines), unnest(parsed)
+        ) AS each (start, number, line, fields);
 END $$;
 
 -- This is what clients call. It answers once the rows are durable. A procedure that commits cannot have its
@@ -206,7 +213,8 @@ BEGIN
     -- A call that began before the migration has only this lock.
     PERFORM pg_advisory_xact_lock(hashtextextended('arcaeon ledger ' || lower(of_namespace), 0));
     PERFORM arcaeon.lock_namespace(of_namespace);
-    SELECT * INTO newest, size, lines, last_row, content_size FROM arcaeon.end_of(of_namespace, of_day);
+    SELECT tip.newest, tip.size, tip.lines, tip.last_row, tip.content_size
+        INTO newest, size, lines, last_row, content_size FROM arcaeon.end_of(of_namespace, of_day) AS tip;
 END $$;
 
 CREATE FUNCTION arcaeon.lines_in(data bytea) RETURNS bytea[] LANGUAGE sql STABLE
@@ -240,7 +248,7 @@ BEGIN
                 E'\\10'  -- This is the first group, and then a zero.
             ) || '}', 'UTF8')
             FROM unnest(given) AS line),
-        arcaeon.lines_in(envelopes), NULL, '{}');
+        arcaeon.lines_in(envelopes), NULL, NULL);
     IF added.lines <> given THEN
         RAISE 'a row was refused, because it does not continue the hash chain or bind its envelope'
             USING ERRCODE = 'invalid_parameter_value';
