@@ -277,8 +277,8 @@ def test_all_that_was_acknowledged_or_read_outlives_a_crash_whatever_the_server_
                 inbox.add([pending("a")])
 
         def append_without_waiting():
-            call = "SELECT arcaeon.chain_rows('billing', 1, 1, '2020-01-01', %s::bytea[], '{}', NULL, '{}')"
-            sql(url, call, [b'{"op": "note"}'])
+            call = "SELECT arcaeon.chain_rows('billing', 1, 1, '', %s::bytea[], '{}', %s, %s, %s)"
+            sql(url, call, [b'{"op": "note"}'], None, None, None)
 
         steps = {
             "entries": lambda: opened.writer("billing").append([Entry({"op": "note"})]),

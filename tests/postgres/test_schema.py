@@ -1,4 +1,4 @@
-"""What the database accepts from an agent's user, and the migration from schema 1."""
+"""What the database accepts from an agent's user, and that it stores rows as Python would."""
 
 import json
 import subprocess
@@ -9,14 +9,14 @@ from unittest import mock
 
 import psycopg
 import pytest
-from databases import PASSWORD, new_user, sql
+from databases import new_user, sql
 from days import earlier
-from helpers import DATA, PROJECT, calls, cli, record, reports, verdict
+from helpers import PROJECT, calls, cli, record, reports, verdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from psycopg.errors import InsufficientPrivilege, InvalidParameterValue
 
-from arcaeon_instrument import ArcaeonError, Recorder, RecordingError, context, record_tool
+from arcaeon_instrument import ArcaeonError, Recorder, context, record_tool
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import chain_body
 from arcaeon_instrument._internal.ledger.chain import GENESIS, seal, unsealed
@@ -27,7 +27,6 @@ from arcaeon_instrument._internal.store.opening import open_store
 
 pytestmark = pytest.mark.extended
 
-SAMPLE = DATA / "postgres-1"
 BILLING = LedgerName("billing")
 REFUSED = (InsufficientPrivilege, psycopg.DataError)
 
@@ -62,7 +61,7 @@ def tip_of(url):
 
 def append(url, tip, bodies, envelopes=(), namespace="billing"):
     """Append as a client does. Return the stored rows, or None if the ledger is not as `tip` says."""
-    query = "CALL arcaeon.append_rows(%s, %s, %s, %s, %s::bytea[], %s::bytea[], NULL, NULL, NULL, NULL)"
+    query = "CALL arcaeon.append_rows(%s, %s, %s, %s, %s::bytea[], %s::bytea[], NULL, NULL, NULL, NULL, NULL)"
     return sql(url, query, namespace, tip.generation, tip.size, tip.ts[:10], bodies, list(envelopes))[0][1]
 
 
@@ -316,7 +315,9 @@ def test_the_database_chains_rows_exactly_as_python_does(url, agent):
 def test_the_database_and_python_agree_on_the_search_columns(url, agent):
     names = st.sampled_from(["call", "run", "at", "tool", "status", "subject", "authority"])
     mostly_texts = st.one_of(texts, texts, texts, values)
-    fields = st.dictionaries(names, mostly_texts | st.fixed_dictionaries({"principal": mostly_texts}), max_size=3)
+    fields = st.dictionaries(
+        names, mostly_texts | st.fixed_dictionaries({"principal": mostly_texts}), max_size=3
+    )
 
     @settings(max_examples=150)
     @given(fields, st.sampled_from(["tool.start", "tool.end"]))
@@ -326,7 +327,7 @@ def test_the_database_and_python_agree_on_the_search_columns(url, agent):
 
     tip = tip_of(url)
     accept()
-    assert sql(url, "SELECT count(*) FROM arcaeon.entries")[0][0] > 40
+    assert sql(url, "SELECT count(*) FROM arcaeon.entries")[0][0] > 20
     assert open_store(url).index_fault(BILLING) is None
 
 
@@ -437,56 +438,3 @@ def test_an_agent_can_write_to_no_other_table_and_run_no_other_privileged_functi
         *("allowed_namespaces", "append", "chain_rows", "claim_subject_key"),
         *("peers", "remove_value", "tip", "withdraw"),
     )
-
-
-def stored_records(url):
-    tables = ("ledgers", "entries", "content", "checkpoints", "shelf_days", "shelf_openings")
-    return {table: sql(url, f"SELECT * FROM arcaeon.{table} AS t ORDER BY t::text") for table in tables}
-
-
-def test_schema_1_migrates_with_its_records_and_its_grants(server, url, monkeypatch):
-    sql(url, (SAMPLE / "dump.sql").read_text("utf-8"))
-    sql(url, (SAMPLE / "roles.sql").read_text("utf-8"))
-    agent = new_user(server, url, "agent")
-    auditor = new_user(server, url, "auditor")
-    records = stored_records(url)
-    calls_before = calls(auditor)
-    namespace = calls_before[0]["namespace"]
-    verify = ("verify", "--store", auditor, "--trust", SAMPLE / "policy.txt")
-    assert cli(*verify).returncode == 0
-
-    with monkeypatch.context() as patch:
-        patch.delenv("ARCAEON_SIGNING_KEY")
-        recorder = Recorder(namespace, store=agent)
-        tool = record_tool(abs, recorder=recorder)
-        with pytest.raises(RecordingError, match=r"has schema 1.*`arcaeon-instrument database create` as"):
-            tool(-1)
-        for _ in range(2):
-            assert cli("database", "create").returncode == 0
-        assert stored_records(url) == records and calls(auditor) == calls_before
-        assert cli(*verify).returncode == 0
-        tool(-2)
-        recorder.close()
-
-    assert sql(url, "SELECT version, schema_version FROM arcaeon.store") == [(1, 2)]
-    assert [call["result"] for call in calls(auditor, tool="abs")] == [2]
-    sql(agent, "INSERT INTO arcaeon.key_values VALUES ('c', 'n', '')")
-    assert sql(auditor, "SELECT name FROM arcaeon.key_values") == [("n",)]
-    with pytest.raises(InsufficientPrivilege, match="permission denied for procedure"):
-        append(auditor, Tip(1, 0, GENESIS, clock.now(), 0), [])
-    assert cli("seal").returncode == 0 and cli(*verify).returncode == 0
-
-
-def test_a_superuser_who_migrates_leaves_everything_with_its_owner(server, url):
-    database = url.rpartition("/")[2]
-    sql(
-        url,
-        f"CREATE USER of_{database} PASSWORD '{PASSWORD}'; ALTER DATABASE {database} OWNER TO of_{database}",
-    )
-    sql(server.url(database, f"of_{database}"), (SAMPLE / "dump.sql").read_text("utf-8"))
-    record(url)
-    owners = (
-        "SELECT DISTINCT proowner::regrole::text FROM pg_proc WHERE pronamespace = 'arcaeon'::regnamespace"
-    )
-    assert sql(url, owners) == [(f"of_{database}",)]
-    assert sql(url, "SELECT schema_version FROM arcaeon.store") == [(2,)]

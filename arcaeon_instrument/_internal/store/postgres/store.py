@@ -23,6 +23,7 @@ from arcaeon_instrument._internal.store.keyring import (
     EncryptedInbox,
     expected_public_keys,
     find_content_keys,
+    key_to_wrap_to,
 )
 from arcaeon_instrument._internal.store.postgres import reader
 from arcaeon_instrument._internal.store.postgres.connection import (
@@ -233,6 +234,7 @@ class PostgresStore:
                 f"this database user may not use {namespace}; `database limit` sets its namespaces"
             )
         self.subject_key()
+        key_to_wrap_to(self.keyring().public_keys(), self.location)
 
     def server_state(self) -> ServerState:
         """Ask the server about itself and this user, without waiting out an outage."""

@@ -2,7 +2,8 @@
 
 An append is one call of the procedure `append_rows`, which chains the rows and answers once they are durable.
 Threads that arrive during one append share the next. A writer looks at the ledger's end only before its first
-append, and when the database says that the ledger has been closed, damaged or replaced.
+append, and when the database says that the ledger has been closed, damaged or replaced, or that the keys
+have changed.
 
 If the answer to an append is lost, that append is in doubt. Before the writer sends anything else, it
 withdraws the append, so that it cannot arrive late, and then looks whether its rows are there.
@@ -18,15 +19,17 @@ from functools import partial
 from typing import NamedTuple
 from uuid import UUID
 
+import msgspec
 import psycopg
 
-from arcaeon_instrument._internal.forks import reset_after_fork
+from arcaeon_instrument._internal.forks import cached_property, reset_after_fork
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.chain import GENESIS
-from arcaeon_instrument._internal.ledger.entries import Entry, encode_entries, key_fingerprint, tell_written
+from arcaeon_instrument._internal.ledger.encryption import DataKey, Encrypter, WrappedKey, new_data_key
+from arcaeon_instrument._internal.ledger.entries import Entry, encode_entry, key_fingerprint, tell_written
 from arcaeon_instrument._internal.ledger.lines import newest_signed, row_in
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store.batching import Batcher
+from arcaeon_instrument._internal.store.keyring import key_to_wrap_to
 from arcaeon_instrument._internal.store.postgres.connection import (
     AWAIT_DURABLE,
     Database,
@@ -42,16 +45,16 @@ from arcaeon_instrument.errors import LedgerWriteError
 
 _SECONDS_TO_SIGN_AN_END = 5
 _MOST_BYTES_IN_A_COMMIT = 16 << 20
-_MOST_ATTEMPTS = 20  # Each further attempt needs another writer to have started yet another generation.
+_MOST_ATTEMPTS = 20  # Each further attempt needs yet another new generation, erasure or public key.
 _RECENT_CHECKPOINTS = 50
 
-_APPEND = b"CALL arcaeon.append_rows(%s, %s, %s, %s, %b::bytea[], %b::bytea[], %b, %b::uuid[], NULL, NULL)"
+_APPEND = b"CALL arcaeon.append_rows(%s, %s, %s, %s, %b::bytea[], %b::bytea[], %s, %b, %b, NULL, NULL)"
 # This is one statement, so that the checkpoints are never newer than the rows.
 _END = f"""
     SELECT newest, start + length(text) + 1, text, arcaeon.chain_at_end(text) IS NOT NULL, ARRAY(
         SELECT text FROM arcaeon.checkpoints
         WHERE (namespace, generation) = (wanted, newest) ORDER BY start DESC LIMIT %s
-    ), {AWAIT_DURABLE}
+    ), (SELECT keys FROM arcaeon.public_keys), {AWAIT_DURABLE}
     FROM (VALUES (%s)) AS given (wanted), LATERAL (
         SELECT coalesce(max(generation), 0) FROM arcaeon.ledgers WHERE namespace = wanted
     ) AS ledger (newest) LEFT JOIN LATERAL (
@@ -127,6 +130,31 @@ class _Attempt(NamedTuple):
     entries: Sequence[Entry]
 
 
+class _DataKeys:
+    """A writer's data keys. A new key is sent with its first envelope, and stored in the same transaction."""
+
+    def __init__(self, public_keys: list[str], location: str) -> None:
+        self._public_keys = public_keys
+        self._location = location
+        self._new: list[WrappedKey] = []
+        self.encrypter = Encrypter(self._make_key)
+
+    @cached_property
+    def public_key(self) -> str | None:
+        return key_to_wrap_to(self._public_keys, self._location)
+
+    def take_new(self) -> str | None:
+        """Return the keys that have not been sent yet as JSON, or None if there are none."""
+        new, self._new = self._new, []
+        return msgspec.json.encode(new).decode() if new else None
+
+    def _make_key(self, day: str, subjects: list[str] | None) -> DataKey:
+        assert self.public_key
+        key = new_data_key(self.public_key, subjects)
+        self._new.append(key.stored)
+        return key
+
+
 class _Appender:
     """Does the work of a writer. One thread at a time may use it."""
 
@@ -144,6 +172,8 @@ class _Appender:
     def after_fork(self) -> None:
         self._end: Settled | None = None  # The ledger was this long when this writer last saw it.
         self._in_doubt: _Attempt | None = None
+        self._public_keys: list[str] = []
+        self._keys: _DataKeys | None = None
 
     def append(self, batch: Sequence[_Submission]) -> None:
         entries = [entry for submission in batch for entry in submission.entries]
@@ -203,7 +233,8 @@ class _Appender:
         known = None if unfit else self._end
         most_checkpoints = 0 if known else _RECENT_CHECKPOINTS
         found = self._database.rows(_END, most_checkpoints, self._namespace, quickly=True)
-        generation, size, last_line, has_chain, checkpoints, _ = found[0]
+        generation, size, last_line, has_chain, checkpoints, public_keys, _ = found[0]
+        self._public_keys = public_keys or []
         name = LedgerName(self._namespace, generation)
         if unfit and unfit > name:
             return LedgerState(unfit)
@@ -237,33 +268,31 @@ class _Appender:
         entries = [entry for entry in entries if not entry.is_stored]
         if not entries:
             return True
+        # Unless the append succeeds, the writer looks at the ledger again, and starts with no data keys. The
+        # old ones may have been erased, and the new ones may not have been stored.
+        keys = self._keys or _DataKeys(self._public_keys, self._database.location)
+        self._keys = None
+        self._end = None
         ts = clock.now()
-        bodies, envelopes = self._encode(entries, ts)
+        has_content = any(entry.data is not None for entry in entries)
+        encrypter = keys.encrypter if has_content and keys.public_key else None
+        encoded = [encode_entry(entry, ts, 0, self._key, self._store, encrypter) for entry in entries]
+        bodies = [body for body, _ in encoded]
+        envelopes = [envelope for _, envelope in encoded if envelope is not None]
         self._in_doubt = attempt = _Attempt(UUID(bytes=os.urandom(16)), after, bodies[0], entries)
-        values = (*after.name, after.length, ts[:10], bodies, envelopes, attempt.id, needed_claims or None)
+        where = (*after.name, after.length, ts[:10])
+        values = (*where, bodies, envelopes, keys.take_new(), attempt.id, needed_claims or None)
         try:
             size, lines = connection.appending.execute(_APPEND, values).fetchall()[0]
         except psycopg.Error as error:
             if "chain_rows" in (error.diag.context or ""):  # Nothing is committed until that function ends.
                 self._in_doubt = None
             raise
-        if size is None:
-            self._end = None
-        else:
+        if size is not None:
             self._mark_stored(attempt, size, lines)
+            self._keys = keys
         self._in_doubt = None
         return size is not None
-
-    def _encode(self, entries: Sequence[Entry], ts: str) -> tuple[list[bytes], list[bytes]]:
-        bodies, envelopes = [], []
-        for entry in entries:
-            line, envelope, _ = encode_entries(
-                [entry], chain=GENESIS, ts=ts, offset=0, subject_key=self._key, store=self._store
-            )
-            bodies.append(line[:-47] + b"}")
-            if envelope:
-                envelopes.append(envelope[:-1])
-        return bodies, envelopes
 
     def _resolve_doubt(self, attempt: _Attempt, connection: Connection) -> None:
         """Find out whether an append was stored. Rows are unique, so finding its first row proves that."""

@@ -10,7 +10,7 @@
 LOCK arcaeon.parcels, arcaeon.store, arcaeon.ledgers;
 
 -- `schema_version` is the last schema that was set up. `version` is the oldest schema that a client has to
--- know. It stays 1, because agents that were written for schema 1 go on working.
+-- know. It stays 1 until the store encrypts, because agents for schema 1 go on working until then.
 ALTER TABLE arcaeon.store ADD COLUMN schema_version integer;
 
 -- Logical replication refuses to change a table that has no primary key.
@@ -93,7 +93,8 @@ END $$;
 -- These are the wrapped data keys. An erasure closes a key before it destroys it, so that writers give it up.
 CREATE TABLE arcaeon.keyring (
     namespace text COLLATE "C", day text COLLATE "C", id text COLLATE "C",
-    subjects text[], wrapped_to text NOT NULL, wrapped bytea NOT NULL,
+    subjects text[] CHECK (array_position(subjects, NULL) IS NULL),
+    wrapped_to text NOT NULL, wrapped bytea NOT NULL,
     is_closed boolean NOT NULL DEFAULT false, PRIMARY KEY (namespace, day, id)
 );
 

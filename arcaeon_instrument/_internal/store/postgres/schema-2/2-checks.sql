@@ -20,6 +20,10 @@ END $$;
 CREATE FUNCTION arcaeon.binds_an_envelope(body bytea) RETURNS boolean LANGUAGE sql IMMUTABLE
     RETURN substr(body, 1, 13) = '{"artefact": '::bytea;
 
+-- This returns the id of an encrypted line's data key, or NULL for a plain envelope.
+CREATE FUNCTION arcaeon.key_of(line bytea) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN substr(line, 1, 8) = '{"key":"'::bytea THEN encode(substr(line, 9, 32), 'escape') END;
+
 -- Checking what an agent sends -----------------------------------------------------------------------------
 
 -- This returns whether each float in `plain`, which has no escapes, is spelled as Python spells it.
@@ -115,6 +119,7 @@ DECLARE
     body text;
     ts text;
     envelope bytea;
+    digest text;
     binding bytea;
     bound integer := 0;
     fields jsonb;
@@ -132,9 +137,13 @@ BEGIN
             bound := bound + 1;
             ts := convert_from(substr(bytes, 28, 27), 'UTF8');
             envelope := envelopes[bound];
-            binding := convert_to(
-                arcaeon.binding(ts, encode(sha256(envelope), 'hex'), length(envelope)), 'UTF8');
-            IF (substr(bytes, 1, length(binding)) = binding AND position(E'\n' IN envelope) = 0) IS NOT TRUE THEN
+            -- Only a reader with the content key can check the digest that an encrypted line gives.
+            digest := CASE WHEN arcaeon.key_of(envelope) IS NULL THEN encode(sha256(envelope), 'hex')
+                ELSE substring(encode(substr(envelope, 41, 77), 'escape') FROM '^","digest":"([0-9a-f]*)"$') END;
+            binding := convert_to(arcaeon.binding(ts, digest, length(envelope)), 'UTF8');
+            IF digest IS NULL OR substr(bytes, 1, length(binding)) <> binding
+                OR position(E'\n' IN envelope) > 0
+            THEN
                 fault := 'does not bind its envelope';
                 EXIT;
             END IF;

@@ -52,7 +52,7 @@ CREATE FUNCTION arcaeon.add_ledger(
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF of_namespace !~ '^[A-Za-z0-9][A-Za-z0-9._-]*$' OR length(of_namespace) > 64
-        OR of_generation > 999999999 OR cardinality(rows) IS DISTINCT FROM 1
+        OR of_generation NOT BETWEEN 1 AND 999999999 OR cardinality(rows) IS DISTINCT FROM 1
     THEN
         RAISE 'a new ledger needs a valid name, and one first row' USING ERRCODE = 'invalid_parameter_value';
     ELSIF NOT arcaeon.is_administrator() THEN
@@ -64,15 +64,59 @@ BEGIN
     INSERT INTO arcaeon.ledgers VALUES (of_namespace, of_generation);
 END $$;
 
+-- This returns whether the envelopes may be stored, and if so adds their new data keys to the keyring. A plain
+-- envelope may not once the store has a public key, and an encrypted one may not once its key is closed.
+CREATE FUNCTION arcaeon.accept_keys(of_namespace text, of_day text, envelopes bytea[], new_keys jsonb)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    envelope bytea;
+    key_id text;
+    accepted text[] := '{}';
+    new_ids text[];
+    public_key text;
+BEGIN
+    IF new_keys IS NOT NULL THEN
+        -- The lock makes a rotation wait, so that it finds these keys and wraps them anew.
+        SELECT keys[1] INTO public_key FROM arcaeon.public_keys FOR SHARE;
+        SELECT array_agg(id) INTO new_ids FROM jsonb_to_recordset(new_keys) AS (id text, wrapped_to text)
+            HAVING bool_and((wrapped_to = public_key AND id ~ '^[0-9a-f]{32}$') IS TRUE);
+        IF new_ids IS NULL THEN
+            RETURN false;
+        END IF;
+        accepted := new_ids;
+    END IF;
+    FOREACH envelope IN ARRAY envelopes LOOP
+        key_id := coalesce(arcaeon.key_of(envelope), 'plain');
+        CONTINUE WHEN key_id = ANY (accepted);
+        IF key_id = 'plain' THEN
+            PERFORM FROM arcaeon.public_keys WHERE keys = '{}';
+        ELSE
+            PERFORM FROM arcaeon.keyring
+                WHERE namespace = of_namespace AND day = of_day AND id = key_id AND NOT is_closed;
+        END IF;
+        IF NOT FOUND THEN
+            RETURN false;
+        END IF;
+        accepted := array_append(accepted, key_id);
+    END LOOP;
+    IF new_keys IS NOT NULL THEN
+        INSERT INTO arcaeon.keyring
+            SELECT of_namespace, of_day, id, subjects, wrapped_to, decode(wrapped, 'base64')
+            FROM jsonb_to_recordset(new_keys) AS (id text, subjects text[], wrapped_to text, wrapped text);
+    END IF;
+    RETURN true;
+END $$;
+
 -- This is the only way to add rows. Each body is a row without its chain value. One that binds an envelope
 -- gives that envelope's offset as 0, and the envelopes come in the order of their rows.
 --
 -- The client has seen `known_size` bytes of the generation, and gives 0 to start it. If that generation is
--- not the newest, or is shorter, closed or damaged, this writes nothing and returns no size. Otherwise it
--- returns the ledger's new size, and the rows as they are stored. Each of `needed_claims` must still exist.
+-- not the newest, or is shorter, closed or damaged, this adds no row and returns no size. It does the same if
+-- an envelope is not encrypted as the store now requires. Otherwise it returns the ledger's new size, and the
+-- rows as they are stored. Each of `needed_claims` must still exist.
 CREATE FUNCTION arcaeon.chain_rows(
     of_namespace text, of_generation integer, known_size bigint, of_day text,
-    bodies bytea[], envelopes bytea[], this_attempt uuid, needed_claims uuid[],
+    bodies bytea[], envelopes bytea[], new_keys jsonb, this_attempt uuid, needed_claims uuid[],
     OUT size bigint, OUT lines bytea[]
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 -- A client that waits longer has to ask again, so that one locked namespace cannot keep its connections.
@@ -103,12 +147,16 @@ BEGIN
     END IF;
     SELECT * INTO tip FROM arcaeon.end_of(of_namespace, of_day)
         WHERE NOT EXISTS (SELECT FROM arcaeon.withdrawn WHERE attempt = this_attempt);
-    IF NOT is_opening AND of_generation = tip.newest AND tip.size >= known_size THEN
+    IF NOT FOUND THEN
+        RETURN;
+    ELSIF NOT is_opening AND of_generation = tip.newest AND tip.size >= known_size THEN
         chain := arcaeon.chain_at_end(tip.last_row);
         IF chain IS NULL OR tip.last_op = 'ledger.close' THEN
             RETURN;
+        ELSIF NOT arcaeon.accept_keys(of_namespace, of_day, envelopes, new_keys) THEN
+            RETURN;
         END IF;
-    ELSIF is_opening AND of_generation > tip.newest THEN
+    ELSIF is_opening AND of_generation NOT BETWEEN 1 AND tip.newest AND envelopes = '{}' THEN
         PERFORM arcaeon.add_ledger(of_namespace, of_generation, parsed, tip.newest, tip.size, tip.last_row);
         chain := 'genesis';
         tip.size := 0;
@@ -157,7 +205,7 @@ END $$;
 -- owner's rights, so the work is done by `chain_rows`.
 CREATE PROCEDURE arcaeon.append_rows(
     of_namespace text, of_generation integer, known_size bigint, of_day text,
-    bodies bytea[], envelopes bytea[], this_attempt uuid, needed_claims uuid[],
+    bodies bytea[], envelopes bytea[], new_keys jsonb, this_attempt uuid, needed_claims uuid[],
     OUT size bigint, OUT lines bytea[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -169,7 +217,8 @@ BEGIN
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
     added := arcaeon.chain_rows(
-        of_namespace, of_generation, known_size, of_day, bodies, envelopes, this_attempt, needed_claims);
+        of_namespace, of_generation, known_size, of_day,
+        bodies, envelopes, new_keys, this_attempt, needed_claims);
     size := added.size;
     lines := added.lines;
     -- This commit releases the lock without waiting for the disk.
@@ -205,6 +254,16 @@ $$;
 --
 -- They chain their own rows, and call the two functions below. That lets a fleet upgrade one host at a time.
 
+-- They would take encrypted content for damage, so they are refused once the store has a public key.
+CREATE FUNCTION arcaeon.refuse_schema_1() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE arcaeon.store SET version = 2 WHERE version < 2;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER refuse_schema_1 AFTER UPDATE ON arcaeon.public_keys
+    FOR EACH ROW WHEN (NEW.keys <> '{}') EXECUTE FUNCTION arcaeon.refuse_schema_1();
+
 CREATE OR REPLACE FUNCTION arcaeon.tip(
     of_namespace text, of_day text,
     OUT newest integer, OUT size bigint, OUT lines bigint, OUT last_row bytea, OUT content_size bigint
@@ -213,8 +272,8 @@ BEGIN
     -- A call that began before the migration has only this lock.
     PERFORM pg_advisory_xact_lock(hashtextextended('arcaeon ledger ' || lower(of_namespace), 0));
     PERFORM arcaeon.lock_namespace(of_namespace);
-    SELECT tip.newest, tip.size, tip.lines, tip.last_row, tip.content_size
-        INTO newest, size, lines, last_row, content_size FROM arcaeon.end_of(of_namespace, of_day) AS tip;
+    SELECT its.newest, its.size, its.lines, its.last_row, its.content_size
+        INTO newest, size, lines, last_row, content_size FROM arcaeon.end_of(of_namespace, of_day) AS its;
 END $$;
 
 CREATE FUNCTION arcaeon.lines_in(data bytea) RETURNS bytea[] LANGUAGE sql STABLE
@@ -233,7 +292,10 @@ DECLARE
     tip record := arcaeon.tip(of_namespace, of_day);
     added record;
 BEGIN
-    IF at_content_size IS DISTINCT FROM tip.content_size OR at_size NOT IN (0, tip.size) THEN
+    IF (SELECT version FROM arcaeon.store) > 1 THEN
+        RAISE 'this store encrypts its content, which needs release 0.4.0 or later; upgrade this host'
+            USING ERRCODE = 'object_not_in_prerequisite_state';
+    ELSIF at_content_size IS DISTINCT FROM tip.content_size OR at_size NOT IN (0, tip.size) THEN
         -- A client that read the end earlier in this transaction did so before the migration. It tries again.
         IF statement_timestamp() <> transaction_timestamp() THEN
             RAISE 'the schema has just changed' USING ERRCODE = 'serialization_failure';
@@ -248,7 +310,7 @@ BEGIN
                 E'\\10'  -- This is the first group, and then a zero.
             ) || '}', 'UTF8')
             FROM unnest(given) AS line),
-        arcaeon.lines_in(envelopes), NULL, NULL);
+        arcaeon.lines_in(envelopes), NULL, NULL, NULL);
     IF added.lines <> given THEN
         RAISE 'a row was refused, because it does not continue the hash chain or bind its envelope'
             USING ERRCODE = 'invalid_parameter_value';
