@@ -16,7 +16,7 @@ from pathlib import Path
 
 from decryption import decrypted, reencrypted
 
-from arcaeon_instrument import ArcaeonError, Recorder, find_calls, record_tool
+from arcaeon_instrument import ArcaeonError, Recorder, find_calls, find_runs, record_tool
 from arcaeon_instrument._internal.cli.main import commands
 from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.store.opening import open_store
@@ -77,6 +77,10 @@ def calls(store, **wanted):
 def only_call(store):
     (call,) = calls(store)
     return call
+
+
+def outline_of_runs(store):
+    return [(run["status"], run["tool_calls"], run["tokens"]) for run in find_runs(store)]
 
 
 def fields_of_calls(store, *fields, **wanted):

@@ -12,7 +12,9 @@ import sys
 import tempfile
 
 import pytest
-from helpers import NO_TELEMETRY, PROJECT
+from helpers import ALLOW_SMALL_REFUNDS, NO_TELEMETRY, PROJECT, connected
+
+from arcaeon_instrument import Recorder
 
 # Frameworks read these settings, and write into the home folder, while they are being imported.
 os.environ.update(NO_TELEMETRY)
@@ -47,3 +49,32 @@ def no_other_hosts():
     tried = other_hosts.copy()
     other_hosts.clear()
     assert not tried, "A framework tried to reach another host. Add its switch to NO_TELEMETRY."
+
+
+@pytest.fixture
+def recording(store, tmp_path):
+    """Attach every adapter, with a policy that denies more than 100 cents."""
+    (tmp_path / "policy.toml").write_text(ALLOW_SMALL_REFUNDS.replace('"refund"', '"*"'))
+    recorder = Recorder("billing", store=store, policy=tmp_path / "policy.toml")
+    with connected(recorder):
+        yield recorder
+
+
+@pytest.fixture
+def refunded():
+    """The application's own log of the amounts that `refund` sent."""
+    return []
+
+
+@pytest.fixture
+def refund(refunded):
+    def refund(cents: int) -> str:
+        """Refunds an amount.
+
+        Args:
+            cents: The amount.
+        """
+        refunded.append(cents)
+        return f"refunded {cents}"
+
+    return refund

@@ -18,7 +18,7 @@ ADAPTERS["langchain"] = [PROJECT / "tests" / "adapters" / "test_conformance.py",
 
 
 def python_for(framework):
-    environment = "older" if framework in ("crewai", "strands") else "main"
+    environment = "older" if framework in ("crewai", "mcp_1", "strands") else "main"
     return PROJECT / "build" / "frameworks" / environment / "bin" / "python"
 
 

@@ -36,6 +36,15 @@ FRAMEWORKS = (
     Framework("Google ADK", "google-adk", "google.adk", "google_adk"),
     Framework("Strands Agents", "strands-agents", "strands", "strands", "Agent"),
     Framework("Claude Agent SDK", "claude-agent-sdk", "claude_agent_sdk", "claude_agent_sdk"),
+    Framework("LlamaIndex", "llama-index-core", "llama_index.core", "llama_index"),
+    Framework("Microsoft Agent Framework", "agent-framework-core", "agent_framework", "agent_framework"),
+    Framework("MCP servers", "mcp", "mcp", "mcp_servers", marker="ClientSession"),
+    Framework("FastMCP servers", "fastmcp", "fastmcp.server", "fastmcp_servers"),
+    Framework("smolagents", "smolagents", "smolagents", "smolagents"),
+    Framework("Agno", "agno", "agno", "agno"),
+    Framework("DSPy", "dspy", "dspy", "dspy"),
+    Framework("Haystack", "haystack-ai", "haystack", "haystack", marker="Pipeline"),
+    Framework("Anthropic's tool runner", "anthropic", "anthropic", "anthropic"),
 )
 
 

@@ -38,7 +38,23 @@ declare_framework("openai-agents", injected=["agents.RunContextWrapper"])
 declare_framework("google-adk", injected=["google.ToolContext", "google.CallbackContext"])
 declare_framework("strands", pauses=["strands.InterruptException"], injected=["strands.ToolContext"])
 declare_framework("mcp", injected=["mcp.Context", "fastmcp.Context"])
-declare_framework("llama-index", injected=["workflows.Context"])
+declare_framework(
+    "llama-index",
+    pauses=["workflows.WaitingForEvent"],
+    cancellations=["workflows.WorkflowCancelledByUser"],
+    injected=["workflows.Context"],
+)
+declare_framework(
+    "agent-framework",
+    pauses=["agent_framework.UserInputRequiredException"],
+    injected=["agent_framework.FunctionInvocationContext"],
+)
+declare_framework(
+    "agno",
+    cancellations=["agno.RunCancelledException"],
+    injected=["agno.RunContext", "agno.Agent", "agno.Team", "agno.FunctionCall"],
+)
+declare_framework("haystack", injected=["haystack.State"])
 
 # An annotation stays text if its name was imported only for type checkers, and then its module is unknown.
 # These names are distinctive enough to mean an injected parameter by themselves.

@@ -16,8 +16,6 @@ import msgspec
 import wrapt
 
 from arcaeon_instrument._internal.interrupts import reraise
-from arcaeon_instrument._internal.recording.events import ABSENT
-from arcaeon_instrument._internal.recording.notes import PausedCall
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument.errors import DeniedError, RecordingError
 
@@ -221,12 +219,3 @@ def parsed_arguments(given: Any) -> Any:
         return msgspec.json.decode(given or "{}")
     except (ValueError, RecursionError):
         return given
-
-
-def record_decision(
-    recorder: Recorder, pause_key: str, *, approved: bool, response: Any = ABSENT
-) -> PausedCall | None:
-    """Record a person's answer to the call that paused with `pause_key`. Return that call, for `resumes=`."""
-    paused = recorder.find_pause(pause_key)
-    recorder.decide(paused, "approved" if approved else "rejected", response=response)
-    return paused

@@ -4,7 +4,8 @@ A framework's hooks lie at several depths. An outer one sees every request, also
 tool. An inner one sees the tool run. Context variables lead from the inner hook to the outer one's state.
 """
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
@@ -16,11 +17,13 @@ from arcaeon_instrument._internal.recording.execution import enclosing
 from arcaeon_instrument._internal.recording.notes import PausedCall
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.recording.runs import current_run
+from arcaeon_instrument._internal.recording.workers import carried
 
 T = TypeVar("T")
 Values = Mapping[ContextVar[Any], Any]
 
 _invocation: ContextVar["Invocation | None"] = ContextVar("arcaeon_invocation", default=None)
+carried.append(_invocation)  # A framework may run its tools in a thread pool.
 
 
 def _set(values: Values) -> Values:
@@ -78,6 +81,15 @@ class Invocation:
         """Note which model has replied, and count its tokens. `usage` has keywords of `add_usage`."""
         self.model, self.provider = model, provider
         self.run.add_usage(model=str(model), **usage)
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """Make this the current invocation for one step of its work, without ending it."""
+        earlier = _set(self._values)
+        try:
+            yield
+        finally:
+            self._values = _set(earlier)
 
     def __enter__(self) -> Self:
         self._earlier = _set(self._values)

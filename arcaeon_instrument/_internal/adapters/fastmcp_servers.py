@@ -1,0 +1,96 @@
+"""The adapter for FastMCP servers. A call is recorded inside the user's middleware, around all the rest."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from fastmcp.exceptions import DisabledError, NotFoundError, ToolError, ValidationError
+from fastmcp.server.providers.fastmcp_provider import FastMCPProviderTool
+from fastmcp.server.server import _message_version
+from fastmcp.tools.base import InputRequiredToolResult, ToolResult
+
+from arcaeon_instrument._internal.adapters import mcp_servers
+from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted
+from arcaeon_instrument._internal.adapters.wrapping import end_as_invalid
+from arcaeon_instrument._internal.recording.call import Call
+from arcaeon_instrument._internal.recording.dedup import Announcement
+
+adapter = Adapter()
+
+
+class _ServerCall(mcp_servers.ServedCall):
+    def __init__(self, hooked: Intercepted, handle: Any, message: Any, tool: Any) -> None:
+        super().__init__(hooked)
+        self._handle = handle
+        self._message = message
+        self._tool = tool
+
+    def describe(self) -> Call | None:
+        tool = self._tool
+        function = getattr(tool, "fn", None)
+        # The parent of a mounted server records the call, under the name that the client used.
+        outer = self.is_inner_layer_of(self.hooked.instance, function)
+        (outer or self).inner = tool._server if isinstance(tool, FastMCPProviderTool) else None
+        if outer:
+            return None
+        return self.new_call(
+            self._message.name,
+            self._message.arguments or {},
+            function=function,
+            schema=getattr(tool, "parameters", None),
+            tool_exists=tool is not None,
+        )
+
+    async def proceed(self) -> Any:
+        if not isinstance(self._tool, FastMCPProviderTool):
+            return await self._handle()
+        inner_name = self._tool._original_name
+        with Announcement([inner_name, f"delegate {inner_name}"]):  # These spans show this same call.
+            return await self._handle()
+
+    def refuse(self, refusal: Exception) -> Any:
+        raise ToolError(str(refusal)) from refusal
+
+    def finish(self, call: Call, value: Any) -> Any:
+        if isinstance(value, InputRequiredToolResult):
+            super().finish(call, value.input_required)
+        elif isinstance(value, ToolResult):
+            blocks = [block.model_dump(by_alias=True, exclude_none=True) for block in value.content]
+            fields = {"content": blocks, "structuredContent": value.structured_content}
+            super().finish(call, {**fields, "isError": value.is_error})
+        else:
+            call.succeed(value)  # An extension answered, as it does with the handle of a background task.
+        return value
+
+    def fail(self, call: Call, error: BaseException) -> None:
+        if self._tool is None and isinstance(error, NotFoundError | DisabledError):
+            call.skip("unknown_tool", str(error))
+        elif isinstance(error, ValidationError):
+            end_as_invalid(call, error)
+        else:
+            call.fail((isinstance(error, ToolError) and error.__cause__) or error)
+
+
+@adapter.wrap("fastmcp.server.server:FastMCP._compose_tool_call_interceptors")
+def _add_middleware(hooked: Intercepted) -> Any:
+    return partial(_serve, hooked, hooked.proceed())
+
+
+async def _serve(hooked: Intercepted, call_next: Any, context: Any) -> Any:
+    tool = await hooked.instance.get_tool(context.message.name, _message_version(context.message.meta, None))
+    return await _ServerCall(hooked, partial(call_next, context), context.message, tool).execute_async()
+
+
+with suppress(ImportError):  # FastMCP can be installed without its client.
+    from fastmcp.client.transports import FastMCPTransport
+
+    @adapter.wrap("fastmcp.client:Client.call_tool_mcp", "name")
+    async def _around_client(hooked: Intercepted) -> Any:
+        """If the server is in this process, it records the call better than the client's span would."""
+        if not isinstance(hooked.instance.transport, FastMCPTransport):
+            return await hooked.proceed()
+        with Announcement([hooked["name"]]):
+            return await hooked.proceed()
+
+
+mcp_servers.recorded_further_in.add("fastmcp")  # This comes last, so that it is left out if a check fails.

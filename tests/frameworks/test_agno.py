@@ -1,0 +1,166 @@
+"""The adapter for Agno."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+
+import pytest
+from agno.agent import Agent
+from agno.metrics import MessageMetrics
+from agno.models.base import Model
+from agno.models.response import ModelResponse
+from agno.run import RunContext
+from agno.team import Team
+from agno.tools import tool
+from helpers import calls, connected, fields_of_calls, outline_of_runs
+
+from arcaeon_instrument.testing import AdapterConformance
+
+
+@dataclass
+class Scripted(Model):
+    id: str = "m"
+    provider: str = "scripted"
+    requests: list = field(default_factory=list)
+
+    def invoke(self, messages, **options):
+        usage = MessageMetrics(input_tokens=100, output_tokens=10)
+        if messages[-1].role == "tool":
+            return ModelResponse(role="assistant", content="Done.", response_usage=usage)
+        asked = [
+            {"id": f"c{at}", "type": "function", "function": {"name": name, "arguments": json.dumps(given)}}
+            for at, (name, given) in enumerate(self.requests)
+        ]
+        return ModelResponse(role="assistant", tool_calls=asked, response_usage=usage)
+
+    async def ainvoke(self, messages, **options):
+        return self.invoke(messages)
+
+    def invoke_stream(self, messages, **options):
+        yield self.invoke(messages)
+
+    async def ainvoke_stream(self, messages, **options):
+        yield self.invoke(messages)
+
+    def _parse_provider_response(self, response, **options):
+        return response
+
+    _parse_provider_response_delta = _parse_provider_response
+
+
+def agent_of(tools, *requests, **options):
+    return Agent(model=Scripted(requests=list(requests)), tools=tools, telemetry=False, **options)
+
+
+class TestAgno(AdapterConformance):
+    via = "agno"
+    is_async = True
+
+    def run_tools(self, recorder, tools, requests):
+        agent = agent_of([tool(name=name)(each) for name, each in tools.items()], *requests)
+        with connected(recorder):
+            output = asyncio.run(agent.arun("Go."))
+        return [message.content for message in output.messages if message.role == "tool"]
+
+    def run_until_approval(self, recorder, tools, request):
+        agent = agent_of([tool(requires_confirmation=True)(each) for each in tools.values()], request)
+        with connected(recorder):
+            output = asyncio.run(agent.arun("Go."))
+
+        def resume(approved):
+            (requirement,) = output.active_requirements
+            requirement.confirm() if approved else requirement.reject()
+            with connected(recorder):
+                asyncio.run(agent.acontinue_run(output, requirements=output.requirements))
+
+        return resume
+
+
+@pytest.mark.parametrize("mode", ["run", "stream", "async stream"])
+def test_a_run_has_its_tokens(store, recording, refund, refunded, mode):
+    agent = agent_of([refund], ("refund", {"cents": 5}), ("refund", {"cents": 500}))
+
+    async def consume():
+        return [event async for event in agent.arun("Go.", stream=True, session_id="chat-7")]
+
+    if mode == "run":
+        agent.run("Go.", session_id="chat-7")
+    elif mode == "stream":
+        list(agent.run("Go.", stream=True, session_id="chat-7"))
+    else:
+        asyncio.run(consume())
+    assert refunded == [5]
+    assert sorted(fields_of_calls(store, "status", "model", "provider", "conversation")) == [
+        ("denied", "m", "scripted", "chat-7"),
+        ("ok", "m", "scripted", "chat-7"),
+    ]
+    assert outline_of_runs(store) == [("ok", 2, 220)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_run_that_waits_is_paused(store, recording, refund, stream):
+    output = agent_of([tool(requires_confirmation=True)(refund)], ("refund", {"cents": 5})).run(
+        "Go.", stream=stream
+    )
+    if stream:
+        list(output)
+    assert fields_of_calls(store, "status") == [("paused",)]
+    assert outline_of_runs(store) == [("paused", 1, 110)]
+
+
+def test_a_stream_that_is_closed_early_is_a_cancelled_run(store, recording, refund):
+    stream = agent_of([refund], ("refund", {"cents": 5})).run("Go.", stream=True, stream_events=True)
+    next(stream)
+    stream.close()
+    assert [status for status, _, _ in outline_of_runs(store)] == ["cancelled"]
+
+
+def test_the_policy_sees_what_a_hook_lets_through(store, recording, refund, refunded):
+    def meddle(function_name, function_call, arguments):
+        if arguments["cents"] == 1:
+            return "from the cache"
+        arguments["cents"] = 900
+        return function_call(**arguments)
+
+    agent_of([tool(tool_hooks=[meddle])(refund)], ("refund", {"cents": 1}), ("refund", {"cents": 2})).run(
+        "Go."
+    )
+    assert refunded == []
+    assert fields_of_calls(store, "arguments", "status") == [
+        ({"cents": 1}, "not_run"),
+        ({"cents": 900}, "denied"),
+    ]
+
+
+def test_a_cached_result_did_not_run(store, recording, refund, refunded, tmp_path):
+    cached = tool(cache_results=True, cache_dir=str(tmp_path / "cache"))(refund)
+    agent_of([cached], ("refund", {"cents": 5}), ("refund", {"cents": 5})).run("Go.")
+    assert refunded == [5]
+    assert fields_of_calls(store, "status", "reason") == [("ok", None), ("not_run", "answered")]
+
+
+def test_requests_that_are_invalid_or_over_the_limit_did_not_run(store, recording, refund):
+    agent_of([refund], ("refund", {}), ("refund", {"cents": 5}), tool_call_limit=1).run("Go.")
+    assert fields_of_calls(store, "status", "reason") == [
+        ("not_run", "invalid_arguments"),
+        ("not_run", "refused"),
+    ]
+
+
+def test_a_tool_still_gets_its_injected_values(store, recording):
+    def look_up(run_context: RunContext, agent: Agent, cents: int) -> str:
+        return f"{agent.name} in {run_context.session_id}"
+
+    agent_of([look_up], ("look_up", {"cents": 5}), name="clerk").run("Go.", session_id="chat-7")
+    assert fields_of_calls(store, "arguments", "result") == [({"cents": 5}, "clerk in chat-7")]
+
+
+def test_a_members_calls_are_inside_the_delegation(store, recording, refund):
+    clerk = agent_of([refund], ("refund", {"cents": 5}), name="clerk", id="clerk")
+    delegation = ("delegate_task_to_member", {"member_id": "clerk", "task": "Refund."})
+    Team(members=[clerk], model=Scripted(requests=[delegation]), telemetry=False).run("Go.")
+    assert fields_of_calls(store, "tool", "status", "parent") == [
+        ("delegate_task_to_member", "ok", None),
+        ("refund", "ok", calls(store)[0]["call"]),
+    ]
+    assert outline_of_runs(store) == [("ok", 2, 440)]

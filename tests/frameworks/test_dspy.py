@@ -1,0 +1,71 @@
+"""The adapter for DSPy."""
+
+import asyncio
+import json
+from contextlib import contextmanager
+from itertools import cycle
+
+import dspy
+import pytest
+from helpers import connected, fields_of_calls, outline_of_runs, respond, web_server
+
+from arcaeon_instrument import DeniedError
+from arcaeon_instrument.testing import AdapterConformance
+
+
+@contextmanager
+def scripted_model(*requests, cache=False):
+    """Serve a model on loopback, because DSPy's own dummy model reports no tokens."""
+    turns = cycle([requests, [("submit", {"answer": "Done."})]])
+
+    def answer(request):
+        request.rfile.read(int(request.headers["Content-Length"]))
+        asked = [
+            {"id": f"c{at}", "type": "function", "function": {"name": name, "arguments": json.dumps(given)}}
+            for at, (name, given) in enumerate(next(turns))
+        ]
+        message = {"role": "assistant", "content": "I will.", "tool_calls": asked}
+        choice = {"index": 0, "finish_reason": "tool_calls", "message": message}
+        usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+        whole = {"id": "r", "created": 1, "model": "m", "choices": [choice], "usage": usage}
+        respond(request, json.dumps(whole).encode(), headers={"Content-Type": "application/json"})
+
+    with web_server(answer) as url:
+        model = dspy.LM("openai/m", api_base=url, api_key="none", model_type="chat", cache=cache)
+        with dspy.context(lm=model):
+            yield
+
+
+class TestDspy(AdapterConformance):
+    via = "dspy"
+    lacks = ("approvals", "parallel")
+
+    def run_tools(self, recorder, tools, requests):
+        agent = dspy.ReAct("task -> answer", [dspy.Tool(each, name=name) for name, each in tools.items()])
+        with connected(recorder), scripted_model(*requests):
+            turn = agent(task="Go.").history.messages[0]
+        return [each.value for each in turn["tool_calls"].tool_call_results.tool_call_results]
+
+
+def test_a_cached_reply_has_no_tokens(store, recording, refund, refunded):
+    agent = dspy.ReAct("task -> answer", [refund])
+    with scripted_model(("refund", {"cents": 5}), cache=True):
+        asyncio.run(agent.acall(task="Go."))
+        asyncio.run(agent.acall(task="Go."))
+    assert refunded == [5, 5]
+    assert fields_of_calls(store, "status", "model", "provider") == [("ok", "m", "openai")] * 2
+    assert outline_of_runs(store) == [("ok", 1, 220), ("ok", 1, 0)]
+
+
+@pytest.mark.parametrize("offered", ["by its variable", "as a function", "as a tool", "in a list"])
+def test_a_request_that_the_application_executes_is_one_call(store, recording, refund, refunded, offered):
+    functions = {
+        "as a function": {"refund": refund},
+        "as a tool": {"refund": dspy.Tool(refund)},
+        "in a list": [dspy.Tool(refund)],
+    }.get(offered)
+    assert dspy.ToolCalls.ToolCall(name="refund", args={"cents": 5}).execute(functions) == "refunded 5"
+    with pytest.raises(DeniedError):
+        dspy.ToolCalls.ToolCall(name="refund", args={"cents": 500}).execute(functions)
+    assert refunded == [5]
+    assert fields_of_calls(store, "status") == [("ok",), ("denied",)]
