@@ -12,6 +12,7 @@ from timing import sync_time
 
 PARTS = (
     "calls",
+    "starting",
     "masking",
     "crowding",
     "verifying",

@@ -11,8 +11,8 @@ from arcaeon_instrument._internal.recording import background
 # In this process, checkpoints come when a test asks for them. The clock has a test of its own.
 background.checkpoints.delay = 3600
 
-# These need other environments. `project/test_frameworks.py` runs them there.
-collect_ignore = ["frameworks"]
+# These need other environments. `project/test_frameworks.py` and `hosts/test_environment.py` run them there.
+collect_ignore = ["frameworks", "hosts/environment"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

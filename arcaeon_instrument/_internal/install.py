@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
@@ -15,7 +16,6 @@ from arcaeon_instrument._internal.adapters.otel.provider import global_processor
 from arcaeon_instrument._internal.exporters.standard import start_exporters
 from arcaeon_instrument._internal.exporters.verification import Break
 from arcaeon_instrument._internal.masking import Rule
-from arcaeon_instrument._internal.proof.witnesses.publishing import Named
 from arcaeon_instrument._internal.recording import workers
 from arcaeon_instrument._internal.recording.background import may_block
 from arcaeon_instrument._internal.recording.options import (
@@ -34,6 +34,9 @@ from arcaeon_instrument.errors import ArcaeonError, LedgerWriteError
 
 logger = logging.getLogger("arcaeon_instrument")
 
+if TYPE_CHECKING:
+    from arcaeon_instrument._internal.proof.witnesses.publishing import Named
+
 _switching = threading.RLock()
 _exporters: list[SpanExporter] = []
 
@@ -42,7 +45,7 @@ _exporters: list[SpanExporter] = []
 def instrument(
     namespace: str | None = None,
     *,
-    witness: Named | Iterable[Named] | None = None,
+    witness: "Named | Iterable[Named] | None" = None,
     on_break: Callable[[Break], object] | None = None,
     store: str | os.PathLike[str] | None = None,
     principal: str | None = None,

@@ -135,3 +135,59 @@ def test_the_handler_and_openinference_together_count_everything_once(store, mod
     run_python(code, mode, Path(__file__).parent.parent)
     assert outline(store) == [("add", "ok")]
     assert [(each["tokens"], each["tool_calls"]) for each in run_records(store)] == [(20, 1)]
+
+
+UNSAMPLED_LIBRARIES = """
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+        from opentelemetry.trace import SpanKind
+        from arcaeon_instrument import context, instrument, record_tool
+        from arcaeon_instrument._internal.adapters.otel.processor import open_nodes
+
+        trace.set_tracer_provider(TracerProvider(ALWAYS_OFF))
+        instrument("billing")
+        server = trace.get_tracer("opentelemetry.instrumentation.fastapi")
+        client = trace.get_tracer("opentelemetry.instrumentation.httpx")
+        own = trace.get_tracer("own")
+"""
+
+
+def test_the_dropped_spans_of_http_and_database_libraries_are_not_recorded():
+    code = """
+        with server.start_as_current_span("GET /", kind=SpanKind.SERVER) as request:
+            request.set_attribute("http.route", "/")
+            with client.start_as_current_span("GET", kind=SpanKind.CLIENT) as outgoing:
+                query = own.start_span("SELECT", kind=SpanKind.CLIENT, attributes={"db.system": "sqlite"})
+                assert not (outgoing.is_recording() or query.is_recording() or open_nodes)
+    """
+    run_python(UNSAMPLED_LIBRARIES + code)
+
+
+def test_a_dropped_request_still_gives_its_subject_and_can_still_be_a_call(store):
+    code = """
+        with server.start_as_current_span("GET /", kind=SpanKind.SERVER) as request:
+            with context(subject="inner"):
+                assert request.is_recording()
+                request.set_attribute("arcaeon.subject", "outer")
+                record_tool(id, name="in a context")(1)
+            record_tool(id, name="decorated")(1)
+        with server.start_as_current_span("GET /", kind=SpanKind.SERVER) as request:
+            with own.start_as_current_span("handler"):
+                request.set_attribute("arcaeon.subject", "late")
+                with client.start_as_current_span("GET", kind=SpanKind.CLIENT):
+                    own.start_span("execute_tool nested").end()
+        with server.start_as_current_span("POST /refund", kind=SpanKind.SERVER) as request:
+            request.set_attribute("gen_ai.tool.call.arguments", '{"cents": 5}')
+            request.set_attribute("gen_ai.tool.name", "refund")
+            request.set_status(trace.StatusCode.ERROR)
+        assert not open_nodes
+    """
+    run_python(UNSAMPLED_LIBRARIES + code)
+    assert [(call["tool"], call["subject"], call["status"]) for call in calls(store)] == [
+        ("in a context", "inner", "ok"),
+        ("decorated", "outer", "ok"),
+        ("nested", "late", "ok"),
+        ("refund", None, "error"),
+    ]
+    assert calls(store)[-1]["arguments"] == {"cents": 5}

@@ -6,18 +6,20 @@ points, the adapter stays detached, the ledger gets a `gap` row, and the user ge
 
 import sys
 import threading
-from contextlib import suppress
 from functools import partial
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import wrapt
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.adapters.hooks import Adapter, report_blind_spot
 from arcaeon_instrument._internal.recording.recorder import Recorder
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
 
 
 class Framework(NamedTuple):
@@ -141,11 +143,19 @@ def framework_states(*, check: bool = False) -> list[FrameworkState]:
     return states
 
 
-def _version_of(framework: Framework) -> str | None:
+def _distribution_of(framework: Framework) -> "Distribution | None":
+    with forks.postponed():
+        from importlib import metadata  # This import is slow, and most programs never get here.
+
     try:
-        return metadata.version(framework.distribution)
+        return metadata.distribution(framework.distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _version_of(framework: Framework) -> str | None:
+    distribution = _distribution_of(framework)
+    return distribution.version if distribution else None
 
 
 def _is_namesake(framework: Framework, package: ModuleType) -> bool:
@@ -153,7 +163,7 @@ def _is_namesake(framework: Framework, package: ModuleType) -> bool:
     if not framework.marker or hasattr(package, framework.marker):
         return False
     # A release may have dropped the marker. The package is then still where pip has put it.
-    with suppress(metadata.PackageNotFoundError):
-        folder = metadata.distribution(framework.distribution).locate_file(package.__name__.replace(".", "/"))
+    if distribution := _distribution_of(framework):
+        folder = distribution.locate_file(package.__name__.replace(".", "/"))
         return Path(str(folder)) != Path(getattr(package, "__file__", None) or "").parent
     return True

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.exporters.periodic import PeriodicExporter, positive
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.proof.anchors import Anchors
-from arcaeon_instrument._internal.proof.sealing import first_open_day, seal
 from arcaeon_instrument._internal.recording.options import from_environment
 from arcaeon_instrument._internal.recording.recorder import Recorder
-from arcaeon_instrument._internal.retention.erase import finish_erasures
 from arcaeon_instrument.errors import ArcaeonError
 
 _UPKEEP_SECONDS = 3600
@@ -39,6 +38,7 @@ class SealExporter(PeriodicExporter):
         )
         self._upkeep_due = time.monotonic() + _UPKEEP_SECONDS
         self._failures: list[str] = []
+        self._has_ledgers = False
         self._done_for = ""  # On this date, nothing is left to seal.
         self._start([self._work], positive("seal_every_seconds", every_seconds, 60))
 
@@ -51,6 +51,13 @@ class SealExporter(PeriodicExporter):
         if not (store.makes_keys or store.signing_seed()):
             return True  # Sealing is left to a host that has the key.
         try:
+            self._has_ledgers = self._has_ledgers or bool(store.ledgers())
+            if not self._has_ledgers:
+                return True
+            with forks.postponed():  # These imports are late so that `instrument()` does not wait for them.
+                from arcaeon_instrument._internal.proof.sealing import first_open_day, seal
+                from arcaeon_instrument._internal.retention.erase import finish_erasures
+
             finish_erasures(store)
             today = clock.now()[:10]
             is_upkeep = (forced and not self._stopping) or time.monotonic() >= self._upkeep_due

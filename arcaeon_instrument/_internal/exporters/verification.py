@@ -3,6 +3,8 @@
 `VerificationExporter` does two things. It follows each ledger that has grown, with a `_Follower` that
 checks only the new rows. It also rechecks old rows in a slow sweep, which does a bounded amount of work in
 each round and starts again when it is through.
+
+The verifier is imported when there is a ledger to check, so that `instrument()` does not wait for it.
 """
 
 import logging
@@ -15,6 +17,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.exporters.periodic import (
     PeriodicExporter,
     metric_attributes,
@@ -31,9 +34,6 @@ from arcaeon_instrument._internal.reading import MISSING_LEDGER, content_reader,
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.recording.writer import RetryingWriter
 from arcaeon_instrument._internal.store.protocol import Store
-from arcaeon_instrument._internal.verify.ledger import LedgerCheck, RowCheck, Source
-from arcaeon_instrument._internal.verify.signatures import Evidence
-from arcaeon_instrument._internal.verify.witnesses import seconds_at
 from arcaeon_instrument.errors import DamagedLedgerError, StoreUnavailableError
 
 # Opening a ledger and its checkpoints takes about as long as checking this many bytes of rows.
@@ -70,6 +70,9 @@ class _Follower:
 
     def catch_up(self) -> tuple[int, int]:
         """Check the new rows. Return how many there were, and how many calls they say went unrecorded."""
+        with forks.postponed():
+            from arcaeon_instrument._internal.verify.ledger import RowCheck
+
         walk = self._walk
         rows_before = walk.line
         rows = RowCheck()
@@ -164,6 +167,9 @@ class VerificationExporter(PeriodicExporter):
             self._catch_up(writer, newest, None)
 
     def _catch_up(self, writer: RetryingWriter, name: LedgerName, follower: _Follower | None) -> None:
+        with forks.postponed():
+            from arcaeon_instrument._internal.verify.witnesses import seconds_at
+
         if name in self._broken:
             return
         try:
@@ -206,6 +212,10 @@ class VerificationExporter(PeriodicExporter):
                 yield _COST_OF_A_LEDGER
 
     def _recheck(self, writer: RetryingWriter, name: LedgerName) -> Iterator[int]:
+        with forks.postponed():
+            from arcaeon_instrument._internal.verify.ledger import LedgerCheck, Source
+            from arcaeon_instrument._internal.verify.signatures import Evidence
+
         store = self.recorder.store
         evidence = Evidence()
         evidence.add_successor(name, opening_of(store, name.next()))

@@ -19,6 +19,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.bounded import BoundedDict
 
 ENCRYPTED = b'{"key":"'  # An encrypted line starts with this, and a plain envelope does not.
@@ -57,10 +58,11 @@ class ContentKey:
 
     def __init__(self, text: str | None = None) -> None:
         """Read a key that matches `PRIVATE_KEY`, or make a new one."""
-        if text is None:
-            self._key = X25519PrivateKey.generate()
-        else:
-            self._key = X25519PrivateKey.from_private_bytes(_bytes_of(text))
+        with forks.postponed():  # cryptography imports its backend when it makes its first key.
+            if text is None:
+                self._key = X25519PrivateKey.generate()
+            else:
+                self._key = X25519PrivateKey.from_private_bytes(_bytes_of(text))
         self.public = f"x25519:{self._key.public_key().public_bytes_raw().hex()}"
 
     def as_text(self) -> str:
@@ -82,7 +84,8 @@ def new_data_key(public_key: str, subjects: list[str] | None) -> DataKey:
 
 
 def wrap(key_id: str, subjects: list[str] | None, secret: bytes, public_key: str) -> WrappedKey:
-    recipient = X25519PublicKey.from_public_bytes(_bytes_of(public_key))
+    with forks.postponed():  # The reason is the same as in `ContentKey`.
+        recipient = X25519PublicKey.from_public_bytes(_bytes_of(public_key))
     return WrappedKey(key_id, subjects, public_key, _SUITE.encrypt(secret, recipient, _purpose(key_id)))
 
 

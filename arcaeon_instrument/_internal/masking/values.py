@@ -1,4 +1,4 @@
-"""Copying any Python value as plain JSON. A copy never raises, runs no iterator and changes nothing.
+"""Copying any value as plain JSON. A copy never raises, changes nothing, and runs no iterator or query.
 
 `Copier.copy` handles one value of any type. Large values are mostly tables, so `_copy_table` checks many
 rows at once and gives the same result. The functions at the end read the fields of other libraries' objects.
@@ -21,6 +21,7 @@ from typing import Any
 
 from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import error_text, storable, type_name
+from arcaeon_instrument._internal.masking import lazy
 from arcaeon_instrument._internal.masking.text import marker
 
 MAX_NESTING = 100
@@ -49,6 +50,7 @@ class Copier:
     __slots__ = (
         "_ancestors",
         "_in_tables",
+        "_inside_model",
         "_inside_object",
         "_is_tangled",
         "_leave_out",
@@ -69,7 +71,7 @@ class Copier:
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
         self._in_tables: set[int] = set()  # Any row of an enclosing table may be an ancestor.
-        self._inside_object = self._is_tangled = False
+        self._inside_model = self._inside_object = self._is_tangled = False
         self.secrets: list[str] = []  # These came in a type made for secrets, such as `SecretStr`.
         self.texts: set[str] = set()  # These could hold a secret: keys, strings and long numbers.
         # The number of values is limited, because shared references let a small value unfold vastly.
@@ -264,6 +266,9 @@ class Copier:
 
     def _other(self, value: Any) -> Any:
         kind: Any = type(value)
+        # This comes first, because even `isinstance` makes a lazy object load itself.
+        if role := lazy.role_of(kind):
+            return self._from_a_database(value, role)
         if isinstance(value, enum.Enum):
             return self.copy(value.value)
         if hasattr(kind, "get_secret_value"):
@@ -277,6 +282,9 @@ class Copier:
             return self._binary(bytes(value))
         if (fields := _declared_fields(value)) is not None:
             return self._members(fields)
+        has_own_iteration = isinstance(value, Mapping | Set) and not isinstance(value, dict | set | frozenset)
+        if has_own_iteration and lazy.reaches(value, "source"):
+            return f"<{type_name(value)}>"
         if isinstance(value, Mapping):
             return self._members(value.items())
         if isinstance(value, list | tuple | deque | Set | ValuesView):
@@ -295,7 +303,29 @@ class Copier:
             return self.copy(error_text(value))
         if isinstance(value, Iterator):
             return f"<{type_name(value)}>"
-        return self._attributes(value) if kind.__repr__ is object.__repr__ else self.copy(repr(value))
+        if kind.__repr__ is object.__repr__:
+            return self._attributes(value)
+        # A `repr` is the application's own code, and may show what the object has not loaded yet.
+        return f"<{type_name(value)}>" if lazy.reaches(value, "source", "model") else self.copy(repr(value))
+
+    def _from_a_database(self, value: Any, role: lazy.Role) -> Any:
+        """Copy what an ORM has already loaded. Relations are followed for one step only.
+
+        A second step would lead from a customer to their shop, and on to the shop's other customers.
+        """
+        if role == "source":
+            loaded = lazy.result_of(value)
+            return f"<{type_name(value)}>" if loaded is None else self.copy(loaded)
+        columns, relations = lazy.fields_of(value)
+        hidden = {name for name, is_shown in (_declared_names(type(value)) or {}).items() if not is_shown}
+        fields = columns if self._inside_model else columns | relations
+        was_inside, self._inside_model = self._inside_model, True
+        try:
+            return self._members(
+                (name, marker("hidden") if name in hidden else field) for name, field in fields.items()
+            )
+        finally:
+            self._inside_model = was_inside
 
     def _binary(self, data: bytes) -> Any:
         try:
@@ -350,18 +380,24 @@ def _declared_fields(value: Any) -> list[tuple[str, Any]] | None:
         return list(zip(value._fields, value, strict=True))  # type: ignore[attr-defined]
     if _library_class(kind) in _DATABASE_ROWS:
         return list(zip(value.keys(), value, strict=True))
-    if dataclasses.is_dataclass(kind):
-        shown = {field.name: field.repr for field in dataclasses.fields(kind)}
-    elif hasattr(kind, "__attrs_attrs__"):
-        shown = {field.name: field.repr for field in kind.__attrs_attrs__}
-    elif hasattr(kind, "__struct_fields__"):
-        shown = dict.fromkeys(kind.__struct_fields__, True)
-    elif hasattr(kind, "__pydantic_fields_set__"):
-        shown = {name: field.repr for name, field in kind.model_fields.items()}
-        shown |= dict.fromkeys(value.__pydantic_extra__ or (), True)
-    else:
+    if (shown := _declared_names(kind)) is None:
         return None
+    if hasattr(kind, "__pydantic_fields_set__"):
+        shown |= dict.fromkeys(value.__pydantic_extra__ or (), True)
     return [(name, getattr(value, name, None) if show else marker("hidden")) for name, show in shown.items()]
+
+
+def _declared_names(kind: Any) -> dict[str, bool] | None:
+    """Return the names of a class's fields, each with whether `repr` shows it."""
+    if dataclasses.is_dataclass(kind):
+        return {field.name: field.repr for field in dataclasses.fields(kind)}
+    if hasattr(kind, "__attrs_attrs__"):
+        return {field.name: field.repr for field in kind.__attrs_attrs__}
+    if hasattr(kind, "__struct_fields__"):
+        return dict.fromkeys(kind.__struct_fields__, True)
+    if hasattr(kind, "__pydantic_fields_set__"):
+        return {name: field.repr for name, field in kind.model_fields.items()}
+    return None
 
 
 def _frame_fields(value: Any, most_cells: int) -> dict[str, Any] | None:

@@ -63,9 +63,9 @@ class StartRow:
 
     def take(self, line: bytes) -> None:
         self.line = line
-        written, self._written = self._written, None
-        if written:
-            written(line)
+        if self._written:
+            self._written(line)
+        self._written = None
 
 
 class Rows:

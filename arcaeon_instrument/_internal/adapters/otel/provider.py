@@ -2,33 +2,34 @@
 
 The provider may be set before `instrument()`, after it, or never, and its sampler may drop spans.
 `GlobalProcessor` therefore patches the SDK in three places. It joins a provider that is set later. It
-supplies a provider while none is set. And it gives each tracer a `_KeepingSampler` and a `_Router`, so
-that a span which the sampler drops reaches our processor and no other.
+supplies a provider while none is set. And it gives each tracer the `KeepingSampler` and the `Router` of the
+module `sampling`, so that a span which the sampler drops reaches our processor and no other.
 """
 
 import os
 import weakref
-from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-import wrapt
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, Tracer, TracerProvider
-from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
+from opentelemetry.trace import NonRecordingSpan, SpanKind
 
 from arcaeon_instrument._internal.adapters.hooks import report_blind_spot
 from arcaeon_instrument._internal.adapters.otel.processor import LedgerSpanProcessor
+from arcaeon_instrument._internal.adapters.otel.sampling import (
+    CLIENT_LIBRARIES,
+    DeferredSpan,
+    KeepingSampler,
+    Router,
+)
 
 _GAP_REASONS = {
     "sdk_disabled": "OTEL_SDK_DISABLED is true",
     "tracer_disabled": "a tracer is switched off",
     "foreign_provider": "the tracer provider is not the OpenTelemetry SDK's",
 }
-
-# The sampler sets this for the router, which the SDK calls next.
-_was_dropped: ContextVar[bool] = ContextVar("arcaeon_was_dropped", default=False)
 
 
 class GlobalProcessor(SpanProcessor):
@@ -37,7 +38,9 @@ class GlobalProcessor(SpanProcessor):
     def __init__(self) -> None:
         self._current: LedgerSpanProcessor | None = None
         self._started_with: dict[int, SpanProcessor] = {}  # A span ends in the processor where it started.
-        self._joined: weakref.WeakSet[Any] = weakref.WeakSet()  # This has each provider's processor group.
+        # This has each provider's processor group, by its `id`, since not all can be hashed.
+        self._joined: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._wrappers: list[Any] = []  # Each can replace the SDK's provider that is inside it.
         self._fallback_provider: TracerProvider | None = None
         self._is_patched = False
 
@@ -73,43 +76,67 @@ class GlobalProcessor(SpanProcessor):
         if self._is_patched:
             return
         self._is_patched = True
+        original_set_provider = trace._set_tracer_provider
         original_start_span = Tracer.start_span
         original_tracer = vars(trace.ProxyTracer)["_tracer"].fget
 
-        def set_provider(original: Any, _: object, args: Any, kwargs: Any) -> None:
-            original(*args, **kwargs)
+        @wraps(original_set_provider)
+        def set_provider(*args: Any, **kwargs: Any) -> None:
+            original_set_provider(*args, **kwargs)
             if self._current:
                 self._join(trace.get_tracer_provider())
 
         @wraps(original_start_span)
-        def start_span(tracer: Any, *args: Any, **kwargs: Any) -> Any:
-            self._adjust_sampling(tracer)
-            return original_start_span(tracer, *args, **kwargs)
+        def start_span(
+            tracer: Any,
+            name: str,
+            context: Context | None = None,
+            kind: SpanKind = SpanKind.INTERNAL,
+            attributes: Any = None,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Any:
+            is_watched = self._adjust_sampling(tracer)
+            span = original_start_span(tracer, name, context, kind, attributes, *args, **kwargs)
+            if is_watched and type(span) is NonRecordingSpan:
+                arguments = (name, context, kind, attributes)
+                return DeferredSpan(span.get_span_context(), original_start_span, tracer, arguments)
+            return span
 
         def tracer_behind(proxy: Any) -> Any:
             tracer = original_tracer(proxy)
             if self._current and tracer is proxy._noop_tracer:
-                return self._fallback_tracer(proxy._instrumenting_module_name)
+                name = proxy._instrumenting_module_name
+                return tracer if name in CLIENT_LIBRARIES else self._fallback_tracer(name)
             return tracer
 
-        wrapt.wrap_function_wrapper(trace, "_set_tracer_provider", set_provider)
+        trace._set_tracer_provider = set_provider
         Tracer.start_span = start_span  # type: ignore[assignment, method-assign]
         trace.ProxyTracer._tracer = property(tracer_behind)  # type: ignore[assignment, method-assign]
 
-    def _adjust_sampling(self, tracer: Any) -> None:
-        """Make a tracer of a joined provider keep every span while we record, and undo that afterwards."""
-        is_routed = isinstance(tracer.span_processor, _Router)
+    def _adjust_sampling(self, tracer: Any) -> bool:
+        """Make a tracer of a joined provider keep its spans while we record, and undo that afterwards.
+
+        Return whether we see this tracer's spans.
+        """
+        is_routed = type(tracer.span_processor) is Router
         if self._current is None:
             if is_routed:
                 tracer.sampler = getattr(tracer.sampler, "sampler", tracer.sampler)
                 tracer.span_processor = tracer.span_processor.processors
-        elif is_routed or tracer.span_processor in self._joined:
-            if not is_routed:
-                tracer.span_processor = _Router(tracer.span_processor, self)
-            if not isinstance(tracer.sampler, _KeepingSampler):
-                tracer.sampler = _KeepingSampler(tracer.sampler)
-            if not getattr(getattr(tracer, "_tracer_config", None), "is_enabled", True):
-                self._report_gap("tracer_disabled")
+            return False
+        if not is_routed:
+            for wrapper in self._wrappers:
+                self._join(wrapper)
+            if not self._has_joined(tracer.span_processor):
+                return False
+            tracer.span_processor = Router(tracer.span_processor, self)
+        if type(tracer.sampler) is not KeepingSampler:
+            tracer.sampler = KeepingSampler(tracer.sampler, tracer._instrumentation_scope.name)
+        if not getattr(getattr(tracer, "_tracer_config", None), "is_enabled", True):
+            self._report_gap("tracer_disabled")
+            return False
+        return True
 
     def _fallback_tracer(self, name: str) -> Any:
         """Return a real tracer while no provider is set. Frameworks would otherwise make no spans at all."""
@@ -119,62 +146,32 @@ class GlobalProcessor(SpanProcessor):
         return self._fallback_provider.get_tracer(name)
 
     def _join(self, provider: Any) -> None:
+        # Logfire's provider wraps one of the SDK's, and gets a new one from each `logfire.configure()`.
+        if isinstance(inner := getattr(provider, "provider", None), trace.TracerProvider):
+            if not any(provider is each for each in self._wrappers):
+                self._wrappers.append(provider)
+            if not isinstance(inner, trace.NoOpTracerProvider):
+                self._join(inner)
+            return
         disabled_by_variable = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
         if getattr(provider, "_disabled", disabled_by_variable):
             self._report_gap("sdk_disabled")
         elif hasattr(provider, "add_span_processor"):
             processors = getattr(provider, "_active_span_processor", provider)
-            if processors not in self._joined:
-                self._joined.add(processors)
+            if not self._has_joined(processors):
+                self._joined[id(processors)] = processors
                 provider.add_span_processor(self)
         elif provider is not None and not isinstance(provider, trace.ProxyTracerProvider):
             self._report_gap("foreign_provider")
+
+    def _has_joined(self, processors: object) -> bool:
+        return self._joined.get(id(processors)) is processors
 
     def _report_gap(self, reason: str) -> None:
         """Write a `gap` row and warn, once for each reason."""
         if self._current:
             message = f"{_GAP_REASONS[reason]}, so tool calls that only spans would show are not recorded."
             report_blind_spot(self._current.recorder, reason, message)
-
-
-class _KeepingSampler(Sampler):
-    """This records the spans that `sampler` would drop. Their sampled flag, which is sent on, stays off."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler = sampler
-
-    def should_sample(
-        self,
-        parent_context: Any,
-        trace_id: int,
-        name: str,
-        kind: Any = None,
-        attributes: Any = None,
-        *more: Any,
-    ) -> SamplingResult:
-        result = self.sampler.should_sample(parent_context, trace_id, name, kind, attributes, *more)
-        is_dropped = result.decision is Decision.DROP
-        _was_dropped.set(is_dropped)
-        return SamplingResult(Decision.RECORD_ONLY, attributes, result.trace_state) if is_dropped else result
-
-    def get_description(self) -> str:
-        return self.sampler.get_description()
-
-
-class _Router:
-    """This stands in for a tracer's processors, and gives a span that the sampler dropped to ours alone."""
-
-    def __init__(self, processors: Any, ours: SpanProcessor) -> None:
-        self.processors = processors
-        self._ours = ours
-
-    def on_start(self, span: Any, parent_context: Any = None) -> None:
-        # A span reports its end to its `_span_processor`, so this choice covers the end too.
-        span._span_processor = self._ours if _was_dropped.get() else self.processors
-        span._span_processor.on_start(span, parent_context=parent_context)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.processors, name)
 
 
 global_processor = GlobalProcessor()
