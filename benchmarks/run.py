@@ -16,6 +16,7 @@ PARTS = (
     "masking",
     "crowding",
     "verifying",
+    "encrypting",
     "publishing",
     "sealing",
     "receiving",

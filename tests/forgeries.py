@@ -246,7 +246,9 @@ def _blank_an_envelope(store, random):
     bound = random.choice([row for row in map(_parsed, lines) if row.get("op") == "tool.start"])["artefact"]
     day = (key[0], bound["source_meta"]["day"])
     envelopes = store.read("content", day)
-    kept = [b" " * len(line) if sha256(line).hexdigest() in bound["digest"] else line for line in envelopes]
+    digest = bound["digest"][-64:]  # An encrypted line states its envelope's digest.
+    is_bound = [digest.encode() in line or sha256(line).hexdigest() == digest for line in envelopes]
+    kept = [b" " * len(line) if blank else line for line, blank in zip(envelopes, is_bound, strict=True)]
     store.write("content", day, kept)
     return key, bound
 
@@ -281,6 +283,11 @@ def append_a_row(store, random):
         {"op": "ledger.close"},
     ]
     _append(store, random, random.choice(rows))
+
+
+def edit_the_keyring(folder, random):
+    path = random.choice(sorted(folder.root.glob("private/keyring/keys/*/*")))
+    path.write_bytes(b"".join(line + b"\n" for line in _edit_lines(path.read_bytes().splitlines(), random)))
 
 
 def edit_a_search_column(database, random):

@@ -19,7 +19,8 @@ from traces import SPANS
 
 from arcaeon_instrument import InvalidInputError, Recorder
 from arcaeon_instrument._internal.adapters.claude_code import take_event
-from arcaeon_instrument._internal.adapters.mcp.session import McpSession
+from arcaeon_instrument._internal.adapters.mcp.server import RecordingOptions, ServerState
+from arcaeon_instrument._internal.adapters.mcp.session import McpSession, Refused
 from arcaeon_instrument._internal.cli.main import main
 from arcaeon_instrument._internal.policy.rules import CallPolicy
 from arcaeon_instrument._internal.proof.trust import TrustFile
@@ -251,12 +252,15 @@ def guarded(request, store):
 
 
 def test_proxy_frames(store, guarded, rng, scale):
-    seam = McpSession(guarded, server="s", session="1", max_frame=1 << 20)
+    seam = McpSession(ServerState(guarded, RecordingOptions(address="s", label="s", max_frame=1 << 20)))
     for number in range(scale(60, 4000)):
         for messages in exchange(number):
             asked, reply = (mutated(m, rng) if rng.random() < 0.5 else written(m, rng) for m in messages)
-            if answer := seam.from_client(asked + b"\n"):
-                assert answer.count(b"\n") == 1 and b'"jsonrpc":"2.0"' in answer
+            try:
+                seam.from_client(asked + b"\n")
+            except Refused as refused:
+                answer = refused.answer  # A notification gets none.
+                assert not answer or (b"\n" not in answer[:-1] and b'"jsonrpc":"2.0"' in answer)
             else:
                 seam.from_server(reply + b"\n")
     seam.end_all(Outcome("error"))
@@ -330,6 +334,24 @@ def test_checkpoints_and_rows(sample, name, rng, scale):
         shutil.rmtree(sample / "cache", ignore_errors=True)
         assert run("log", "--store", sample, *rng.choice([(), ("--json",)])) in (0, 1, 3)
     assert 1 in codes
+
+
+@pytest.mark.parametrize("part", ["content/billing", "keyring/keys/billing"])
+def test_encrypted_lines_and_keys(part, monkeypatch, rng, scale):
+    store = shutil.copytree(DATA / "format-2", Path("sample")) / "agent-audit"
+    path = max((store / "private" / part).iterdir())
+    lines = path.read_bytes().splitlines(keepends=True)
+    whole = [at for at, line in enumerate(lines) if line.startswith(b"{")]
+    codes = set()
+    for _ in range(scale(12, 600)):
+        at = rng.choice(whole)
+        other = rng.choice([mutated(json.loads(lines[at]), rng), damaged(lines[at][:-1], rng)])
+        path.write_bytes(b"".join([*lines[:at], other.replace(b'": ', b'":'), b"\n", *lines[at + 1 :]]))
+        monkeypatch.setenv("ARCAEON_CONTENT_KEY", rng.choice(["", "sample/content.key"]))
+        codes.add(run("verify", store))
+        codes.add(run("log", "--store", store))
+        codes.add(run("erase", "--subject", "customer-812", "--dry-run", "--store", store))
+    assert {0} < codes <= {0, 1, 3}
 
 
 def test_packs(store, monkeypatch, rng, scale):

@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from helpers import DATA, PROJECT, calls, cli, record, reports
+from helpers import DATA, PROJECT, calls, cli, command, raw_bytes, record, reports, stored_bytes
 from witnesses import WitnessProcess
 
-from arcaeon_instrument import WitnessStore, verify_file
+from arcaeon_instrument import Recorder, WitnessStore, context, record_tool, verify_file
 from arcaeon_instrument._internal.proof.trust import TrustFile
 
 
@@ -47,6 +47,20 @@ def test_a_recorder_and_its_witness_carry_on_from_it(store, monkeypatch):
     with WitnessProcess(Path("witness")) as witness:
         assert cli("pin", "--witness", witness.url).returncode == 0
     assert standing(store)[-1] == ("billing@3", "full", 7)
+
+
+def test_its_plain_content_is_searched_and_erased_beside_encrypted_content(store):
+    with Recorder("billing", store=store) as recorder, context(subject="customer-812"):
+        record_tool(lambda: "MARKER", recorder=recorder)()
+    assert b"MARKER" not in raw_bytes(store)
+    assert b"customer-812" in raw_bytes(store)
+    assert [call["content"] for call in calls(store, subject="customer-812")] == ["intact"] * 5
+    said = command("erase", "--subject", "customer-812", "--reason", "asked", output=True)
+    assert "stay readable, because that content was stored without encryption" in said
+    assert [call["content"] for call in calls(store, subject="customer-812")] == ["erased"] * 5
+    assert b"MARKER" not in stored_bytes(store)
+    assert b"customer-812" not in stored_bytes(store)
+    assert [report.verdict.ok for report in reports(store)[1:3]] == [True, True]
 
 
 def test_its_day_is_still_anchored_and_sealing_carries_on(store):

@@ -208,9 +208,11 @@ def test_a_report_fails_if_a_namespace_in_the_trust_file_is_gone(store):
 
 def test_a_ledger_from_another_trusted_store_does_not_pass_as_this_stores(store, monkeypatch):
     monkeypatch.setenv("ARCAEON_SUBJECT_KEY", "b" * 64)
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", f"x25519-private:{'c' * 64}")
     record(store)
     record("staging", namespace="support")
     for path in Path("staging", "ledgers").iterdir():
         shutil.copy(path, store / "ledgers")
-    shutil.copytree("staging/private/content/support", store / "private" / "content" / "support")
+    for part in ("private/content/support", "private/keyring/keys/support"):
+        shutil.copytree(f"staging/{part}", store / part)
     assert scope_of() == "bounded_several_stores"

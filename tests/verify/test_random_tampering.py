@@ -32,7 +32,7 @@ USUAL = ("--trust", "trust", "--witness", "trust")
 STRICTEST = (*USUAL, "--strict", "--require", "signed,witnessed,complete")
 # This orders the exit codes from the most lenient to the strictest.
 SEVERITY = {0: 0, 3: 1, 1: 2}
-PACK = ("pack", "--subject", "x", "--complete", "--trust", "trust", "--out", "pack.zip")
+PACK = ("pack", "--subject", "x", "--all-namespaces", "--complete", "--trust", "trust", "--out", "pack.zip")
 
 
 @pytest.fixture
@@ -69,7 +69,9 @@ def judge_store(store, before, about):
     assert SEVERITY[strictest] >= SEVERITY[usual], about
     # The usual check allows new rows that are not signed yet. Those must change nothing that was there.
     assert usual != 0 or all(call in after[0] for call in before[0]), about
-    is_packed = command("pack", "--store", store, "--subject", "x", "--out", "pack.zip") == 0
+    is_packed = (
+        command("pack", "--store", store, "--subject", "x", "--all-namespaces", "--out", "pack.zip") == 0
+    )
     of_pack = command("verify-proof", "pack.zip", "--trust", "trust") if is_packed else 1
     of_report = command("report", "--store", store, "--subject", "x", "--trust", "trust", "--out", "r.html")
     # A report with no calls says so and exits with 0, as `log` does. A pack with none proves nothing.
@@ -82,9 +84,10 @@ def test_a_folder(fill, store):
     before, codes = reading_of(store), Counter()
     # These are the calls that the second generation holds: it began after the first day's calls.
     newer = [call for call in before[0] if call["namespace"] == "billing"][5:]
+    changes = [*forgeries.STORE_CHANGES, forgeries.edit_the_keyring]
     for seed in range(150):
         changed = shutil.copytree(store, f"changed-{seed}")
-        made = forgeries.apply_some(forgeries.STORE_CHANGES, forgeries.Folder(changed), Random(seed))
+        made = forgeries.apply_some(changes, forgeries.Folder(changed), Random(seed))
         codes[judge_store(changed, before, (seed, made))] += 1
         one_file = Path(changed, "ledgers", "billing@2.jsonl")
         if command("verify", one_file, *USUAL) == 0:
