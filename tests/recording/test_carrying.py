@@ -137,6 +137,21 @@ def test_async_generators_give_their_values_to_their_own_tasks_and_threads(store
     assert_filed_as_expected(store, 24)
 
 
+def test_a_thread_that_could_belong_to_either_generator_gets_no_values_and_a_warning(store, act):
+    def stream(who):
+        with context(subject=who):
+            yield
+            thread = threading.Thread(target=copy_context().run, args=(act, None))
+            thread.start()
+            thread.join()
+
+    streams = [stream("ann"), stream("bob")]
+    with pytest.warns(UserWarning, match="take turns"):
+        for steps in streams * 2:
+            next(steps, None)
+    assert_filed_as_expected(store, 2)
+
+
 def test_runs_in_generators_that_take_turns_count_their_own_calls(store, recorder, act):
     def job(who, count):
         with context(subject=who), recorder.run(who):
@@ -189,7 +204,36 @@ def test_a_task_that_starts_its_own_successor_keeps_its_values_in_bounded_memory
     assert_filed_as_expected(store, 1)
 
 
+def test_tasks_may_share_one_context_object(store, act):
+    for_ann = context(subject="ann")
+
+    async def request():
+        with for_ann:
+            await asyncio.sleep(0)
+            act("ann")
+        act(None)
+
+    async def main():
+        await asyncio.gather(request(), request())
+
+    asyncio.run(main())
+    assert_filed_as_expected(store, 4)
+
+
 # The decorator
+
+
+def test_a_coroutine_that_is_closed_from_another_request_leaves_that_one_alone(store, act):
+    @context(subject="ann")
+    async def abandoned():
+        await asyncio.sleep(0)
+
+    coroutine = abandoned()
+    copy_context().run(coroutine.send, None)
+    with context(subject="bob"):
+        coroutine.close()
+        act("bob")
+    assert_filed_as_expected(store, 1)
 
 
 def test_context_decorates_every_kind_of_function(store, act):

@@ -305,11 +305,16 @@ def untied(block: Block, run: Any = None) -> Block:
     return Block(EMPTY, block, run=run) if block.tie or (run and run is not block.run) else block
 
 
-def set_block(block: Block) -> Block:
-    """Make `block` the current one, and return the one that it replaces. This works in any context."""
-    earlier = _entered.get()
-    _entered.set(block)
-    return earlier
+def set_block(block: Block) -> Token[Block]:
+    return _entered.set(block)
+
+
+def reset_block(token: Token[Block]) -> Block:
+    """Undo `set_block`, and return the block that was current until now."""
+    block = _entered.get()
+    with suppress(ValueError):  # The garbage collector may close a coroutine in any request's context.
+        _entered.reset(token)
+    return block
 
 
 def _forget_other_threads() -> None:
@@ -355,11 +360,11 @@ class Handover:
         """Do the work with the block's values, even if it switches to a copy of its submitter's context."""
         thread = threading.get_ident()
         _handed[thread] = self._blocks
-        earlier = set_block(self._blocks[1])
+        token = set_block(self._blocks[1])
         try:
             return work()
         finally:
-            set_block(earlier)
+            reset_block(token)
             _handed.pop(thread, None)
 
 

@@ -11,12 +11,21 @@ from collections.abc import (
     Mapping,
     MutableMapping,
 )
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar
 
 from arcaeon_instrument._internal.recording import workers
-from arcaeon_instrument._internal.recording.blocks import Block, Entered, current_block, set_block, warn_once
+from arcaeon_instrument._internal.recording.blocks import (
+    Block,
+    Entered,
+    current_block,
+    entered_block,
+    reset_block,
+    set_block,
+    warn_once,
+)
 from arcaeon_instrument._internal.recording.scope import Id, Scope, checked_scope
 from arcaeon_instrument.errors import InvalidTypeError
 
@@ -42,17 +51,20 @@ def context(
 
 
 class Context:
-    """What `context()` returns. It serves one `with` block at a time, or any number of functions."""
+    """What `context()` returns. Any number of `with` blocks and functions may share it."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._entered: list[Entered] = []
+        self._entered: dict[Block, Entered] = {}
 
     def __enter__(self) -> None:
-        self._entered.append(Entered(self._new_block(), sys._getframe(1)))
+        block = self._new_block()
+        self._entered[block] = Entered(block, sys._getframe(1))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not self._entered.pop().leave() and not isinstance(error, GeneratorExit):
+        own = self._entered.pop(entered_block(), None) if len(self._entered) > 1 else None
+        entered = own or self._entered.popitem()[1]
+        if not entered.leave() and not isinstance(error, GeneratorExit):
             warn_once(
                 "context() was entered in one context and left in another, as happens in a FastAPI "
                 "dependency that is written with `def`. Python cannot carry its values to the code in "
@@ -110,11 +122,11 @@ class _Steps:
         self._block = block
 
     def __enter__(self) -> "_Steps":
-        self._outer = set_block(self._block)
+        self._token = set_block(self._block)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._block = set_block(self._outer)
+        self._block = reset_block(self._token)
 
     def follow(self, result: Any) -> Any:
         """Return `result`, or a wrapper if it is a generator or a coroutine whose work is still to come."""
@@ -195,4 +207,5 @@ class ContextMiddleware:
             with _Steps(outer), context(**(keywords or {})):
                 await self.app(scope, receive, send)
         finally:
-            _before_request.reset(token)
+            with suppress(ValueError):  # The garbage collector may close a request in another context.
+                _before_request.reset(token)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from functools import partial, wraps
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import wrapt
@@ -124,15 +124,15 @@ def _start_thread(start: Wrapper, thread: Any) -> Any:
         variables = {variable: variable.get() for variable in carried}
         work = thread.run
 
-        def run_inside() -> None:
-            del thread.run
+        def run_inside(self: threading.Thread) -> None:
+            vars(self).pop("run", None)
             blocks.set_block(lent)
             current_execution.set(execution)
             for variable, value in variables.items():
                 variable.set(value)
             work()
 
-        thread.run = run_inside
+        thread.run = MethodType(run_inside, thread)  # Sentry wraps this too, and takes it for a method.
     return start(thread)
 
 
