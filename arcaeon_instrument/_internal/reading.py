@@ -181,6 +181,8 @@ class ErasurePlan(msgspec.Struct):
     pseudonym: str | None = None
     reason: bytes = b"{}"  # This is the `data` of the `erased` row's envelope.
     has_rows: bool = False
+    by: str | None = None
+    holds: list[str] | None = None  # These holds were in force when the plan was made.
 
 
 def unfinished_erasures(store: Store) -> Iterator[tuple[str, ErasurePlan]]:

@@ -11,6 +11,7 @@ import click
 
 from arcaeon_instrument._internal.cli.output import (
     FAILED,
+    by_option,
     complain,
     counted,
     json_option,
@@ -198,15 +199,16 @@ def _witnessed_ledgers(store: Store, names: list[LedgerName], witnesses: list[Wi
     "--through", type=click.IntRange(1), required=True, metavar="N", help="The last generation to remove."
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+@by_option
 @store_option
 @json_option
-def retire(namespace: str, through: int, dry_run: bool, store: str | None, as_json: bool) -> None:
+def retire(namespace: str, through: int, dry_run: bool, by: str, store: str | None, as_json: bool) -> None:
     """Delete the oldest generations of NAMESPACE with their content, and record that in the ledger."""
     opened = open_store(store)
     retirement = Retirement(opened, LedgerName(checked_namespace(namespace), through))
     opened.require_original()
     if not dry_run:
-        retirement.carry_out()
+        retirement.carry_out(by)
     for name, broken in retirement.generations.items():
         message = f"{name} would be retired." if dry_run else f"{name} is retired."
         if broken:

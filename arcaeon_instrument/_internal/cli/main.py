@@ -36,6 +36,8 @@ _GROUPS = {
     "Look after a store": {
         "doctor": "doctor",
         "erase": "upkeep",
+        "hold": "holds",
+        "retention": "holds",
         "content-key": "content_key",
         "rotate": "admin",
         "retire": "admin",

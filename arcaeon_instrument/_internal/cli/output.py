@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import click
 
+from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE
 
 VERIFIED, FAILED, BOUNDED = 0, 1, 3
@@ -41,6 +42,12 @@ trust_option = click.option(
 all_namespaces_option = click.option(
     "--all-namespaces", is_flag=True, help="The subject's id means the same person in every namespace."
 )
+by_option = click.option(
+    "--by",
+    metavar="NAME",
+    callback=lambda _, __, given: storable(given or _this_user())[:200],
+    help="Who does this. It goes into the row for good. Default: your user and host names.",
+)
 policy_option = click.option(
     "--policy", type=click.Path(path_type=Path), metavar="FILE", help="Deny the calls that it does not allow."
 )
@@ -58,6 +65,17 @@ def refuse_several_namespaces(reached: Iterable[str], named: Sequence[str]) -> N
             f"that id is in {len(found):,} namespaces, where it may mean different people: "
             f"{', '.join(found)}. Choose with --namespace, or give --all-namespaces."
         )
+
+
+def _this_user() -> str:
+    import getpass  # These two are imported late, because few commands need them.
+    import socket
+
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        user = "unknown"
+    return f"{user}@{socket.gethostname()}"
 
 
 def exit_code(ok: bool | None) -> int:

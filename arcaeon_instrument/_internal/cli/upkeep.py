@@ -1,6 +1,5 @@
 """`seal` and `erase`: the two commands that close a store's days and remove its content."""
 
-import re
 import time
 from collections.abc import Sequence
 from itertools import groupby
@@ -10,8 +9,10 @@ import msgspec
 
 from arcaeon_instrument._internal.adapters.receiver.intake import erase_from_inbox, namespaces_in_inbox
 from arcaeon_instrument._internal.cli.output import (
+    BOUNDED,
     FAILED,
     all_namespaces_option,
+    by_option,
     complain,
     counted,
     json_option,
@@ -22,8 +23,8 @@ from arcaeon_instrument._internal.cli.output import (
     store_option,
     warn,
 )
+from arcaeon_instrument._internal.holds import StoreRules
 from arcaeon_instrument._internal.ledger.entries import subject_in_envelope
-from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.proof import sealing
 from arcaeon_instrument._internal.proof.anchors import Anchors
 from arcaeon_instrument._internal.proof.day_files import Listed, day_of
@@ -36,10 +37,12 @@ from arcaeon_instrument._internal.retention.erase import (
     carry_out,
     finish_erasures,
     plans_for,
+    stored_reason,
 )
 from arcaeon_instrument._internal.search.times import seconds_in
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument.errors import InvalidInputError
 
 
 @click.command()
@@ -109,6 +112,7 @@ def _described(day: Listed) -> str:
 @click.option("--dry-run", is_flag=True, help="Only say what would be erased.")
 @namespace_option
 @all_namespaces_option
+@by_option
 @store_option
 @json_option
 def erase(
@@ -119,9 +123,10 @@ def erase(
     dry_run: bool,
     namespaces: tuple[str, ...],
     all_namespaces: bool,
+    by: str,
     store: str | None,
     as_json: bool,
-) -> None:
+) -> int:
     """Remove content for good. The ledger and every proof still verify.
 
     Repeat --subject or --call to erase several. An id is taken exactly as it is typed.
@@ -137,7 +142,8 @@ def erase(
     if not dry_run:
         opened.require_original()
         finish_erasures(opened)
-    plans = plans_for(opened, selection)
+    kept: list[str] = []
+    plans = plans_for(opened, selection, kept)
     if subjects:
         # Even looking into the inbox takes its lock, and a dry run writes nothing.
         waiting = set() if dry_run else namespaces_in_inbox(opened, subjects, namespaces)
@@ -145,16 +151,26 @@ def erase(
         if not all_namespaces:
             refuse_several_namespaces({*waiting, *(plan.namespace for plan in plans)}, namespaces)
         if waiting:
+            _refuse_held_namespaces(opened, waiting)
             erase_from_inbox(opened, subjects, waiting)
             plans = plans_for(opened, selection)  # The receiver may have recorded those spans meanwhile.
     if not dry_run:
-        why = _without_subjects(reason or "", subjects)
         for plan in plans:
-            plan.reason = envelope_data({"reason": why}, Masker(BUILT_IN), content=True)
+            plan.reason = stored_reason(reason or "", subjects)
+            plan.by = by
         plans = carry_out(opened, plans)
         opened.erase_leftovers(list(map(subject_in_envelope, subjects)))
     left = calls_left_beside(opened, selection) if subjects else []
-    _print_plans(plans, left, dry_run=dry_run, as_json=as_json)
+    _print_plans(plans, left, kept, dry_run=dry_run, as_json=as_json)
+    # A scheduled sweep that leaves held calls has done its job. A subject's request has not been met in full.
+    return BOUNDED if kept and subjects else 0
+
+
+def _refuse_held_namespaces(store: Store, namespaces: set[str]) -> None:
+    rules = StoreRules(store)
+    for namespace in sorted(namespaces):
+        if hold := rules.of(namespace).hold_on_everything:
+            raise InvalidInputError(f"nothing was erased, because {namespace} is under {hold}")
 
 
 def _refuse_wildcards(store: Store, subjects: Sequence[str], plans: list[ErasurePlan]) -> None:
@@ -168,7 +184,9 @@ def _refuse_wildcards(store: Store, subjects: Sequence[str], plans: list[Erasure
             )
 
 
-def _print_plans(plans: list[ErasurePlan], left: list[LeftCall], *, dry_run: bool, as_json: bool) -> None:
+def _print_plans(
+    plans: list[ErasurePlan], left: list[LeftCall], kept: list[str], *, dry_run: bool, as_json: bool
+) -> None:
     unfinished = sum(plan.unfinished for plan in plans)
     shared = sum(plan.under_shared_keys for plan in plans)
     unencrypted = sum(plan.unencrypted for plan in plans)
@@ -181,12 +199,13 @@ def _print_plans(plans: list[ErasurePlan], left: list[LeftCall], *, dry_run: boo
         "under_shared_keys": shared,
         "unencrypted": unencrypted,
         "unfinished": unfinished,
+        "kept": kept,
         "related_without_subject": [each._asdict() for each in left],
     }
     if as_json:
         print_json({"dry_run": dry_run, **totals})
     elif not plans:
-        say("No such content is stored.")
+        say("Nothing can be erased." if kept else "No such content is stored.")
     else:
         for namespace, of_namespace in groupby(plans, lambda plan: plan.namespace):
             what = _what_is_in(list(of_namespace))
@@ -202,6 +221,8 @@ def _print_plans(plans: list[ErasurePlan], left: list[LeftCall], *, dry_run: boo
                 f"Copies of {counted(unencrypted, 'envelope')}, such as backups, stay readable, because that "
                 "content was stored without encryption."
             )
+    for sentence in [] if as_json else kept:
+        say(sentence)
     if unfinished:
         warn(
             f"{counted(unfinished, 'call')} had not ended. If one is still running, erase again once it has."
@@ -214,15 +235,12 @@ def _print_plans(plans: list[ErasurePlan], left: list[LeftCall], *, dry_run: boo
 
 
 def _what_is_in(plans: list[ErasurePlan]) -> str:
+    parts = []
     if days := plans[0].days:
-        return f"{counted(len(days), 'day')}, from {days[0]} through {days[-1]}"
-    calls = sum(plan.calls for plan in plans)
+        parts.append(f"{counted(len(days), 'day')}, from {days[0]} through {days[-1]}")
     envelopes = sum(len(plan.places) for plan in plans)
-    return f"{counted(calls, 'call')} ({counted(envelopes, 'envelope')})"
-
-
-def _without_subjects(reason: str, subjects: Sequence[str]) -> str:
-    """Takes the subjects' ids out of the reason, which is kept. An id counts only as a word of its own."""
-    for subject in sorted(subjects, key=len, reverse=True):
-        reason = re.sub(rf"(?i)(?<![^\W_]){re.escape(subject)}(?![^\W_])", "[subject]", reason)
-    return reason
+    if envelopes or not days:
+        parts.append(
+            f"{counted(sum(plan.calls for plan in plans), 'call')} ({counted(envelopes, 'envelope')})"
+        )
+    return ", and of ".join(parts)

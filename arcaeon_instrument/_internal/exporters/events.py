@@ -30,8 +30,11 @@ _KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "tool.end": ("end", (*_CALL_FIELDS, "status", "reason", "duration_us")),
     "decision": ("decision", ("call", "verdict")),
     "gap": ("gap", ("calls", "since", "until", "reason")),
-    "erased": ("erasure", ()),
-    "retired": ("retirement", ("generation", "broken")),
+    "erased": ("erasure", ("by",)),
+    "hold": ("hold", ("hold", "by")),
+    "hold.release": ("hold_release", ("hold", "by")),
+    "retention": ("retention", ("days", "by")),
+    "retired": ("retirement", ("generation", "broken", "by")),
     "recovered": ("recovery", ("reason",)),
     "run.start": ("run_start", ("run", "parent", "agent", "source", "at")),
     "run.usage": ("run_usage", ("run", "tokens", "cost")),
@@ -108,7 +111,7 @@ def _severity(event: Event) -> str:
         return "high"
     if event["type"] == "denial" or event.get("policy_verdict") == "denied":
         return "medium"
-    needs_a_look = event["type"] in ("erasure", "hold", "retirement", "recovery")
+    needs_a_look = event["type"] in ("erasure", "hold", "hold_release", "retention", "retirement", "recovery")
     return "low" if needs_a_look or event.get("status") in ("error", "killed", "abandoned") else "info"
 
 

@@ -158,7 +158,8 @@ def encode_entry(
     stored = _encode(_EnvelopeToWrite(entry.salt, call, first, several, op, Raw(entry.data)))
     digest = sha256(stored).hexdigest()
     if encrypter:
-        if call is None:  # The reason for an erasure has to outlive its subject's keys.
+        # The reason for an erasure has to outlive its subject's keys. A hold has the id, so it must not.
+        if call is None and op != "hold":
             pseudonyms, named = [], []
         header = ClearHeader("", digest, call, None if named and not pseudonyms else pseudonyms, op)
         stored = encrypter.encrypt(stored, header, ts[:10], frozenset(pseudonyms or named))

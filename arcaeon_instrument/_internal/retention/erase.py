@@ -1,7 +1,8 @@
 """Erasing content, so that every row and proof still verifies. The steps come in this order:
 
-1. Find the envelopes by reading the content itself, which also holds those whose row was never written.
-   Find the data keys that only those envelopes need. An encrypted line has a header, so no secret is needed.
+1. Find the envelopes that are not on hold, by reading the content itself, which also has those whose row was
+   never written. Find the data keys that only those envelopes need. An encrypted line has a header, so no
+   secret is needed.
 2. Save the plan, so that a crash cannot leave the erasure half done for good.
 3. Close those keys, so that writers give them up. Then look for what they encrypted since step 1.
 4. Write, sync and sign the `erased` rows.
@@ -12,17 +13,17 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, groupby
 from typing import NamedTuple
 
 import msgspec
 
+from arcaeon_instrument._internal.holds import StoreRules, first_day_to_keep, marked_rows
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row, digest_bytes, storable
+from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, digest_bytes, storable
 from arcaeon_instrument._internal.ledger.encryption import clear_header, decrypt
 from arcaeon_instrument._internal.ledger.entries import (
     Entry,
@@ -31,7 +32,7 @@ from arcaeon_instrument._internal.ledger.entries import (
     envelope_header,
     subject_in_envelope,
 )
-from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner
 from arcaeon_instrument._internal.reading import (
     ErasurePlan,
@@ -45,7 +46,6 @@ from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.search.records import links_of, related_without_subject
 from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, Ciphers
 from arcaeon_instrument._internal.store.protocol import Store, StoredLine
-from arcaeon_instrument._internal.store.queries import rows_with
 from arcaeon_instrument._internal.store.rules import SUBJECT_KEY_VARIABLE
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
@@ -62,19 +62,86 @@ class Selection:
     namespaces: Sequence[str] = ()  # If there are none, every namespace is searched.
 
 
-def plans_for(store: Store, selection: Selection) -> list[ErasurePlan]:
-    """Returns a plan for each namespace and subject that has such content. It changes nothing."""
+def plans_for(store: Store, selection: Selection, kept: list[str] | None = None) -> list[ErasurePlan]:
+    """Returns a plan for each namespace and subject that has such content. It changes nothing.
+
+    It raises if a subject or a call that was asked for is on hold. Whatever else has to stay is left out of
+    the plans, and `kept` gets a sentence about it.
+    """
     store.require_original()
+    names = recovered_ledgers(store, selection.namespaces)
+    rules, kept = StoreRules(store), [] if kept is None else kept
     plans = []
-    for namespace in dict.fromkeys(name.namespace for name in recovered_ledgers(store, selection.namespaces)):
+    for namespace in dict.fromkeys(name.namespace for name in names):
         if selection.before_day:
-            before = min(selection.before_day, clock.now()[:10])  # Only a day that is over can be erased.
-            stored = {*store.content_days(namespace), *store.keyring().days(namespace)}
-            days = sorted(day for day in stored if day < before)
-            plans.append(ErasurePlan(namespace, days=days))
+            found = _sweep(store, namespace, selection.before_day, rules, kept)
         else:
-            plans += _find(store, namespace, selection)
-    return [plan for plan in plans if plan.places or plan.days or plan.keys]
+            found = _find_unless_held(store, namespace, selection, rules, kept)
+        for plan in filter(_has_work, found):
+            plan.holds = sorted(rules.of(namespace).holds)
+            plans.append(plan)
+    return plans
+
+
+def _has_work(plan: ErasurePlan) -> bool:
+    return bool(plan.places or plan.days or plan.keys)
+
+
+def _sweep(
+    store: Store, namespace: str, before_day: str, rules: StoreRules, kept: list[str]
+) -> list[ErasurePlan]:
+    """Returns a plan for the whole days that can go, and one for the free calls on days with held ones."""
+    today = clock.now()[:10]
+    stored = {*store.content_days(namespace), *store.keyring().days(namespace)}
+    days = {day for day in stored if day < min(before_day, today)}  # Only a day that is over can be erased.
+    if not days:
+        return []
+    if hold := rules.of(namespace).hold_on_everything:
+        kept.append(f"{namespace}: everything stays, because of {hold}.")
+        return []
+    period = rules.days_to_keep(namespace)
+    if young := {day for day in days if day >= first_day_to_keep(today, period)}:
+        kept.append(
+            f"{namespace}: content from {min(young)} on stays, because it is kept for {period:,} days."
+        )
+        days -= young
+
+    held = rules.held(namespace, rules.of(namespace).by_pseudonym)
+    whole = ErasurePlan(namespace, days=sorted(days - held.envelopes))
+    others = ErasurePlan(namespace)
+    staying, erased = set[str](), set[str]()
+    mixed = days & held.envelopes
+    for stored_line in store.stored_lines(namespace, mixed) if mixed else ():
+        header = clear_header(stored_line.line) or envelope_header(stored_line.line)
+        if header and header.call:
+            (staying if header.call in held.calls else erased).add(header.call)
+            if header.call not in held.calls:
+                _add_envelope(others, stored_line)
+    if staying:
+        holds = ", ".join(hold.id for hold in rules.of(namespace).by_pseudonym.values())
+        kept.append(f"{namespace}: calls that stay, because of a legal hold ({holds}): {len(staying):,}.")
+    others.calls = len(erased)
+    _settle_keys(store, namespace, [others])
+    return [whole, others]
+
+
+def _find_unless_held(
+    store: Store, namespace: str, selection: Selection, rules: StoreRules, kept: list[str]
+) -> list[ErasurePlan]:
+    holds = rules.of(namespace).by_pseudonym
+    asked_for = {pseudonym_in(store, each) for each in selection.subjects}
+    for alias, hold in holds.items():
+        if alias in asked_for or not rules.held(namespace, [alias]).calls.isdisjoint(selection.calls):
+            raise InvalidInputError(f"nothing was erased, because in {namespace} that is under {hold}")
+    held = rules.held(namespace, holds)
+    plans, shared = _find(store, namespace, selection, held.calls, holds)
+    if (on_everything := rules.of(namespace).hold_on_everything) and (shared or any(map(_has_work, plans))):
+        raise InvalidInputError(f"nothing was erased, because {namespace} is under {on_everything}")
+    if shared:
+        kept.append(
+            f"{namespace}: calls that stay, because another of their subjects is on hold: {shared:,}."
+        )
+    return plans
 
 
 def call_and_its_pauses(store: Store, start: str, namespaces: Sequence[str]) -> list[str]:
@@ -101,25 +168,26 @@ def calls_left_beside(store: Store, selection: Selection) -> list[LeftCall]:
     names = ledgers_of(store, selection.namespaces)
     left = []
     for namespace, generations in groupby(names, lambda name: name.namespace):
-        rows = partial(_rows_with, store, list(generations))
-        links = {link for alias in aliases for row in rows(alias.encode()) for link in links_of(row)}
+        own = list(generations)
+        of_subjects = (row for name in own for alias in aliases for row in marked_rows(store, name, alias))
+        links = {link for row in of_subjects for link in links_of(row)}
         if not links:
             continue
+        of_calls = (row for name in own for row in marked_rows(store, name, '"op": "tool.'))
         with content_reader(store, namespace) as reader:
-            for row in related_without_subject(rows(b'"op": "tool.'), links):
+            for row in related_without_subject(of_calls, links):
                 if reader.read_bound_by(row)[0] != "erased":
                     left.append(LeftCall(namespace, str(row.get("call")), str(row.get("tool"))))
     return left
 
 
-def _rows_with(store: Store, names: list[LedgerName], mark: bytes) -> Iterator[Row]:
-    for name in names:
-        with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
-            yield from rows_with(mark, snapshot, 0, None)
+def _find(
+    store: Store, namespace: str, selection: Selection, held_calls: set[str], held_subjects: Collection[str]
+) -> tuple[list[ErasurePlan], int]:
+    """Returns a plan for each subject, one for the calls, and the number of held calls that they leave out.
 
-
-def _find(store: Store, namespace: str, selection: Selection) -> list[ErasurePlan]:
-    """Returns a plan for each subject, and one for the calls. A call of several subjects is in one plan."""
+    A call of several subjects is in one plan.
+    """
     of_calls = ErasurePlan(namespace)
     plans = [of_calls]
     by_name: dict[str, ErasurePlan] = {}  # An envelope names a subject by the id or by the pseudonym.
@@ -140,21 +208,21 @@ def _find(store: Store, namespace: str, selection: Selection) -> list[ErasurePla
             if named := by_name.keys() & subjects:
                 by_call.setdefault(header.call, by_name[min(named)])
 
+    shared = held_calls & by_call.keys()
+    by_call = {call: plan for call, plan in by_call.items() if call not in shared}
+
     started, ended = set[str](), set[str]()
-    for day, offset, line in store.stored_lines(namespace):
-        encrypted = clear_header(line)
-        header = encrypted or envelope_header(line)
+    for stored in store.stored_lines(namespace):
+        header = clear_header(stored.line) or envelope_header(stored.line)
         if header and header.call and header.call in by_call:
             (started if header.kind == "tool.start" else ended).add(header.call)
             plan: ErasurePlan | None = by_call[header.call]
+        elif header and header.kind == "hold":  # A hold that has been released still has its subject's id.
+            plan = next((by_name[each] for each in header.subjects or () if each in by_name), None)
         else:
-            plan = _plan_for_torn_piece(line, marks, has_header=header is not None)
-        if plan and encrypted:
-            plan.places.append(Place(day, offset, len(line), f"{RAW_BYTES}:{encrypted.digest}"))
-            plan.keys.setdefault(day, set()).add(encrypted.key)
-        elif plan:
-            plan.places.append(Place(day, offset, len(line), digest_bytes(line)))
-            plan.unencrypted += header is not None
+            plan = _plan_for_torn_piece(stored.line, marks, has_header=header is not None)
+        if plan:
+            _add_envelope(plan, stored)
     for call in started | ended:
         by_call[call].calls += 1
         by_call[call].unfinished += call not in ended
@@ -163,10 +231,21 @@ def _find(store: Store, namespace: str, selection: Selection) -> list[ErasurePla
     keyring = store.keyring()
     for day in keyring.days(namespace) if by_name else ():
         for key in keyring.keys(namespace, day):
-            if named := by_name.keys() & (key.subjects or ()):
+            named = by_name.keys() & (key.subjects or ())
+            if named and not any(each in held_subjects for each in key.subjects or ()):
                 by_name[min(named)].keys.setdefault(day, set()).add(key.id)
     _settle_keys(store, namespace, plans)
-    return plans
+    return plans, len(shared)
+
+
+def _add_envelope(plan: ErasurePlan, stored: StoredLine) -> None:
+    day, offset, line = stored
+    if encrypted := clear_header(line):
+        plan.places.append(Place(day, offset, len(line), f"{RAW_BYTES}:{encrypted.digest}"))
+        plan.keys.setdefault(day, set()).add(encrypted.key)
+    else:
+        plan.places.append(Place(day, offset, len(line), digest_bytes(line)))
+        plan.unencrypted += envelope_header(line) is not None
 
 
 def _subjects_inside(stored: StoredLine, ciphers: Ciphers) -> list[str]:
@@ -239,10 +318,42 @@ def _keys_of(plans: list[ErasurePlan]) -> dict[str, set[str]]:
 def carry_out(store: Store, plans: list[ErasurePlan]) -> list[ErasurePlan]:
     """Returns the plans as they were carried out. Writers may have added to them in the meantime."""
     named = {os.urandom(16).hex(): plan for plan in plans}
-    for name, plan in named.items():
-        store.key_values("erasures").write(name, msgspec.json.encode(plan))
+    with store.sealing():
+        rules = StoreRules(store)
+        for plan in plans:
+            if plan.holds is not None and rules.of(plan.namespace).holds.keys() - set(plan.holds):
+                raise InvalidInputError(f"nothing was erased, because {plan.namespace} has just got a hold")
+        for name, plan in named.items():
+            store.key_values("erasures").write(name, msgspec.json.encode(plan))
     finished = finish_erasures(store)
     return [finished.get(name, plan) for name, plan in named.items()]
+
+
+@contextmanager
+def between_erasures(store: Store) -> Iterator[None]:
+    """Finishes any erasure that was decided on earlier, and lets no other begin during the block."""
+    while True:
+        finish_erasures(store)
+        with store.sealing():
+            if not any(unfinished_erasures(store)):
+                yield
+                return
+
+
+def stored_reason(reason: str, subjects: Sequence[str]) -> bytes:
+    """Returns an envelope's data for a reason, without the subjects' ids, because it outlives an erasure."""
+    for subject in sorted(subjects, key=len, reverse=True):
+        # An id counts only as a word of its own.
+        reason = re.sub(rf"(?i)(?<![^\W_]){re.escape(subject)}(?![^\W_])", "[subject]", reason)
+    return envelope_data({"reason": reason}, Masker(BUILT_IN), content=True)
+
+
+def record_and_sign(store: Store, namespace: str, entries: Sequence[Entry]) -> None:
+    with closing(store.writer(namespace)) as writer:
+        writer.sync(writer.append(entries))
+        # On a host without the key, the rows stay unsigned until an agent next signs.
+        with suppress(ArcaeonError):
+            CheckpointSigner(store, writer).checkpoint()
 
 
 def finish_erasures(store: Store) -> dict[str, ErasurePlan]:
@@ -266,11 +377,7 @@ def _record(store: Store, namespace: str, named: dict[str, ErasurePlan]) -> None
     for day, keys in _keys_of(plans).items():
         store.keyring().close(namespace, day, keys)
     _settle_keys(store, namespace, plans)
-    with closing(store.writer(namespace)) as writer:
-        writer.sync(writer.append([entry for plan in plans for entry in _entries(plan)]))
-        # On a host without the key, the rows stay unsigned until an agent next signs.
-        with suppress(ArcaeonError):
-            CheckpointSigner(store, writer).checkpoint()
+    record_and_sign(store, namespace, [entry for plan in plans for entry in _entries(plan)])
     for name, plan in named.items():
         plan.has_rows = True
         store.key_values("erasures").write(name, msgspec.json.encode(plan))
@@ -298,4 +405,4 @@ def _entries(plan: ErasurePlan) -> Iterator[Entry]:
         if at < len(keys):
             batches[-1]["keys"] = keys[at : at + _NAMES_IN_A_ROW]
     for what in batches:
-        yield Entry({"op": "erased", **what}, plan.reason, subjects, os.urandom(16).hex())
+        yield Entry({"op": "erased", "by": plan.by, **what}, plan.reason, subjects, os.urandom(16).hex())

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from arcaeon_instrument._internal.holds import StoreRules, refuse_to_retire
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.names import LedgerName
@@ -24,6 +25,7 @@ class Retirement:
             raise InvalidInputError(
                 f"{newest} is the generation in use; `rotate` first, and retire earlier ones"
             )
+        refuse_to_retire(store, last)
         reports = Verifier(namespaces=[last.namespace]).store(store)
         named = [(name, report) for report in reports if (name := LedgerName.parse(report.name))]
         # This has each generation that is still to be retired, and whether it is broken.
@@ -34,17 +36,21 @@ class Retirement:
         }
         self._later_are_whole = all(report.verdict for name, report in named if name > last)
 
-    def carry_out(self) -> None:
+    def carry_out(self, by: str) -> None:
         """Writes and signs the `retired` rows, and only then removes the generations."""
         store, last = self._store, self._last
         # Sealing comes first, so that their runs get into a day file while the rows are still here.
         seal(store)
         Anchors().bring_up_to_date(store)
-        with closing(store.writer(last.namespace)) as writer:
+        with store.sealing(), closing(store.writer(last.namespace)) as writer:
+            refuse_to_retire(store, last)  # A hold may have been placed meanwhile, but not during this block.
             notary = CheckpointSigner(store, writer)
             notary.require_key()
             if self.generations:
-                writer.append([Entry(self._row(name)) for name in self.generations])
+                # The period is said again, because its row may be among those that go.
+                period = StoreRules(store).of(last.namespace).restated_period()
+                rows = [*period, *(self._row(name) | {"by": by} for name in self.generations)]
+                writer.append(list(map(Entry, rows)))
             notary.checkpoint()
         # If a later generation has lost rows, content from its time may be its own, so that is kept.
         next_began = str(opening_of(store, last.next()).get("ts", ""))[:10]

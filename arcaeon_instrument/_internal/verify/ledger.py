@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from arcaeon_instrument._internal.holds import OPS_THAT_KEEP
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import ChainWalk, VerifyResult, unreadable
 from arcaeon_instrument._internal.ledger.entries import Place, place_of_envelope
@@ -100,6 +101,8 @@ class RowCheck:
         self.retirements: dict[int, int] = {}  # This maps a row's number to the generation that it retires.
         self.last_recovery = 0
         self.claimed_as_erased: dict[str, AbsentContent] = {}
+        # These are the holds, periods and removals, each with its line.
+        self.retention_rows: list[tuple[int, Row]] = []
         self._durable_sizes = durable_sizes
         self._last_line = self._false_leaf = self._first_altered = 0
         self._missing: OrderedDict[str, tuple[int, int]] = OrderedDict()
@@ -145,6 +148,8 @@ class RowCheck:
 
     def _take_other(self, op: object, row: Row, line: int) -> None:
         found = self.findings
+        if op in (*OPS_THAT_KEEP, "erased", "retired"):
+            self.retention_rows.append((line, row))
         if op == "gap":
             calls = row.get("calls")
             found.gaps += 1

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from arcaeon_instrument._internal.holds import breaches, rows_that_keep
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
 from arcaeon_instrument._internal.ledger.entries import key_fingerprint
@@ -170,6 +171,7 @@ class _StoreCheck:
         self._judge_store_ids()
         self._settle_generations()
         self._settle_erasures()
+        self._judge_holds()
         # 5. Report what belongs to no ledger here.
         return [
             *(self._verifier.apply_requirements(check.report) for check in self._checks.values()),
@@ -185,6 +187,7 @@ class _StoreCheck:
         self._judge_ending(name, check)
         self._judge_damage(check, opening_of(self._store, name.next()))
         self._settle_erasures()
+        self._judge_holds()
         reports = [self._verifier.apply_requirements(check.report)]
         # A damaged seal may be the one that would have shown a cut.
         seals = self._seal_report()
@@ -372,6 +375,25 @@ class _StoreCheck:
         if name not in self._rechecks:
             self._rechecks[name] = self._check(name, with_content=False)
         return self._rechecks[name]
+
+    def _judge_holds(self) -> None:
+        """A removal that the ledger records is still a fault if a hold or the least period forbade it."""
+        removing = {
+            name.namespace
+            for name, check in self._checks.items()
+            if check.report.findings.erasures or check.rows.retirements
+        }
+        generations = _by_namespace(self._store.ledgers()) if removing else {}
+        for namespace in removing:
+            rows = (row for name in generations[namespace] for row in self._retention_rows(name))
+            for name, breach in breaches(self._store, rows):
+                self._checks[name].report.faults.append(breach)
+
+    def _retention_rows(self, name: LedgerName) -> Iterator[tuple[LedgerName, int, Row]]:
+        if name in self._checks:
+            return ((name, line, row) for line, row in self._checks[name].rows.retention_rows)
+        # A hold counts even if its generation was left out.
+        return ((name, 0, row) for row in rows_that_keep(self._store, name))
 
     def _seal_report(self) -> LedgerReport | None:
         for check in self._checks.values():

@@ -1,0 +1,259 @@
+"""`hold` and `retention`: the commands that stop records from being removed."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from arcaeon_instrument._internal.cli.output import (
+    all_namespaces_option,
+    by_option,
+    counted,
+    json_option,
+    namespace_option,
+    print_json,
+    print_result,
+    refuse_several_namespaces,
+    say,
+    store_option,
+    warn,
+)
+from arcaeon_instrument._internal.holds import Hold, StoreRules
+from arcaeon_instrument._internal.ledger.entries import Entry, Subject, by_pseudonym, parse_envelope
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker
+from arcaeon_instrument._internal.reading import content_reader, ledgers_of, pseudonym_in
+from arcaeon_instrument._internal.retention.erase import between_erasures, record_and_sign, stored_reason
+from arcaeon_instrument._internal.search.filters import Filter
+from arcaeon_instrument._internal.search.finder import searching
+from arcaeon_instrument._internal.search.times import seconds_in
+from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.store.protocol import Store
+
+_subject_option = click.option(
+    "--subject", "subjects", multiple=True, metavar="ID", help="This subject's calls, past and future."
+)
+_reason_option = click.option("--reason", required=True, help="Why. It is kept with the row.")
+
+
+@click.group()
+def hold() -> None:
+    """Place, release and list legal holds. What is held cannot be erased or retired."""
+
+
+@hold.command()
+@_subject_option
+@namespace_option
+@all_namespaces_option
+@_reason_option
+@by_option
+@store_option
+@json_option
+def add(
+    subjects: tuple[str, ...],
+    namespaces: tuple[str, ...],
+    all_namespaces: bool,
+    reason: str,
+    by: str,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Hold a subject's calls. With --namespace alone, hold that whole namespace."""
+    _require_a_target(subjects, namespaces, all_namespaces, reason)
+    opened = open_store(store)
+    opened.require_original()
+    # Every target is settled before any row is written, so that a refusal leaves nothing half done.
+    targets: list[tuple[str, str | None]] = [
+        (namespace, subject)
+        for subject in subjects
+        for namespace in _namespaces_to_hold(opened, subject, namespaces, all_namespaces)
+    ] or [(namespace, None) for namespace in _namespaces(opened, namespaces)]
+    with between_erasures(opened):
+        for namespace, subject in targets:
+            row = {"op": "hold", "hold": os.urandom(6).hex(), "by": by}
+            whom = [Subject(subject, Masker(BUILT_IN).is_clean(subject))] if subject else []
+            entry = Entry(row, stored_reason(reason, subjects), whom, os.urandom(16).hex())
+            record_and_sign(opened, namespace, [entry])
+            result = {"hold": row["hold"], "namespace": namespace, "subject": subject}
+            sentence = f"{namespace}: the hold {row['hold']} is on {subject or 'the whole namespace'}."
+            print_result(result, sentence, as_json=as_json)
+
+
+def _require_a_target(
+    subjects: Sequence[str], namespaces: Sequence[str], everywhere: bool, reason: str
+) -> None:
+    if not (subjects or namespaces or everywhere) or not all(subjects):
+        raise click.UsageError("give --subject, or --namespace for a whole namespace")
+    if not reason.strip():
+        raise click.UsageError("say why, with --reason")
+
+
+def _namespaces(store: Store, patterns: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(name.namespace for name in ledgers_of(store, patterns)))
+
+
+def _namespaces_to_hold(store: Store, subject: str, patterns: Sequence[str], everywhere: bool) -> list[str]:
+    candidates = _namespaces(store, patterns)
+    with searching(store, patterns) as search:
+        calls = search.calls(Filter(subject=(subject,), has_exact_subjects=True))
+        reached = {call["namespace"] for call in calls}
+    if "*" in subject and not reached:
+        raise click.UsageError(f"no call has the subject {subject!r}, and a hold takes no wildcard")
+    if not reached:
+        warn(f"no call has the subject {subject!r} so far. Check how it is spelt.")
+    if everywhere or len(candidates) == 1 or set(candidates) <= set(patterns):
+        return candidates
+    if not reached:
+        raise click.UsageError("say where to hold it, with --namespace or --all-namespaces")
+    refuse_several_namespaces(reached, patterns)
+    return sorted(reached)
+
+
+@hold.command()
+@_subject_option
+@namespace_option
+@all_namespaces_option
+@click.option("--id", "ids", multiple=True, help="This hold, as `hold list` shows it.")
+@_reason_option
+@by_option
+@store_option
+@json_option
+def release(
+    subjects: tuple[str, ...],
+    namespaces: tuple[str, ...],
+    all_namespaces: bool,
+    ids: tuple[str, ...],
+    reason: str,
+    by: str,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Release the hold on a subject. With --namespace alone, release the hold on that whole namespace."""
+    _require_a_target(subjects, namespaces, all_namespaces or bool(ids), reason)
+    opened = open_store(store)
+    opened.require_original()
+    holds = _holds(opened, namespaces, subjects)
+    chosen = [each for each in holds if each.id in ids] if ids else _only_holds(holds, bool(subjects))
+    if unknown := set(ids) - {each.id for each in chosen}:
+        raise click.UsageError(f"no hold {min(unknown)!r} is in force there; see `hold list`")
+    if unheld := [each for each in subjects if pseudonym_in(opened, each) not in _pseudonyms(chosen)]:
+        raise click.UsageError(f"no hold on {unheld[0]!r} is in force there; see `hold list`")
+    if not chosen:
+        raise click.UsageError("no hold on that whole namespace is in force; see `hold list`")
+    if subjects and not (ids or all_namespaces):
+        refuse_several_namespaces((each.ledger.namespace for each in chosen), namespaces)
+    for each in chosen:
+        row = {"op": "hold.release", "hold": each.id, "by": by}
+        why = stored_reason(reason, [*subjects, *filter(None, [_described(opened, each)["subject"]])])
+        entry = Entry(row, why, by_pseudonym(_pseudonyms([each])), os.urandom(16).hex())
+        namespace = each.ledger.namespace
+        record_and_sign(opened, namespace, [entry])
+        result = {"hold": each.id, "namespace": namespace, "released": True}
+        print_result(result, f"{namespace}: the hold {each.id} is released.", as_json=as_json)
+
+
+def _only_holds(holds: list[Hold], on_subjects: bool) -> list[Hold]:
+    """Returns the holds of one kind. Two on one target are for different matters, so the user must choose."""
+    by_target: dict[tuple[str, str | None], Hold] = {}
+    for each in holds:
+        if bool(each.pseudonym) == on_subjects:
+            other = by_target.setdefault((each.ledger.namespace, each.pseudonym), each)
+            if other is not each:
+                raise click.UsageError(f"both {other.id} and {each.id} hold that; choose with --id")
+    return list(by_target.values())
+
+
+def _pseudonyms(holds: list[Hold]) -> list[str]:
+    return [each.pseudonym for each in holds if each.pseudonym]
+
+
+def _holds(store: Store, namespaces: Sequence[str], subjects: Sequence[str]) -> list[Hold]:
+    rules, wanted = StoreRules(store), {pseudonym_in(store, each) for each in subjects}
+    holds = (
+        each for namespace in _namespaces(store, namespaces) for each in rules.of(namespace).holds.values()
+    )
+    return [each for each in holds if not subjects or each.pseudonym in wanted]
+
+
+def _described(store: Store, each: Hold) -> dict[str, Any]:
+    with content_reader(store, each.ledger.namespace) as reader:
+        envelope = parse_envelope(reader.read_bound_by(each.row)[1])
+    return {
+        "hold": each.id,
+        "namespace": each.ledger.namespace,
+        "subject": (envelope and envelope.subject) or each.pseudonym,
+        "at": each.row.get("ts"),
+        "by": each.row.get("by"),
+        "reason": envelope and envelope.data.get("reason"),
+    }
+
+
+@hold.command("list")
+@_subject_option
+@namespace_option
+@store_option
+@json_option
+def list_holds(
+    subjects: tuple[str, ...], namespaces: tuple[str, ...], store: str | None, as_json: bool
+) -> None:
+    """List the holds that are in force. A hold on a whole namespace is listed for any subject."""
+    opened = open_store(store)
+    wanted = {pseudonym_in(opened, each) for each in subjects}
+    holds = [
+        each for each in _holds(opened, namespaces, ()) if not wanted or each.pseudonym in (None, *wanted)
+    ]
+    for found in (_described(opened, each) for each in holds):
+        whom, why = (
+            found["subject"] or "the whole namespace",
+            found["reason"] or "(the reason cannot be read)",
+        )
+        sentence = (
+            f"{found['hold']}  {found['namespace']}: {whom}, by {found['by']} on {found['at']:.10}: {why}"
+        )
+        print_result(found, sentence, as_json=as_json)
+    if not (holds or as_json):
+        say("No hold is in force.")
+
+
+@click.command()
+@click.option("--at-least", metavar="AGE", help="The new period, as in 180d or 7y. Leave it out to see it.")
+@click.option("--shorten", is_flag=True, help="Allow a period that is shorter than the present one.")
+@namespace_option
+@by_option
+@store_option
+@json_option
+def retention(
+    at_least: str | None,
+    shorten: bool,
+    namespaces: tuple[str, ...],
+    by: str,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Set or show the least time for which records are kept.
+
+    It stops `retire` and `erase --older-than`, but not the erasure of a subject or a call.
+    """
+    opened = open_store(store)
+    rules = StoreRules(opened)
+    periods = {namespace: rules.days_to_keep(namespace) for namespace in _namespaces(opened, namespaces)}
+    if at_least is not None:
+        days = math.ceil(seconds_in(at_least) / 86_400)
+        if not shorten and (longer := [each for each, present in periods.items() if present > days]):
+            raise click.UsageError(
+                f"{longer[0]} is kept for {counted(periods[longer[0]], 'day')}; give --shorten to lower that"
+            )
+        opened.require_original()
+        row = {"op": "retention", "days": days, "every_namespace": not namespaces, "by": by}
+        with between_erasures(opened):
+            for namespace in periods:
+                record_and_sign(opened, namespace, [Entry(row)])
+                periods[namespace] = days
+    for namespace, days in periods.items():
+        if as_json:
+            print_json({"namespace": namespace, "days": days})
+        elif days:
+            say(f"{namespace}: records are kept for at least {counted(days, 'day')}.")
+        else:
+            say(f"{namespace}: no least period is set.")

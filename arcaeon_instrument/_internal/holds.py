@@ -1,0 +1,204 @@
+"""Legal holds and the least period of retention: what they are now, and which removals went against them.
+
+Both are rows in a namespace's ledger, so they are signed and witnessed like any other. `erase` and `retire`
+ask this module what they have to leave, and `verify` asks it whether they did.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from datetime import date, timedelta
+from typing import NamedTuple
+
+from arcaeon_instrument._internal.ledger import clock
+from arcaeon_instrument._internal.ledger.canonical import Row
+from arcaeon_instrument._internal.ledger.entries import erased_by, place_of_envelope, pseudonyms_of
+from arcaeon_instrument._internal.ledger.lines import row_in
+from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.store.protocol import StoreReader
+from arcaeon_instrument._internal.store.queries import rows_with
+from arcaeon_instrument.errors import InvalidInputError
+
+OPS_THAT_KEEP = ("hold", "hold.release", "retention")
+_BOOKKEEPING_OPS = ("ledger.open", "ledger.close", "key", "sealed", "retention")
+_LONGEST_PERIOD_DAYS = 365_000
+
+
+class Hold(NamedTuple):
+    """A hold in force. It is on one subject's calls or, without a pseudonym, on its whole namespace."""
+
+    id: str
+    ledger: LedgerName
+    pseudonym: str | None
+    row: Row
+
+    def __str__(self) -> str:
+        return (
+            f"the legal hold {self.id}, which {self.row.get('by')} placed on {str(self.row.get('ts'))[:10]}"
+        )
+
+
+class Held(NamedTuple):
+    """What some holds on subjects cover."""
+
+    calls: set[str]
+    envelopes: set[str]  # This has the digest and the day of each envelope, as `erased` rows name them.
+    ledgers: set[LedgerName]
+
+
+class Rules:
+    """The holds and the period of one namespace, as of the last row that it has been shown."""
+
+    def __init__(self) -> None:
+        self.holds: dict[str, Hold] = {}
+        self.retention: Row = {}  # This is the newest `retention` row.
+
+    def take(self, name: LedgerName, row: Row) -> None:
+        op, hold = row.get("op"), str(row.get("hold"))
+        if op == "hold":
+            self.holds[hold] = Hold(hold, name, next(iter(pseudonyms_of(row)), None), row)
+        elif op == "hold.release":
+            self.holds.pop(hold, None)
+        elif op == "retention":
+            self.retention = row
+
+    @property
+    def hold_on_everything(self) -> Hold | None:
+        return next((hold for hold in self.holds.values() if hold.pseudonym is None), None)
+
+    @property
+    def by_pseudonym(self) -> dict[str, Hold]:
+        return {hold.pseudonym: hold for hold in self.holds.values() if hold.pseudonym}
+
+    @property
+    def days(self) -> int:
+        days = self.retention.get("days")
+        return min(days, _LONGEST_PERIOD_DAYS) if type(days) is int and days > 0 else 0
+
+    def restated_period(self) -> list[Row]:
+        """Returns a row that says the present period again, if one is set."""
+        fields = ("op", "days", "every_namespace", "by")
+        return [{name: self.retention.get(name) for name in fields}] if self.retention else []
+
+
+class StoreRules:
+    """The rules of a store's namespaces. Each is read when it is first needed, and then kept."""
+
+    def __init__(self, store: StoreReader) -> None:
+        self._store = store
+        self._ledgers: dict[str, list[LedgerName]] = {}
+        for name in sorted(store.ledgers()):
+            self._ledgers.setdefault(name.namespace, []).append(name)
+        self._rules: dict[str, Rules] = {}
+
+    def of(self, namespace: str) -> Rules:
+        if namespace not in self._rules:
+            self._rules[namespace] = rules = Rules()
+            for name in self._ledgers.get(namespace, ()):
+                for row in rows_that_keep(self._store, name):
+                    rules.take(name, row)
+        return self._rules[namespace]
+
+    def days_to_keep(self, namespace: str) -> int:
+        """Returns the least period. One that was set for the whole store also holds in newer namespaces."""
+        if self.of(namespace).retention:
+            return self.of(namespace).days
+        others = map(self.of, self._ledgers)
+        return max((each.days for each in others if each.retention.get("every_namespace")), default=0)
+
+    def held(self, namespace: str, pseudonyms: Collection[str]) -> Held:
+        """Returns what the holds on these subjects cover. It includes the rows of the holds themselves."""
+        held = Held(set(), set(), set())
+        names = self._ledgers.get(namespace, [])
+        named_only_at_the_end = set()
+        for name in names if pseudonyms else ():
+            for row in (row for each in pseudonyms for row in marked_rows(self._store, name, each)):
+                op, call = row.get("op"), str(row.get("call"))
+                if op in ("tool.start", "tool.end", "decision"):
+                    if op != "tool.start" and call not in held.calls:
+                        named_only_at_the_end.add(call)
+                    held.calls.add(call)
+                    _add_row(held, name, row)
+                elif op == "hold" and str(row.get("hold")) in self.of(namespace).holds:
+                    _add_row(held, name, row)
+        for name in names if named_only_at_the_end else ():
+            for row in marked_rows(self._store, name, '"op": "tool.start"'):
+                if str(row.get("call")) in named_only_at_the_end:
+                    _add_row(held, name, row)
+        return held
+
+
+def _add_row(held: Held, name: LedgerName, row: Row) -> None:
+    held.ledgers.add(name)
+    if place := place_of_envelope(row):
+        held.envelopes.update((place.digest, place.day))
+
+
+def marked_rows(store: StoreReader, name: LedgerName, mark: str) -> Iterator[Row]:
+    """Yields the rows of a ledger whose text has `mark`. A ledger that is gone has none."""
+    with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
+        yield from rows_with(mark.encode(), snapshot, 0, None)
+
+
+def rows_that_keep(store: StoreReader, name: LedgerName) -> Iterator[Row]:
+    """Yields a ledger's holds, releases and periods, unchecked. A hold in a damaged ledger still counts."""
+    rows = marked_rows(store, name, '"by": ')
+    return (row for row in rows if row.get("op") in OPS_THAT_KEEP)
+
+
+def first_day_to_keep(today: str, days: int) -> str:
+    return (date.fromisoformat(today) - timedelta(days=days)).isoformat()
+
+
+def refuse_to_retire(store: StoreReader, last: LedgerName) -> None:
+    """Raises if a hold or the period forbids removing this generation and those before it."""
+    rules, namespace = StoreRules(store), last.namespace
+    for hold in rules.of(namespace).holds.values():
+        if hold.pseudonym is None:
+            raise InvalidInputError(f"nothing was retired, because {namespace} is under {hold}")
+        if (first := min(rules.held(namespace, [hold.pseudonym]).ledgers)) <= last:
+            raise InvalidInputError(f"nothing was retired, because {first} has records under {hold}")
+    days = rules.days_to_keep(namespace)
+    first_day = first_day_to_keep(clock.now()[:10], days)
+    for name in store.ledgers() if days else ():
+        if (
+            name.namespace == namespace
+            and name <= last
+            and (day := _last_active_day(store, name)) >= first_day
+        ):
+            raise InvalidInputError(
+                f"nothing was retired, because {name} has records of {day}, which are kept for {days:,} days"
+            )
+
+
+def _last_active_day(store: StoreReader, name: LedgerName) -> str:
+    with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
+        for row in filter(None, map(row_in, snapshot.lines_backward())):
+            if row.get("op") not in _BOOKKEEPING_OPS:
+                return str(row.get("ts"))[:10]
+    return ""
+
+
+def breaches(
+    store: StoreReader, rows: Iterable[tuple[LedgerName, int, Row]]
+) -> Iterator[tuple[LedgerName, str]]:
+    """Yields each removal that went against a hold or the period, with the ledger that records it.
+
+    `rows` has a namespace's holds, releases, periods, erasures and retirements in order, each with its line.
+    """
+    rules, everything = Rules(), StoreRules(store)
+    held: dict[str, Held] = {}
+    for name, line, row in rows:
+        rules.take(name, row)
+        if row.get("op") not in ("erased", "retired"):
+            continue
+        what = f"line {line}: {'an erasure' if row['op'] == 'erased' else 'a retirement'} by {row.get('by')}"
+        erased = erased_by(row)
+        for hold in rules.holds.values():
+            if hold.pseudonym and hold.pseudonym not in held:
+                held[hold.pseudonym] = everything.held(name.namespace, [hold.pseudonym])
+            if hold.pseudonym is None or not held[hold.pseudonym].envelopes.isdisjoint(erased):
+                yield name, f"{what} broke {hold}"
+        if rules.days and erased and type(row.get("days")) is list:
+            with suppress(ValueError, OverflowError):
+                if max(map(str, row["days"]), default="") >= first_day_to_keep(row["ts"][:10], rules.days):
+                    yield name, f"{what} removed days that had to be kept for {rules.days:,} days"
