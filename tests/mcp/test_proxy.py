@@ -230,6 +230,7 @@ def test_a_slow_reader_gets_everything_after_the_server_has_gone(store):
 @pytest.mark.parametrize("raw", [[], ["--raw"]])
 def test_the_arcaeon_adapters_flags(store, raw, monkeypatch):
     monkeypatch.setenv("ARCAEON_SIGNING_KEY", "k" * 32)
+    monkeypatch.setenv("ARCAEON_UPSTREAM_TOKEN", "t" * 32)
     flags = ["--ledger", "seam.log.jsonl", "--server", "shop", "--session", "s1", "--max-frame", "300", *raw]
     through(
         call("echo", note="plain words", key=API_KEY),

@@ -102,6 +102,12 @@ def test_an_odd_value_costs_at_most_its_own_span(recorder, store, value, is_kept
     assert batch.rejected == (0 if is_kept else 1)
 
 
+def test_repairing_half_a_character_changes_nothing_else():
+    text = "\ud83d, \U0001f600, \ude00, \\ud83d, " + '{"doubleValue": NaN}'
+    (span,) = otlp.decode_json(json.dumps(made(1, text=text))).spans
+    assert span.attributes["text"] == "?, \U0001f600, ?, \\ud83d, " + '{"doubleValue": NaN}'
+
+
 def protobuf_with(*names, attributes=0):
     request = ExportTraceServiceRequest()
     spans = request.resource_spans.add().scope_spans.add().spans

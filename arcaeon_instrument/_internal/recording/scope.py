@@ -156,7 +156,7 @@ def _checked_attributes(attributes: object) -> Attributes:
 
 def _as_attributes(given: object) -> Attributes | None:
     """Read attributes from a dictionary, or from its JSON, since a span's attribute cannot be one."""
-    if isinstance(given, str):
+    if isinstance(given, str) and len(given) <= 1 << 20:  # Parsed JSON can take 25 times its size in memory.
         with suppress(ValueError, RecursionError):
             given = json.loads(given)
     if not isinstance(given, Mapping):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,10 +18,7 @@ from arcaeon_instrument._internal.recording.events import Outcome
 from arcaeon_instrument._internal.store.files import write_all
 
 # The server is the thing that is being watched, so it gets neither the record's location nor its keys.
-_WITHHELD = [
-    f"ARCAEON_{name}"
-    for name in ("UPSTREAM_TOKEN", "STORE", "NAMESPACE", "SIGNING_KEY", "SUBJECT_KEY", "WITNESS_KEY")
-]
+_WITHHELD = re.compile(r"ARCAEON_(STORE|NAMESPACE|\w*_(KEY|TOKEN))")
 _CHUNK_BYTES = 1 << 16
 _SECONDS_FOR_LAST_OUTPUT = 0.2
 _STDIN = 0
@@ -79,7 +77,9 @@ class StdioProxy:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={name: value for name, value in original_environment().items() if name not in _WITHHELD},
+            env={
+                name: value for name, value in original_environment().items() if not _WITHHELD.fullmatch(name)
+            },
         )
         self._signals.forward_to(self._server)
         self._replies = self._start_thread(self._relay_replies)

@@ -6,7 +6,7 @@ request of millions of empty parts is refused before it has filled the memory.
 """
 
 import base64
-import json
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -28,6 +28,9 @@ _LARGE_MESSAGE_BYTES = 256 << 10
 _FLAG_HAS_IS_REMOTE = 0x100
 _FLAG_IS_REMOTE = 0x200
 _DAY_NS = 86_400 * 10**9
+_BARE_NUMBER = re.compile(rb'Value"\s*:\s*(NaN|-?Infinity)')
+_HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 _UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
 
 T = TypeVar("T")
@@ -346,6 +349,14 @@ class _Request(_Message):
     batches: list[_ResourceSpans] | None = None  # This is Tempo's name for them.
 
 
+def _repaired(text: bytes | msgspec.Raw) -> bytes:
+    """Return JSON without what senders write and no strict parser takes: NaN, and half of a character."""
+    whole = str(text, "utf-8-sig", "replace").encode()
+    whole = _BARE_NUMBER.sub(rb'Value":"\1"', whole)
+    # An escaped backslash is respelled first, so that it cannot be taken for the start of an escape.
+    return _LONE_SURROGATE.sub(b"?", whole.replace(rb"\\", rb"\u005c"))
+
+
 def _json_parser(kind: type[T]) -> Callable[[bytes | msgspec.Raw], T]:
     decode = msgspec.json.Decoder(kind, strict=False).decode
 
@@ -355,12 +366,11 @@ def _json_parser(kind: type[T]) -> Callable[[bytes | msgspec.Raw], T]:
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeError) as error:
-            # Senders write NaN, and cut texts in the middle of a character. Only Python's parser takes that.
-            try:
-                value = json.loads(str(text, "utf-8-sig", "replace"), parse_constant=str)
-            except ValueError:
-                raise error from None
-        return decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+            first_error = error
+        try:
+            return decode(_repaired(text))
+        except msgspec.DecodeError:
+            raise first_error from None  # Its position is that of the text as it was given.
 
     return parse
 
