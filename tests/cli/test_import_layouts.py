@@ -142,6 +142,16 @@ def test_claude_codes_spans_say_how_each_call_ended(store):
     assert [run["tokens"] for run in run_records(store)] == [111]
 
 
+def test_tokens_that_are_written_to_a_cache_have_their_own_price(store, monkeypatch):
+    Path("prices.toml").write_text("[m]\ninput = 1\noutput = 1\ncache_creation = 3")
+    monkeypatch.setenv("ARCAEON_PRICES", "prices.toml")
+    usage = {"gen_ai.usage.input_tokens": 2_000_000, "gen_ai.usage.cache_write.input_tokens": 1_000_000}
+    model = made(2, 1, gen_ai__request__model="m", **usage)
+    Path("trace.json").write_text(json.dumps(joined([made(1, **AGENT), model])))
+    command("import", "trace.json", "--namespace", "billing")
+    assert [run["cost"] for run in run_records(store)] == [4]
+
+
 def faults_in(text):
     file = TraceFile(io.StringIO(text))
     spans = [span for batch in file.batches() for span in batch.spans]

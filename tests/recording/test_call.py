@@ -27,6 +27,7 @@ from arcaeon_instrument import (
     find_runs,
     record_tool,
 )
+from arcaeon_instrument._internal.adapters.mcp.server import RecordingOptions, ServerState
 from arcaeon_instrument._internal.adapters.mcp.session import McpSession
 from arcaeon_instrument._internal.recording import events, rows
 
@@ -237,7 +238,7 @@ def test_the_decorator_and_the_proxy_tell_the_masker_what_a_tool_accepts(recorde
         record_tool(lambda command, *rest: None, recorder=recorder)("ls", password="ls")
     record_tool(lambda command, **more: None, recorder=recorder)("ls", password="ls")
 
-    session = McpSession(recorder, server=None, session=None, max_frame=1000)
+    session = McpSession(ServerState(recorder, RecordingOptions(address="shop")))
     listing = {"tools": [{"name": "run", "inputSchema": {"properties": {"command": {}}}}]}
     session.from_client(b'{"id": 1, "method": "tools/list"}')
     session.from_server(json.dumps({"id": 1, "result": listing}).encode())

@@ -300,8 +300,12 @@ class ReplayedSpans:
 
     def _save(self) -> None:
         if self._batch.spans:
-            self._saved_traces.update(self._intake.save(Sender(self._recorder.namespace), self._batch.spans))
+            sender = Sender(self._recorder.namespace)
+            self._saved_traces.update(self._intake.save(sender, self._batch.spans))
             self._batch = Batch()
+            if self._intake.unreadable_spans:
+                self._intake.note_refusal(sender, "a replayed span cannot be read")
+                self._intake.unreadable_spans = 0
 
     def _record_all(self) -> None:
         with self._lock:
