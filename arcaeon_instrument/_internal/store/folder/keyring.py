@@ -132,8 +132,7 @@ class FolderKeyring:
         with self._layout.writing(namespace):
             _remove_drafts(path.parent)
             if is_file(path):
-                # A writer notices that its file has been removed, unless a backup has a hard link to it. In
-                # that case it notices this change of size.
+                # This change of size makes each writer that has the file open look at it again.
                 with closing(AppendFile(path)) as file:
                     file.append(b"\n")
                 if kept := list(filter(None, map(change, self.keys(namespace, day)))):
@@ -309,10 +308,15 @@ class KeyWriter:
         self.encrypter = Encrypter(self._new_key)
         self.may_wait = True  # If this is false, an append that needs a sync raises `WouldBlock`.
 
-    def is_current(self) -> bool:
-        """Return False if the keys in use may have been closed, destroyed or lost."""
+    def is_current(self, *, quickly: bool) -> bool:
+        """Return False if the keys in use may have been closed or destroyed.
+
+        The slower check also notices that someone has simply deleted the file.
+        """
         file = self._file
-        if file is None or file.size_if_kept() == file.size:
+        if file is None or file.size == (
+            os.lseek(file.fd, 0, os.SEEK_END) if quickly else file.size_if_kept()
+        ):
             return True
         size = file.size_now()
         if size is None or size < file.size:

@@ -222,7 +222,8 @@ class Appender:
             ts, content = clock.now(), self._content
             # End rows skip the path lookup, which is slow. If the files were moved, an end belongs with its
             # start anyway.
-            if entries[0].row["op"] == "tool.end":
+            is_end = entries[0].row["op"] == "tool.end"
+            if is_end:
                 size = ledger.file.size_if_kept()
                 content_size = content and os.lseek(content.fd, 0, os.SEEK_END)
             else:
@@ -231,7 +232,7 @@ class Appender:
             known_size, chain = ledger.tip
             if not (content and content_size == content.size and size == known_size == ledger.file.size):
                 chain, content = self._catch_up(size, ts)
-            if not (ts.startswith(self._day) and self._data_keys.is_current()):
+            if not (ts.startswith(self._day) and self._data_keys.is_current(quickly=is_end)):
                 raise Outdated
             self._data_keys.may_wait = wait
             self._write(entries, content, chain, ts)
