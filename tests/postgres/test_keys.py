@@ -30,7 +30,8 @@ def key(url, monkeypatch):
 
 
 def encrypt_to(url, *keys):
-    open_store(url).keyring().set_public_keys([key.public for key in keys])
+    keyring = open_store(url).keyring()
+    keyring.set_public_keys([key.public for key in keys], replacing=keyring.public_keys())
 
 
 def call(recorder, subject, text=MARKER):

@@ -313,7 +313,7 @@ def check_backups(setup: Setup) -> Iterator[Finding]:
         records = f"{setup.folder}, without cache/, private/keyring/, private/*.key and private/spool/inbox.*"
         keyring = str(setup.folder / "private" / "keyring")
     elif setup.store.keyring().public_keys():
-        records = "the database, without the data of arcaeon.keyring, arcaeon.public_keys and arcaeon.parcels"
+        records = "the database, without the data of arcaeon.keyring and arcaeon.parcels"
         keyring = "the tables arcaeon.keyring and arcaeon.public_keys"
     else:
         yield note("Back up the database. Keep the subject key and the signing key in a secret manager.")
