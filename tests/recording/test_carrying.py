@@ -19,10 +19,10 @@ import httpx
 import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI
 from fastapi.responses import StreamingResponse
-from helpers import calls, cli, only_call, rows, stored_bytes
+from helpers import calls, cli, command, only_call, rows, stored_bytes
 
 from arcaeon_instrument import ContextMiddleware, Recorder, RecordingError, context, find_runs, record_tool
-from arcaeon_instrument._internal.recording import blocks, notes
+from arcaeon_instrument._internal.recording import blocks
 
 
 @pytest.fixture(autouse=True)
@@ -357,12 +357,10 @@ def test_a_resumed_run_has_its_earlier_values_and_one_approved_call(store, recor
 
 
 def test_an_agent_that_may_not_read_content_links_to_the_paused_call(store, monkeypatch):
-    def refuse(*_):
-        raise PermissionError
-
-    monkeypatch.setattr(notes, "content_reader", refuse)
+    command("content-key", "new", "--out", "content.key")
     with Recorder("billing", store=store, require=["subject", "namespace", "on_behalf_of"]) as recorder:
         pause_and_resume(recorder)
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", "content.key")
     assert_resumed_truly(store)
     paused, *others = (row for row in rows(store, "tenant") if row["op"] == "tool.start")
     assert [row["values_from"] for row in others] == [paused["call"]] * 3
