@@ -386,6 +386,17 @@ def test_a_value_that_only_the_paused_call_had_does_not_spread_to_its_run(store,
     assert [run["namespace"] for run in find_runs(store)] == ["tenant"] * 2
 
 
+@pytest.mark.parametrize("inner", [{"attributes": {"step": 1}}, {"subject": "payee"}])
+def test_a_run_gets_its_values_back_even_if_every_call_had_more(store, recorder, inner):
+    with context(**VALUES), recorder.start_run("agent", via="toolkit"), context(**inner):
+        recorder.call("refund", {}, via="toolkit", pause_key="key").pause()
+    with recorder.start_run("agent", via="toolkit", resumes=recorder.find_pause("key")):
+        recorder.call("later", {}, via="toolkit").succeed()
+    (later,) = calls(store, tool="later", subject="customer-2")
+    assert (later["on_behalf_of"], later["attributes"]) == (VALUES["on_behalf_of"], VALUES["attributes"])
+    assert (later["subjects"] == VALUES["subject"]) == ("subject" not in inner)
+
+
 def test_a_batch_does_not_take_on_the_values_of_a_call_that_it_resumes(store, recorder, act):
     with context(subject="ann"):
         recorder.call("act", {"expected": "ann"}, via="toolkit", pause_key="key").pause()

@@ -34,7 +34,16 @@ class Block:
     """A stretch of code with its own values. `own` holds those that it sets."""
 
     __slots__ = (
-        *("approver_has_decided", "declared", "depth", "example", "is_fixed", "is_resumed", "is_strict"),
+        *(
+            "approver_has_decided",
+            "declared",
+            "depth",
+            "example",
+            "first_call",
+            "is_fixed",
+            "is_resumed",
+            "is_strict",
+        ),
         *("forks", "is_invocation", "lasts_for", "outer", "own", "pinned", "run", "tie"),
     )
 
@@ -51,6 +60,7 @@ class Block:
         self.is_resumed = False
         self.approver_has_decided = False  # The approver in `own` then belongs to decisions alone.
         self.example: Any = None  # The start of a call that has exactly this fixed block's values.
+        self.first_call: Any = None  # The scope and the start of a call inside, which may have other values.
         self.tie: _Tie | None = None
         self.lasts_for: Any = None  # The block stops applying when this execution ends.
         self.forks = forks.depth

@@ -18,6 +18,7 @@ from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Reque
 from arcaeon_instrument._internal.recording.execution import Execution, Record, current_execution, enclosing
 from arcaeon_instrument._internal.recording.notes import (
     PausedCall,
+    paused_invocation,
     paused_with,
     resumption_of,
     save_pauses,
@@ -411,7 +412,7 @@ class Call:
         paused.is_asked = not execution.paused_inside
         invocation = self._invocation()
         if invocation and not invocation.scope.is_about(execution.scope):
-            paused.run = paused_with(invocation.scope, invocation.example)
+            paused.run = paused_invocation(invocation)
         return paused
 
     def _invocation(self) -> Block | None:

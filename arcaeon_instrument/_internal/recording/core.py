@@ -302,6 +302,8 @@ def _offer_as_example(execution: Execution) -> None:
     while block and block.example is None:
         if block.is_fixed and block.scope.is_about(execution.scope):
             block.example = execution.start
+        elif block.is_invocation and block.first_call is None:
+            block.first_call = (execution.scope, execution.start)
         block = block.outer
 
 

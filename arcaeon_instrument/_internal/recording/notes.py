@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import Sequence
 from hashlib import sha256
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,6 +26,7 @@ from arcaeon_instrument._internal.ledger.entries import (
 )
 from arcaeon_instrument._internal.reading import content_reader
 from arcaeon_instrument._internal.recording.background import may_block
+from arcaeon_instrument._internal.recording.blocks import Block
 from arcaeon_instrument._internal.recording.core import RecorderCore
 from arcaeon_instrument._internal.recording.events import Resumption
 from arcaeon_instrument._internal.recording.rows import StartRow, row_label
@@ -55,6 +57,9 @@ class PausedCall(msgspec.Struct, kw_only=True, omit_defaults=True):
     subject: tuple[str, ...] | str | None = None  # A note in stored format 1 has one pseudonym, not a list.
     envelope: Place | None = None  # The call's private values can be read back from here.
     values_from: str | None = None  # Readers find them in this call, if they cannot be read back.
+    # If that envelope is of a call with other values, this says whether its `on_behalf_of` applies, and how
+    # many of its first attributes do.
+    shares: tuple[bool, int] | None = None
     is_asked: bool = True  # This is false if the question is about a call inside this one.
     run: "PausedCall | None" = None  # The values of the call's run are here, if they are not the same.
     # The last two are never saved.
@@ -85,6 +90,22 @@ def paused_with(scope: Scope, start: StartRow | None, call: str = "") -> PausedC
         scope=scope._replace(approver=None, agent_version=None),
         start=start,
     )
+
+
+def paused_invocation(block: Block) -> PausedCall:
+    """Return what a resumption needs of an invocation. Its values can be read back only from its calls."""
+    scope = block.scope
+    paused = paused_with(scope, block.example)
+    if block.example is None and block.first_call:
+        of_call, paused.start = block.first_call
+        own, inner = (list((each.attributes or {}).items()) for each in (scope, of_call))
+        paused.shares = (
+            of_call.on_behalf_of == scope.on_behalf_of,
+            len(own) if inner[: len(own)] == own else 0,
+        )
+        if of_call.namespace != scope.namespace:
+            paused.start = None
+    return paused
 
 
 def resumption_of(core: RecorderCore, paused: PausedCall) -> Resumption:
@@ -122,10 +143,17 @@ def _read_back(core: RecorderCore, paused: PausedCall, known: Scope) -> Scope | 
     if envelope is None:
         return None
     values = {f"arcaeon_{name}": envelope.data.get(name) for name in ("on_behalf_of", "attributes")}
+    found = scope_in(values, METADATA_KEYS)
+    if paused.shares:
+        has_person, count = paused.shares
+        attributes = dict(islice((found.attributes or {}).items(), count)) or None
+        found = Scope(on_behalf_of=found.on_behalf_of if has_person else None, attributes=attributes)
     # An id that looks like a secret is not kept, and the envelope then has its pseudonym.
-    if set(envelope.subjects).isdisjoint(known.pseudonyms or ()):
-        return scope_in({**values, "arcaeon_subject": envelope.subjects}, METADATA_KEYS).over(known)
-    return scope_in(values, METADATA_KEYS).over(known._replace(values_from=paused.values_from))
+    key = core.store.subject_key()
+    ids = {pseudonym(key, each): each for each in envelope.subjects} if key else {}
+    if known.pseudonyms and ids.keys() >= set(known.pseudonyms):
+        return found._replace(subjects=tuple(ids[each] for each in known.pseudonyms)).over(known)
+    return found.over(known._replace(values_from=paused.values_from) if known.pseudonyms else known)
 
 
 @may_block

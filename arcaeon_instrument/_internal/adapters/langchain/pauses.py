@@ -18,7 +18,7 @@ from arcaeon_instrument._internal.recording.events import ABSENT, Outcome
 from arcaeon_instrument._internal.recording.notes import (
     PausedCall,
     load_pauses,
-    paused_with,
+    paused_invocation,
     save_pauses,
     scope_of,
 )
@@ -70,7 +70,7 @@ def _invocation_name(chain: Chain) -> str | None:
 def save_values(chain: Chain) -> None:
     """Save the values of a root graph that has stopped before its end."""
     if name := _invocation_name(chain):
-        paused = chain.restored or paused_with(chain.block.scope, chain.block.example)
+        paused = chain.restored or paused_invocation(chain.block)
         # At a breakpoint before a step, a person is asked about that whole step.
         paused.is_asked = not chain.has_paused and getattr(chain.loop, "status", "") == "interrupt_before"
         for recorder in chain.recorders:
