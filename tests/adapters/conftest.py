@@ -16,7 +16,7 @@ def instrumented(store):
 def nothing_is_left_behind(monkeypatch):
     """Fail a test after which an adapter still remembers a call, a chain or a span as running."""
     # A function that another test decorated could otherwise share its name with a span of this one.
-    monkeypatch.setattr(dedup.span_matcher, "decorated", set())
+    monkeypatch.setattr(dedup.span_matcher, "decorated", {})
     yield
     tables = [
         graphs.chains,

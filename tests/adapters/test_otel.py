@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
-from helpers import API_KEY, Disk, calls, only_call, outline, rows, run_python
+from helpers import API_KEY, Disk, calls, only_call, outline, rows, run_python, stored_bytes
 from langchain_core.tools import tool
-from opentelemetry.sdk.trace import ConcurrentMultiSpanProcessor, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import ConcurrentMultiSpanProcessor, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
+from pydantic import SecretStr
 
 from arcaeon_instrument import (
     LedgerCallbackHandler,
@@ -189,31 +190,89 @@ def test_a_span_is_not_taken_for_an_equal_call_that_a_hook_starts_later(store, r
     assert sorted(each["via"] for each in calls(store)) == ["otel", "toolkit"]
 
 
-def test_a_span_that_was_seen_not_to_call_its_decorated_namesake_gets_its_start(store, recorder, provider):
+def test_a_span_with_the_name_of_a_decorated_function_gets_its_start(store, recorder, provider):
     twin = record_tool(lambda: 1, recorder=recorder, name="twin")
+    for expected in range(1, 3):
+        with tool_span(provider, "twin", **{"gen_ai.tool.call.arguments": '{"q": "a"}'}):
+            assert [call["arguments"] for call in calls(store)] == [{"q": "a"}] * expected
+    # If the span calls the function after all, that is still one call.
     with tool_span(provider, "twin"):
-        pass
-    with tool_span(provider, "twin"):
-        assert outline(store) == [("twin", "ok"), ("twin", "unfinished")]
-    # If the span calls the function after all, that is still one call. The decorator writes the next start.
-    for _ in range(2):
-        with tool_span(provider, "twin"):
-            twin()
+        twin()
     assert [(call["via"], call["observed"], call["result"]) for call in calls(store)] == [
-        ("otel", "after", None),
+        ("otel", None, None),
         ("otel", None, None),
         ("otel", None, 1),
-        ("decorator", None, 1),
     ]
 
 
-def test_a_span_that_failed_before_its_decorated_function_is_no_namesake(store, recorder, provider):
+def test_a_span_that_has_always_called_its_decorated_function_leaves_the_start_to_it(
+    store, recorder, provider
+):
     refund = record_tool(lambda: 1, recorder=recorder, name="refund")
     with pytest.raises(ValueError), tool_span(provider, "refund"):
         raise ValueError("the arguments are not valid")
+    for _ in range(2):
+        with tool_span(provider, "refund"):
+            refund()
+    assert [call["via"] for call in calls(store)] == ["otel", "otel", "decorator"]
+
+
+def test_a_span_does_not_store_what_the_decorator_knows_to_be_secret(store, recorder, provider):
+    @record_tool(recorder=recorder)
+    def unlock(door: str, phrase: SecretStr) -> str:
+        return "open"
+
+    with tool_span(provider, "unlock", **{"gen_ai.tool.call.arguments": '{"door": "a", "phrase": "sesame"}'}):
+        unlock("a", "sesame")
+    assert only_call(store)["arguments"]["door"] == "a"
+    assert b"sesame" not in stored_bytes(store)
+
+
+def test_an_exception_with_a_frameworks_name_in_the_applications_span_is_an_error(store, provider):
+    with tool_span(provider, "refund", **{"error.type": "ApprovalRequired"}):
+        pass
+    assert outline(store) == [("refund", "error")]
+
+
+def test_the_attribute_limit_drops_nothing_that_a_record_needs(store, provider):
+    with provider.get_tracer("test").start_as_current_span("lookup") as span:
+        span.set_attribute("input.value", '{"id": 1}')
+        span.set_attributes({f"document.{number}": number for number in range(200)})
+        span.set_attributes({"openinference.span.kind": "TOOL", "tool.name": "lookup"})
+        span.set_attribute("output.value", "found")
+    assert len(span.attributes) == 128
+    call = only_call(store)
+    assert (call["tool"], call["arguments"], call["result"]) == ("lookup", {"id": 1}, "found")
+
+
+def test_a_span_that_was_cut_before_it_started_leaves_a_gap(store, recorder):
+    provider = TracerProvider(span_limits=SpanLimits(max_span_attributes=1), shutdown_on_exit=False)
+    provider.add_span_processor(LedgerSpanProcessor(recorder))
+    attributes = {"first": 1, "gen_ai.tool.name": "refund", "last": 3}
+    with pytest.warns(UserWarning, match="ATTRIBUTE_COUNT_LIMIT"):
+        provider.get_tracer("test").start_span("work", attributes=attributes).end()
+    assert [row["reason"] for row in rows(store) if row["op"] == "gap"] == ["attribute_limit"]
+
+
+def test_a_tool_span_of_a_provider_that_was_not_given_leaves_a_gap(store, instrumented, recwarn):
+    private = TracerProvider(shutdown_on_exit=False)
+    with private.get_tracer("test").start_as_current_span("a web request"), tool_span(private, "search"):
+        record_tool(lambda: 1, name="search")()
+    assert not recwarn.list
+    for _ in range(2):
+        with tool_span(private, "refund"):
+            pass
+    assert ["tracer_provider=" in str(warning.message) for warning in recwarn] == [True]
+    assert [row["reason"] for row in rows(store) if row["op"] == "gap"] == ["private_provider"]
+
+
+@every_pipeline
+def test_a_provider_with_our_own_processor_or_exporter_is_no_gap(store, instrumented, provider, recwarn):
     with tool_span(provider, "refund"):
-        refund()
-    assert [call["via"] for call in calls(store)] == ["otel", "decorator"]
+        pass
+    provider.force_flush()
+    assert not recwarn.list
+    assert outline(store) == [("refund", "ok")]
 
 
 @pytest.mark.parametrize("provider_first", [False, True])

@@ -131,9 +131,17 @@ def test_the_handler_and_openinference_together_count_everything_once(store, mod
         for reply in replies:
             reply.usage_metadata = {"input_tokens": 7, "output_tokens": 3, "total_tokens": 10}
         drive(create_agent(ScriptedModel(replies=replies), [add]), sys.argv[1])
+
+        from langchain_core.retrievers import BaseRetriever
+
+        class Policies(BaseRetriever):
+            def _get_relevant_documents(self, query):
+                return []
+
+        drive(Policies(), sys.argv[1], "refunds")
     """
     run_python(code, mode, Path(__file__).parent.parent)
-    assert outline(store) == [("add", "ok")]
+    assert outline(store) == [("Policies", "ok"), ("add", "ok")]
     assert [(each["tokens"], each["tool_calls"]) for each in run_records(store)] == [(20, 1)]
 
 

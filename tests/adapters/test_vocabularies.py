@@ -183,6 +183,27 @@ MCP_FAILURE = {"content": [{"type": "text", "text": "no"}], "isError": True}
             {"arguments": None, "result": None, "absent": {"arguments": "cut", "result": "cut"}},
         ),
         (tool(error__type="pydantic_ai.ApprovalRequired"), {"status": "paused"}),
+        (tool(more={"droppedAttributesCount": 3}), {"absent": {"arguments": "cut", "result": "cut"}}),
+        (
+            made(
+                1,
+                name="Policies",
+                openinference__span__kind="RETRIEVER",
+                input__value="refunds",
+                retrieval__documents__0__document__content="30 days",
+            ),
+            {"tool": "Policies", "arguments": {"query": "refunds"}, "result": [{"content": "30 days"}]},
+        ),
+        (
+            made(
+                1,
+                gen_ai__operation__name="retrieval",
+                gen_ai__data_source__id="handbook",
+                gen_ai__retrieval__query__text="refunds",
+                gen_ai__retrieval__documents='[{"id": "d1"}]',
+            ),
+            {"tool": "handbook", "arguments": {"query": "refunds"}, "result": [{"id": "d1"}]},
+        ),
         (tool(error__type="ApprovalRequired"), {"status": "paused"}),
         (tool(error__type="asyncio.exceptions.CancelledError"), {"status": "cancelled"}),
         (tool(error__type="shop.ApprovalRequired"), {"status": "error", "error_type": "ApprovalRequired"}),

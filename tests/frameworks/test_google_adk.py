@@ -10,7 +10,7 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import AgentTool, FunctionTool, ToolContext
 from google.genai import types
-from helpers import ALLOW_SMALL_REFUNDS, connected, fields_of_calls
+from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
 
 from arcaeon_instrument import find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
@@ -169,3 +169,7 @@ def test_a_tool_that_is_a_node_of_a_workflow(store, tmp_path, cents, status):
     events = send(runner_of(Workflow(name="desk", edges=[("START", choose, FunctionTool(refund))])))
     assert ("refunded" in str(events[-1].output)) == (status == "ok")
     assert fields_of_calls(store, "tool", "via", "status") == [("refund", "google-adk", status)]
+
+
+def test_a_resumed_run_stays_in_its_tenants_ledger(store):
+    check_a_resumed_run_stays_in_its_ledger(TestGoogleADK(), store)

@@ -8,7 +8,7 @@ import pytest
 from agents import Agent, RunConfig, Runner, RunState, Usage, function_tool
 from agents.mcp import MCPServerStdio
 from agents.testing import ScriptedModel, assistant_message, function_call
-from helpers import ALLOW_SMALL_REFUNDS, connected, fields_of_calls
+from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
 from openai.types import responses
 from openai.types.responses.response_output_item import McpApprovalRequest, McpCall
 from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
@@ -247,3 +247,7 @@ def test_a_failure_on_a_local_mcp_server_is_an_error(store):
     instrument("billing", store=store)
     asyncio.run(charge())
     assert fields_of_calls(store, "tool", "via", "status") == [("charge", "openai-agents", "error")]
+
+
+def test_a_resumed_run_stays_in_its_tenants_ledger(store):
+    check_a_resumed_run_stays_in_its_ledger(TestOpenAIAgents(), store)

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from helpers import ALLOW_SMALL_REFUNDS, connected, fields_of_calls
+from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
@@ -175,3 +175,7 @@ def test_a_providers_tool_whose_result_comes_in_the_next_reply(store, instrument
         ("web_fetch", {"url": "a"}, "error"),
         ("refund", {"cents": 5}, "ok"),
     ]
+
+
+def test_a_resumed_run_stays_in_its_tenants_ledger(store):
+    check_a_resumed_run_stays_in_its_ledger(TestPydanticAI(), store)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import ALLOW_SMALL_REFUNDS, connected, fields_of_calls
+from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
 from strands import Agent, ToolContext, tool
 from strands.hooks import AfterToolCallEvent, BeforeToolCallEvent
 from strands.models import Model
@@ -131,3 +131,7 @@ def test_a_direct_call(store, instrumented):
     agent = agent_that_asks([], [refund])
     agent.tool.refund(cents=5)
     assert fields_of_calls(store, "via", "arguments", "result") == [("strands", {"cents": 5}, "refunded 5")]
+
+
+def test_a_resumed_run_stays_in_its_tenants_ledger(store):
+    check_a_resumed_run_stays_in_its_ledger(TestStrands(), store)

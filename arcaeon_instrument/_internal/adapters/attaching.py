@@ -132,7 +132,7 @@ def framework_states(*, check: bool = False) -> list[FrameworkState]:
         if check and version:
             _attacher.load(framework)
         adapter = _attacher.adapters.get(framework)
-        problem = _attacher.problems.get(framework)
+        problem = adapter.shortcoming if adapter else _attacher.problems.get(framework)
         described = partial(FrameworkState, framework.title, framework.distribution, version)
         if problem:
             states.append(described("unsupported", problem))

@@ -159,8 +159,7 @@ class _Connection:
             return
         if event["hook_event_name"] == "PostToolUse":
             result = event.get("tool_response", ABSENT)
-            is_blocks = isinstance(result, list) and all(isinstance(block, dict) for block in result)
-            outcome = Outcome("ok", text_or_blocks(result) if is_blocks else result)
+            outcome = Outcome("ok", text_or_blocks(result))
         else:
             outcome = Outcome("cancelled" if event.get("is_interrupt") else "error", error=event.get("error"))
         if event["tool_input"] != request.call.request.arguments:

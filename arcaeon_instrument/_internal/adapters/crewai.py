@@ -7,6 +7,7 @@ wraps the functions that serve a request, and each execution of a tool.
 
 from collections.abc import Callable
 from functools import partial
+from traceback import walk_tb
 from typing import Any
 
 from crewai.tools.tool_failure import ToolFailure
@@ -43,7 +44,7 @@ require_in_code(f"{_USAGE}._ause", "ainvoke")
 class _Request(ToolRequest):
     refusal: Exception | None = None  # CrewAI tries again after any error, but one denial is enough.
 
-    def start(self, tool: Any, arguments: Any) -> Call:
+    def describe(self, tool: Any, arguments: Any) -> Call:
         """Describe one execution. The user's hooks may have changed the model's arguments."""
         if self.refusal:
             raise self.refusal
@@ -51,37 +52,40 @@ class _Request(ToolRequest):
         schema = getattr(tool, "args_schema", None)
         return self.new_call(arguments=arguments, schema=schema, function=list(filter(None, functions)))
 
-    def note_end(self, error: BaseException | None, result: Any = ABSENT) -> None:
-        if isinstance(error, REFUSALS) and self.call and self.call.execution.ended_ns:
+    def note_end(self, call: Call, error: BaseException | None, result: Any = ABSENT) -> None:
+        if isinstance(error, REFUSALS) and call.execution.ended_ns:
             self.refusal = error
-        elif (
-            self.call
-            and isinstance(error, ValueError)
-            and "arguments validation failed" in str(error).lower()
-        ):
-            self.call.skip("invalid_arguments", str(error))
-        elif self.call and error:
-            self.call.fail(error)
-        elif self.call and isinstance(result, ToolFailure):
-            self.call.fail(result.message)
-        elif self.call:
-            self.call.succeed(result)
+        elif error and _is_about_arguments(error):
+            call.skip("invalid_arguments", str(error))
+        elif error:
+            call.fail(error)
+        elif isinstance(result, ToolFailure):
+            call.fail(result.message)
+        else:
+            call.succeed(result)
 
     def execute(self, tool: Any, arguments: Any, work: Callable[[], Any]) -> Any:
-        call = self.start(tool, arguments)
+        call = self.describe(tool, arguments)
         try:
             call.start(inline=True)
             result = work()
         except BaseException as error:
-            self.note_end(error)
+            self.note_end(call, error)
             raise
-        self.note_end(None, result)
+        self.note_end(call, None, result)
         return result
 
     def note_answer(self, told: Any, failure: Any, *, is_cached: bool = False) -> None:
         """Record the request, if CrewAI has answered it without the tool."""
         reason = _REASONS.get(failure.reason.value, "refused") if failure else "refused"
         self.skip("cached" if is_cached else reason, told)
+
+
+def _is_about_arguments(error: BaseException) -> bool:
+    """Return whether CrewAI refused the arguments. It did not if the tool's code is in the traceback."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    is_before_the_tool = all(module.startswith(("crewai.", "arcaeon_instrument.")) for module in modules)
+    return is_before_the_tool and "arguments validation failed" in str(error).lower()
 
 
 def _waiting() -> _Request | None:
@@ -252,14 +256,14 @@ def _run_tool(hooked: Intercepted) -> Any:
 async def _run_tool_async(hooked: Intercepted) -> Any:
     if (request := _waiting()) is None:
         return await hooked.proceed()
-    call = request.start(_tool_behind(hooked.instance), parsed_arguments(hooked["input"]))
+    call = request.describe(_tool_behind(hooked.instance), parsed_arguments(hooked["input"]))
     try:
         await call.start_async(inline=True)
         result = await hooked.proceed()
     except BaseException as error:
-        request.note_end(error)
+        request.note_end(call, error)
         raise
-    request.note_end(None, result)
+    request.note_end(call, None, result)
     return result
 
 

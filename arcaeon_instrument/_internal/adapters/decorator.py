@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any, Self, TypeVar, overload
+from weakref import WeakSet
 
 import wrapt
 
@@ -110,7 +111,14 @@ class _Observer:
         self._name = name or getattr(self._innermost, "__name__", None) or type(self._innermost).__name__
         self._holder = holder
         self._parameters: dict[bool, _Parameters] = {}  # The key says whether the function is bound.
-        span_matcher.decorated.add(self._name)
+        span_matcher.decorated.setdefault(self._name, WeakSet()).add(self)
+
+    @cached_property
+    def hides_arguments(self) -> bool:
+        """Whether some parameter is injected or secret, which a span of this tool would not know."""
+        parameters = _Parameters(self._function, self._name, is_bound=False)
+        schema = self._holder.schema if self._holder and not isinstance(self._holder.tool, type) else None
+        return bool(parameters.injected or (schema or parameters.schema).secret_names)
 
     def wrapper(self) -> Callable[[Any, Any, Args, Keywords], Any]:
         """Return the wrapper for this kind of function. A plain one could return before the work has run."""
@@ -189,9 +197,9 @@ class _Parameters:
         self._declared = [each.replace(annotation=_resolved(each.annotation, names)) for each in declared]
         self._positional = [each.name for each in declared if each.kind in _POSITIONAL]
         self._rest = next((each.name for each in declared if each.kind is each.VAR_POSITIONAL), "args")
-        self._injected = [each.name for each in self._declared if _is_injected(each.annotation)]
+        self.injected = [each.name for each in self._declared if _is_injected(each.annotation)]
         if not is_bound and declared and declared[0].name in ("self", "cls") and _is_in_a_class(function):
-            self._injected.append(declared[0].name)  # Another decorator has bound this method by itself.
+            self.injected.append(declared[0].name)  # Another decorator has bound this method by itself.
         takes_any = any(each.kind is each.VAR_KEYWORD for each in declared)
         self.accepted_names = None if takes_any else frozenset(each.name for each in declared)
 
@@ -201,7 +209,7 @@ class _Parameters:
         if len(args) > len(self._positional):
             arguments[self._rest] = args[len(self._positional) :]
         arguments.update(kwargs)
-        injected = {name: arguments.pop(name) for name in self._injected if name in arguments}
+        injected = {name: arguments.pop(name) for name in self.injected if name in arguments}
         injected.pop("tool_call_id", None)  # This is no secret, so it is not masked where it is quoted.
         return arguments, injected
 
@@ -209,7 +217,7 @@ class _Parameters:
     def schema(self) -> Schema:
         """The schema that the signature implies. A type that has no JSON Schema is shown by its name."""
         own = [
-            each for each in self._declared if each.name not in self._injected and each.kind not in _VARIABLE
+            each for each in self._declared if each.name not in self.injected and each.kind not in _VARIABLE
         ]
         schema = {
             "title": self._name,

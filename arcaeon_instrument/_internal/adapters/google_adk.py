@@ -37,7 +37,7 @@ _schemas: weakref.WeakKeyDictionary[Any, Schema] = weakref.WeakKeyDictionary()
 # Runs and replies
 
 
-@adapter.wrap("google.adk.runners:Runner.run_async", "session_id", "run_config")
+@adapter.wrap("google.adk.runners:Runner.run_async", "user_id", "session_id", "new_message", "run_config")
 @adapter.wrap("google.adk.runners:Runner.run_live", "session_id", "run_config")
 async def _run(hooked: Intercepted) -> Any:
     invocation = Invocation(
@@ -46,6 +46,10 @@ async def _run(hooked: Intercepted) -> Any:
         hooked.instance.agent.name,
         metadata=getattr(hooked["run_config"], "custom_metadata", None),
         conversation=hooked["session_id"],
+        pause_key=f"{VIA}/{hooked.instance.app_name}/{hooked['user_id']}/{hooked['session_id']}",
+        is_resuming=any(
+            part.function_response for part in getattr(hooked["new_message"], "parts", None) or ()
+        ),
     )
     async with aclosing(invocation.follow(hooked.proceed(), _watch)) as events:
         async for event in events:

@@ -7,6 +7,7 @@ module checks them, and raises if a release of the framework has moved one. `att
 import inspect
 import logging
 import pkgutil
+import re
 import warnings
 from collections.abc import Callable
 from functools import wraps
@@ -77,6 +78,7 @@ class Adapter:
 
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
+        self.shortcoming: str | None = None  # Something has moved, but the adapter still attaches.
         self._patches: list[_Patch] = []
         self._listeners: list[Listener] = []
 
@@ -176,7 +178,11 @@ def require(target: str, *attributes: str) -> None:
 
 def require_in_code(target: str, *names: str) -> None:
     """Raise unless the function `target` uses these names, as variables or as attributes."""
-    code = inspect.unwrap(pkgutil.resolve_name(target)).__code__
+    function = inspect.unwrap(pkgutil.resolve_name(target))
+    package = re.split("[.:]", target)[0]
+    if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] != package:
+        return  # Another library has replaced the function, and hides the original.
+    code = function.__code__
     if missing := set(names).difference(code.co_varnames, code.co_cellvars, code.co_names):
         raise AttributeError(f"{target} no longer uses {min(missing)!r}")
 

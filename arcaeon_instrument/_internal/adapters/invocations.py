@@ -4,7 +4,7 @@ A framework's hooks lie at several depths. An outer one sees every request, also
 tool. An inner one sees the tool run. Context variables lead from the inner hook to the outer one's state.
 """
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
@@ -14,7 +14,7 @@ from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.dedup import Announcement, announcement
 from arcaeon_instrument._internal.recording.events import ABSENT
 from arcaeon_instrument._internal.recording.execution import enclosing
-from arcaeon_instrument._internal.recording.notes import PausedCall
+from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.recording.runs import current_run
 from arcaeon_instrument._internal.recording.workers import carried
@@ -61,7 +61,10 @@ class Invocation:
         *,
         metadata: Mapping[str, Any] | None = None,
         conversation: object = None,
+        pause_key: str | None = None,
+        is_resuming: bool = False,
     ) -> None:
+        """`pause_key` names the conversation. An invocation that `is_resuming` it gets its earlier values."""
         self.recorder = recorder
         self.via = via
         self.metadata = metadata
@@ -69,7 +72,12 @@ class Invocation:
         self.model: object = None  # These two describe the newest reply.
         self.provider: object = None
         self.status: str | None = None  # Set this once the agent has answered, paused or given up.
-        self.run = recorder.start_run(str(agent or "agent"), via=via, metadata=metadata, counts_usage=True)
+        self.pause_key = pause_key
+        self.newest_calls: list[Call] = []  # These are the calls since the newest reply.
+        resumes = recorder.find_pause(pause_key) if pause_key and is_resuming else None
+        self.run = recorder.start_run(
+            str(agent or "agent"), via=via, metadata=metadata, counts_usage=True, resumes=resumes
+        )
         self._values: Values = {_invocation: self, current_run: self.run.run, announcement: None}
 
     @staticmethod
@@ -80,6 +88,7 @@ class Invocation:
     def count_reply(self, model: object, provider: object = None, **usage: Any) -> None:
         """Note which model has replied, and count its tokens. `usage` has keywords of `add_usage`."""
         self.model, self.provider = model, provider
+        self.newest_calls = []
         self.run.add_usage(model=str(model), **usage)
 
     @contextmanager
@@ -116,6 +125,10 @@ class Invocation:
         self.end(None)
 
     def end(self, error: BaseException | None) -> None:
+        pauses = [call.paused for call in self.newest_calls if call.paused]
+        if pauses and self.pause_key:
+            save_pauses(self.recorder.internal, self.pause_key, pauses[:1])
+        self.newest_calls = []
         if error is None:
             self.run.end(self.status or "ok")
         else:
@@ -146,7 +159,7 @@ class ToolRequest(Announcement):
         self.tool_call_id = tool_call_id
         self.call: Call | None = None  # This is the newest. A framework that retries makes several.
         self.resumes: PausedCall | None = None
-        invocation = invocation or Invocation.current(via)
+        self._invocation = invocation = invocation or Invocation.current(via)
         self.details: dict[str, Any] = {"tool": tool, "arguments": arguments}
         if invocation:
             self.details |= {
@@ -184,6 +197,8 @@ class ToolRequest(Announcement):
         self.call = self.recorder.call(
             via=self.via, tool_call_id=self.tool_call_id, resumes=resumes, **details
         )
+        if self._invocation and self._invocation.pause_key:
+            self._invocation.newest_calls.append(self.call)
         return self.call
 
     def find_pause(self) -> None:
@@ -216,10 +231,9 @@ class ToolRequest(Announcement):
             self.skip("cancelled")
 
 
-def text_or_blocks(blocks: Iterable[Mapping[str, Any]]) -> Any:
-    """Return the text of a result that is one block of text, and otherwise the list of its blocks."""
-    match list(blocks):
+def text_or_blocks(content: Any) -> Any:
+    """Return the text of a result that is one block of text. Any other result is returned as it is."""
+    match content:
         case [{"text": str(text)} as block] if block.keys() <= {"type", "text"}:
             return text
-        case several:
-            return several
+    return content

@@ -6,6 +6,7 @@ nor rejections. So this wraps the functions that run a turn, a request and a too
 
 import copy
 import dataclasses
+import re
 from typing import Any
 
 from agents import ModelBehaviorError, RunState, ToolApprovalItem, ToolCallOutputItem
@@ -58,6 +59,8 @@ class _Request(ToolRequest):
             arguments = {name: plain[name] for name in names if plain.get(name) is not None}
             arguments = arguments.get("action") or arguments.get("operation") or arguments
         name = get_tool_call_qualified_name(item) or tool or "tool"
+        if fields.get("type") == "mcp_approval_request":  # The call that resumes it gives only this id.
+            details["pause_key"] = f"{VIA}/{fields['id']}"
         super().__init__(recorder, VIA, name, arguments, fields.get("call_id") or fields.get("id"), **details)
 
     def note_answer(self, verdict: str, response: Any = ABSENT) -> bool:
@@ -80,13 +83,19 @@ class _Request(ToolRequest):
 def _invocation(hooked: Intercepted, config: Any, given: Any) -> Invocation:
     options = config if isinstance(config, dict) else vars(config) if config else {}
     session_id = getattr(hooked["session"], "session_id", None)
+    waiting = given.get_interruptions() if isinstance(given, RunState) else None
     invocation = Invocation(
         hooked.recorder,
         VIA,
         hooked["starting_agent"].name,
         metadata=options.get("trace_metadata"),
         conversation=hooked["conversation_id"] or session_id or options.get("group_id"),
+        pause_key=_Request(hooked.recorder, waiting[0].raw_item, waiting[0].tool_name).pause_key
+        if waiting
+        else None,
+        is_resuming=True,
     )
+    invocation.pause_key = None  # The SDK has no name for a conversation, so that was a paused request's key.
     if isinstance(given, RunState):  # No model replies before the calls that this resumes.
         invocation.model, invocation.provider = _model_of(hooked["starting_agent"], options.get("model"))
     return invocation
@@ -157,7 +166,7 @@ def _read_reply(hooked: Intercepted) -> None:
             if name not in offered and name != "json_tool_call" and not name.startswith("apply_patch"):
                 _Request(recorder, item).skip("unknown_tool")
         elif kind == "mcp_approval_request":
-            _Request(recorder, item, remote=True, pause_key=f"{VIA}/{item.id}").new_call().pause()
+            _Request(recorder, item, remote=True).new_call().pause()
         elif kind not in ("message", "reasoning"):
             hosted.append(item if isinstance(item, dict) else item.model_dump(exclude_none=True))
     approvals = {item.get("id"): item.get("approval_request_id") for item in hosted}
@@ -214,12 +223,18 @@ def _on_tool_error(hooked: Intercepted) -> Any:
     """See the exception, which the SDK is about to turn into an ordinary result."""
     error, request = hooked["error"], ToolRequest.current(VIA)
     if request and request.call:
-        if isinstance(error, ModelBehaviorError) and str(error).startswith("Invalid JSON input"):
+        if isinstance(error, ModelBehaviorError) and _is_about_arguments(error, request):
             is_json = isinstance(request.details["arguments"], dict)
             request.call.skip("invalid_arguments" if is_json else "unparseable_arguments", str(error))
         else:
             request.call.fail(error)
     return hooked.proceed()
+
+
+def _is_about_arguments(error: Exception, request: ToolRequest) -> bool:
+    """Return whether the SDK refused this tool's arguments, and not those of a tool further in."""
+    refused = re.match(r"Invalid JSON input for tool ([^:\s]+)", str(error))
+    return refused is not None and request.details["tool"].endswith(refused[1])
 
 
 @adapter.wrap("agents.exceptions:ToolTimeoutError.__init__")
@@ -344,9 +359,7 @@ def _on_decision(recorder: Recorder, item: Any, verdict: str, response: Any) -> 
     if serving and serving.tool_call_id == request.tool_call_id:
         serving.new_call().pause()  # A tool's `on_approval` decides without stopping the run.
         serving.call = None
-    raw = item.raw_item
-    if (raw.get("type") if isinstance(raw, dict) else raw.type) == "mcp_approval_request":
-        request.details["pause_key"] = f"{VIA}/{request.tool_call_id}"
+    if "pause_key" in request.details:  # The provider runs this tool, so no later hook sees the decision.
         if request.note_answer(verdict, response) and verdict == "rejected":
             request.skip("rejected", response)  # The provider never mentions this request again.
     elif current_scope().approver:

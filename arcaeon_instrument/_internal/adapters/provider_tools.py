@@ -60,6 +60,7 @@ def record_steps(steps: Iterable[Step], describe: Callable[[Step], list[Call]]) 
             if step.outcome:
                 call.end(step.outcome)
             else:
+                call.request.observed_after = True
                 call.observe()
         if step.outcome is None and step.id is not None:
             _waiting[step.id] = calls
@@ -80,6 +81,8 @@ def _step_of(block: Block) -> Step | None:
     kind = str(block.get("type"))
     if kind == "non_standard":  # LangChain wraps the blocks that it does not know.
         return next(steps_in([block.get("value")]), None)
+    if kind == "image" and str(block.get("id")).startswith("ig_"):  # LangChain's form of OpenAI's image tool.
+        return Step(block["id"], "image_generation", {}, Outcome("ok", block.get("base64", ABSENT)))
     if kind in ("server_tool_call", "server_tool_result"):
         return _langchain_step(kind, block)
     if kind in ("server_tool_use", "mcp_tool_use") or kind.endswith("_tool_result"):
@@ -92,14 +95,15 @@ def _step_of(block: Block) -> Step | None:
     return _google_step(block)
 
 
-def _langchain_step(kind: str, block: Block) -> Step:
+def _langchain_step(kind: str, block: Block) -> Step | None:
+    extras = block.get("extras") or {}
     if kind == "server_tool_result":
         output = block.get("output", ABSENT)
-        extras = block.get("extras") or {}
+        if extras.get("status") in ("in_progress", "searching", "interpreting", "generating", "calling"):
+            return None  # LangChain makes up a successful result for a call that is still running.
         failed = block.get("status") == "error" or extras.get("error") or extras.get("is_error")
         outcome = Outcome("error", error=extras.get("error") or output) if failed else Outcome("ok", output)
         return Step(block.get("tool_call_id"), "server_tool", outcome=outcome)
-    extras = block.get("extras") or {}
     arguments = parsed_arguments(block.get("args") or extras.get("arguments"))
     server = extras.get("server_label") or extras.get("server_name")
     return Step(block.get("id"), str(extras.get("tool_name") or block.get("name")), arguments, None, server)

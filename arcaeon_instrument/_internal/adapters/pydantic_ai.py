@@ -50,15 +50,20 @@ _paused_inside: BoundedDict[tuple[object, str], bool] = BoundedDict(10_000)
 
 
 class _Ledger(AbstractCapability):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, *, is_resuming: bool) -> None:
         self._recorder = recorder
+        self._is_resuming = is_resuming
 
     def get_ordering(self) -> Any:
         return CapabilityOrdering(position="outermost", wraps=[Instrumentation])  # Its span joins our run.
 
     async def wrap_run(self, ctx: Any, *, handler: Any) -> Any:
         name = ctx.agent.name if ctx.agent else None
-        with Invocation(self._recorder, VIA, name, metadata=ctx.metadata) as invocation:
+        pausing: dict[str, Any] = {
+            "pause_key": f"{VIA}/{ctx.conversation_id}",
+            "is_resuming": self._is_resuming,
+        }
+        with Invocation(self._recorder, VIA, name, metadata=ctx.metadata, **pausing) as invocation:
             result = await handler()
             if isinstance(result.output, DeferredToolRequests):
                 invocation.status = "paused"
@@ -109,9 +114,10 @@ def _provider_step(part: Any) -> Step | None:
     return None
 
 
-@adapter.wrap("pydantic_ai.agent:Agent.iter", "capabilities")
+@adapter.wrap("pydantic_ai.agent:Agent.iter", "capabilities", "deferred_tool_results")
 def _add_capability(hooked: Intercepted) -> Any:
-    hooked["capabilities"] = [_Ledger(hooked.recorder), *(hooked["capabilities"] or ())]
+    ledger = _Ledger(hooked.recorder, is_resuming=hooked["deferred_tool_results"] is not None)
+    hooked["capabilities"] = [ledger, *(hooked["capabilities"] or ())]
     return hooked.proceed()
 
 

@@ -36,7 +36,8 @@ _EXECUTOR = "strands.tools.executors._executor"
 adapter = Adapter()
 require(f"{_EXECUTOR}:ExecuteToolContext", "agent", "tool", "tool_use")
 require_in_code(f"{_EXECUTOR}:ToolExecutor._stream", "_make_execute_tool_terminal", "_interrupt_state")
-require("strands.interrupt:_InterruptState", "interrupts")
+require("strands.interrupt:_InterruptState", "interrupts", "activated")
+require("strands:Agent", "session_id")
 
 
 # Runs and replies
@@ -50,7 +51,9 @@ async def _run(hooked: Intercepted) -> Any:
         VIA,
         agent.name,
         metadata=hooked["invocation_state"],
-        conversation=getattr(agent, "session_id", None),
+        conversation=agent.session_id,
+        pause_key=f"{VIA}/{agent.session_id}/{agent.agent_id}",
+        is_resuming=agent._interrupt_state.activated,
     )
     invocation.model, invocation.provider = _model_of(agent) or (None, None)
     async with aclosing(invocation.follow(hooked.proceed(), _watch)) as events:

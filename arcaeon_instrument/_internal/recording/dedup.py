@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
+from weakref import WeakSet
 
 from opentelemetry.trace import INVALID_SPAN, get_current_span
 
@@ -213,7 +214,7 @@ class SpanMatcher:
 
     def __init__(self) -> None:
         self.wanted = False  # Nothing is remembered until a span processor or exporter exists.
-        self.decorated: set[str] = set()  # The names of the functions under `@record_tool`.
+        self.decorated: dict[str, WeakSet[Any]] = {}  # The observers of `@record_tool`, by tool name.
         self.traces: BoundedDict[int, None] = BoundedDict(MOST_MATCHES)  # These ran in this process.
         self._described: BoundedDict[_SpanKey, Execution] = BoundedDict(MOST_MATCHES)
         self._unmatched: BoundedDict[_SpanKey, deque[Execution]] = BoundedDict(MOST_MATCHES + 1)

@@ -235,7 +235,7 @@ class Record:
 
     def learn(self, request: Request, scope: Scope) -> None:
         """Keep for the end row what a second observer knows and the first one did not."""
-        self._rows.hide(request.injected)
+        self._rows.hide(request)
         self._rows.set_subjects(scope.subjects)
         if self._lacks_arguments and request.arguments is not ABSENT:
             self._lacks_arguments = False

@@ -189,9 +189,10 @@ class Rows:
             data = b'{"result":"<not recorded: too large>"}'
         return Entry(row, data, self._subjects, self._salts[32:], self._written)
 
-    def hide(self, injected: dict[str, Any] | None) -> None:
-        """Mask these injected values in the end row, unless an earlier observer gave some."""
-        self._injected = self._injected or injected
+    def hide(self, request: Request) -> None:
+        """Mask in the end row what a later observer knows to be injected or secret."""
+        self._injected = self._injected or request.injected
+        self._masker.declared |= request.secret_names
 
     def set_subjects(self, subjects: Sequence[str] | None) -> None:
         """Set the call's subjects, unless it has some."""

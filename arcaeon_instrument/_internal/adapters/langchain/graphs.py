@@ -16,6 +16,7 @@ from uuid import UUID
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 
+from arcaeon_instrument._internal.adapters import provider_tools
 from arcaeon_instrument._internal.adapters.frameworks import LangChainTool
 from arcaeon_instrument._internal.adapters.langchain.tools import (
     Description,
@@ -122,16 +123,22 @@ class Chain:
 
     def record(self, description: Description, outcome: Outcome, *, is_a_tool: bool = True) -> Call:
         """Record a call that got no callback, with each recorder. Return the first recorder's call."""
+        calls = self.describe_to_all(description)
+        for call in calls:
+            call.request.is_a_tool = is_a_tool
+            call.end(outcome)
+        return calls[0]
+
+    def describe_to_all(self, description: Description) -> list[Call]:
+        """Return each recorder's `Call` for one execution."""
         self.add_to(description)
         description["host_run_id"] = self.id
         calls: list[Call] = []
         for recorder in self.recorders:
             call = recorder.call(**description, same_as=calls[0] if calls else None)
             call.request.ambient = self.block
-            call.request.is_a_tool = is_a_tool
-            call.end(outcome)
             calls.append(call)
-        return calls[0]
+        return calls
 
 
 chains: BoundedDict[UUID | None, Chain] = BoundedDict(MOST_CHAINS)
@@ -161,6 +168,7 @@ def end_chain(run_id: UUID, error: BaseException | None = None) -> Chain | None:
             tool.end_if_abandoned(error)
         if chain.own_node:
             chain.own_node.close()
+            _remember_executions(chain, chain.own_node)
     return chain
 
 
@@ -322,11 +330,41 @@ def record_answers_without_execution(chain: Chain, node: Node, output: Any) -> N
             continue
         description = describe_request(chain, request)
         outcome = outcome_of_message(answer)
-        if reason := _why_it_did_not_run(chain.graph, node, description["tool"], answer):
+        reason = _why_it_did_not_run(chain.graph, node, description["tool"], answer)
+        if _is_a_later_answer(chain, node, request, reason):
+            continue
+        if reason:
             outcome = Outcome("not_run", outcome.result, outcome.error, reason=reason)
         elif outcome.status == "ok":
             description["tool_exists"] = True
         chain.record(description, outcome)
+
+
+# These requests have reached their tool. That may have raised, and so have left them without an answer.
+_executed: BoundedDict[tuple[object, object], None] = BoundedDict(10_000)
+
+
+def _key_of(chain: Chain, request: ModelRequest) -> tuple[object, object]:
+    return str(chain.metadata.get("thread_id") or chain.root.id), request["id"]
+
+
+def _remember_executions(chain: Chain, node: Node) -> None:
+    waiting = {request["id"] for request in node.not_executed}
+    is_paused = bool(node.paused)  # A paused call is still to be approved or rejected.
+    for request in node.requests.values():
+        if request["id"] not in waiting and not is_paused:
+            _executed[_key_of(chain, request)] = None
+
+
+def _is_a_later_answer(chain: Chain, node: Node, request: ModelRequest, reason: str | None) -> bool:
+    """Return whether the node only fills in the answer to a request that is over, as after a failure."""
+    if node.name in _tools_by_node(chain.graph):
+        return False
+    if _key_of(chain, request) in _executed and reason != "rejected":
+        return True
+    # A request from an earlier invocation may have run in another process, so `not_run` could be false.
+    is_old = request["id"] not in chain.models and chain.resume_value is None
+    return bool(reason) and is_old
 
 
 def _why_it_did_not_run(graph: Any, node: Node, name: str, answer: ToolMessage) -> str | None:
@@ -357,23 +395,35 @@ def read_model_reply(chain: Chain, reply: LLMResult) -> None:
         }
         for request in (*message.tool_calls, *message.invalid_tool_calls):
             chain.models[request["id"]] = model
+            _executed.pop(_key_of(chain, request), None)  # Some models use the same ids again.
         for invalid in message.invalid_tool_calls:
             outcome = Outcome("not_run", error=invalid.get("error") or ABSENT, reason="unparseable_arguments")
             chain.record(describe_request(chain, invalid), outcome)
-        if isinstance(message.content, list):
+        if not is_cached(message):
             _record_provider_tools(chain, message, model)
 
 
+def is_cached(message: object) -> bool:
+    """Return whether a reply is from LangChain's cache, which marks it by setting its cost to 0."""
+    usage: Mapping[str, Any] = (message.usage_metadata if isinstance(message, AIMessage) else None) or {}
+    return type(usage.get("total_cost")) is int and usage["total_cost"] == 0
+
+
 def _record_provider_tools(chain: Chain, message: AIMessage, model: dict[str, object]) -> None:
-    blocks: list[Any] = message.content_blocks
-    results = {block.get("tool_call_id"): block for block in blocks if block["type"] == "server_tool_result"}
-    for block in blocks:
-        if block["type"] == "server_tool_call":
-            description = {**describe_request(chain, block), **model, "tool_exists": True}
-            result = results.get(block.get("id"), {})
-            output = result.get("output", ABSENT)
-            failed = result.get("status") == "error"
-            chain.record(description, Outcome("error", error=output) if failed else Outcome("ok", output))
+    def describe_step(step: provider_tools.Step) -> list[Call]:
+        description = describe(step.tool, step.arguments, chain.metadata, step.id)
+        return chain.describe_to_all({**description, **model, **provider_tools.details_of(step)})
+
+    # LangChain's standard blocks lose names and errors, so they come second. Groq's tools are only there.
+    blocks = [*message.additional_kwargs.get("tool_outputs", ())]
+    steps = list(
+        provider_tools.steps_in(blocks + message.content if type(message.content) is list else blocks)
+    )
+    if not steps and (message.additional_kwargs or type(message.content) is list):
+        steps += provider_tools.steps_in(message.content_blocks)
+    if not any(step.tool == "web_search" for step in steps):
+        steps += provider_tools.grounding_steps(message.response_metadata.get("grounding_metadata"))
+    provider_tools.record_steps(steps, describe_step)
 
 
 def offered_tools(invocation: Mapping[str, Any] | None) -> Iterator[str]:

@@ -18,7 +18,7 @@ from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
-from arcaeon_instrument._internal.adapters.hooks import Adapter, never_raises
+from arcaeon_instrument._internal.adapters.hooks import Adapter, never_raises, report_blind_spot
 from arcaeon_instrument._internal.adapters.langchain import graphs, pauses, tools
 from arcaeon_instrument._internal.adapters.langchain.graphs import Chain, Node, chains
 from arcaeon_instrument._internal.adapters.langchain.tools import Description, RunningTool
@@ -97,6 +97,16 @@ def _after_start(tool: RunningTool, call: Call, *, awaited: bool = False, is_ref
             chain.tools = [*(other for other in chain.tools if not other.is_over), tool]
 
 
+def _report_moved_frames(recorder: Recorder, problem: str | None) -> None:
+    if problem:
+        message = (
+            f"This release of LangChain or LangGraph has changed code that the ledger reads ({problem}). "
+            "Some calls may be missing or have a wrong status. "
+            "Install versions that work with arcaeon-instrument."
+        )
+        report_blind_spot(recorder, "hooks_moved", message, is_enforced=True)
+
+
 class LedgerCallbackHandler(BaseCallbackHandler):
     """Records the tool calls of whatever it is passed to, as in `config={"callbacks": [handler]}`."""
 
@@ -105,6 +115,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = checked_recorder(recorder)
+        _report_moved_frames(recorder, tools.MOVED_FRAMES)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -141,6 +152,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
         if chain is None:
             return
         if any(tag.startswith("graph:step:") for tag in details.get("tags") or ()):
+            _report_moved_frames(self.recorder, tools.moved_graph_frames())
             requests = graphs.unanswered_requests(inputs)
             if chain.node:
                 chain.node.left_to_subgraphs.update(requests)
@@ -237,6 +249,7 @@ class _GlobalHandler:
 
 _global = _GlobalHandler()
 adapter = Adapter()
+adapter.shortcoming = tools.MOVED_FRAMES
 
 
 @adapter.on_switch
@@ -301,6 +314,9 @@ def _usage_in(
     """Yield the tokens and the cost of each prompt in a model call."""
     for choices in reply.generations:
         message = getattr(choices[0], "message", None) if choices else None  # Each choice repeats the total.
+        if graphs.is_cached(message):
+            yield 0, 0.0
+            continue
         usage: Mapping[str, Any] = (message.usage_metadata if isinstance(message, AIMessage) else None) or {}
         about = {**(reply.llm_output or {}), **getattr(message, "response_metadata", {})}
         reports = (about.get("token_usage"), about.get("usage"))

@@ -2,8 +2,8 @@
 
 The callbacks do not say enough. They lack the tool's schema and its raw result, they report some failures as
 an end and pauses as an error, and sometimes the last one never comes. But an inline handler runs a few frames
-below `BaseTool.run`, so it can read the rest from that frame's variables. If the frame is not found, the call
-is recorded from the callbacks alone.
+below `BaseTool.run`, so it can read the rest from that frame's variables. If a release has changed that
+code, the handler warns, and records what it can.
 """
 
 import asyncio
@@ -12,6 +12,8 @@ import inspect
 import sys
 from collections.abc import Container, Iterator, Mapping
 from contextvars import ContextVar
+from functools import cache
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 from uuid import UUID
@@ -23,6 +25,7 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
 
 from arcaeon_instrument._internal.adapters.frameworks import LangChainTool
+from arcaeon_instrument._internal.adapters.hooks import require_in_code
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import Outcome, Schema, outcome_of, schema_from
 
@@ -36,6 +39,37 @@ _CALLBACK_TYPES = (BaseCallbackManager, BaseRunManager, BaseCallbackHandler, typ
 
 
 # Reading LangChain's frames
+
+
+def _moved(needed: Mapping[str, tuple[str, ...]]) -> str | None:
+    """Return what has moved, if one of these functions no longer has the variables that are read."""
+    try:
+        for function, names in needed.items():
+            require_in_code(function, *names)
+    except (ImportError, AttributeError) as error:
+        return str(error)
+    return None
+
+
+_OF_A_TOOL = ("self", "tool_input", "tool_args", "run_manager", "content", "artifact", "status", "response")
+MOVED_FRAMES = _moved(
+    {
+        **{
+            f"langchain_core.tools:BaseTool.{name}": (*_OF_A_TOOL, "error_to_raise")
+            for name in ("run", "arun")
+        },
+        **{f"langchain_core.retrievers:BaseRetriever.{name}": ("kwargs",) for name in ("invoke", "ainvoke")},
+        "langchain_core.callbacks.manager:_ahandle_event_for_handler": (),
+    }
+)
+
+
+@cache
+def moved_graph_frames() -> str | None:
+    """Check LangGraph's functions. Call this only from a running graph, so that it imports nothing."""
+    return _moved(
+        {f"langgraph.pregel.main:Pregel.{name}": ("self", "loop") for name in ("stream", "astream")}
+    )
 
 
 def _nearest_frame(functions: Container[str], module: str) -> FrameType | None:
@@ -63,7 +97,7 @@ def _starting_tool(*, input_is_enough: bool) -> Found:
         caller = frame.f_back
         if caller and caller.f_globals is frame.f_globals:
             variables = caller.f_locals
-            if "tool_input" in variables:
+            if "tool_input" in variables and "self" in variables:
                 return frame, variables
     return _if_starting(frame)
 
@@ -125,8 +159,11 @@ def describe_tool(serialized: Any, text: str, details: Variables) -> tuple[Frame
     inputs = details.get("inputs")
     request_id = details.get("tool_call_id") or variables.get("tool_call_id")
     description = describe(name, text if inputs is None else inputs, details.get("metadata"), request_id)
-    if variables.get("self") is not None:
-        tool = description["function"] = LangChainTool(variables["self"])
+    found = variables["self"] if "self" in variables else _tool_on_the_stack(name)
+    if found is None and MOVED_FRAMES and isinstance(inputs, dict):
+        description["schema"] = Schema(secret_names=frozenset(inputs))  # Any of them could be a `SecretStr`.
+    elif found is not None:
+        tool = description["function"] = LangChainTool(found)
         schema = description["schema"] = tool.schema
         if inputs is None and schema.first_parameter:
             description["arguments"] = {schema.first_parameter: text}  # The name may show that it is secret.
@@ -142,6 +179,12 @@ def describe_tool(serialized: Any, text: str, details: Variables) -> tuple[Frame
         description["arguments"] = {**inputs, **ordinary}
         description["injected"] = removed
     return frame, description
+
+
+def _tool_on_the_stack(name: str) -> Any:
+    """Find a tool whose frame is not where it is expected. Its schema says which arguments are secret."""
+    owners: Iterator[Any] = (frame.f_locals.get("self") for frame, _ in walk_stack(sys._getframe()))
+    return next((each for each in owners if issubclass(type(each), BaseTool) and each.name == name), None)
 
 
 def describe_retriever(_: Any, query: Any, details: Variables) -> tuple[FrameType | None, Description]:
@@ -324,7 +367,8 @@ def _outcome_of_output(output: Any, variables: Variables) -> Outcome:
 
 def _corrected(outcome: Outcome, variables: Variables) -> Outcome:
     """Turn an error into `not_run` if it came from validation, which sets `tool_args` when it succeeds."""
-    if outcome.status == "error" and "tool_input" in variables and "tool_args" not in variables:
+    is_invalid = "tool_input" in variables and "tool_args" not in variables and not MOVED_FRAMES
+    if outcome.status == "error" and is_invalid:
         return Outcome("not_run", error=outcome.error, reason="invalid_arguments")
     return outcome
 

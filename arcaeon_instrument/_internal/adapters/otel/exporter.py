@@ -11,11 +11,12 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import SpanKind, StatusCode
 
-from arcaeon_instrument._internal.adapters.otel.spans import Span, parse_span
+from arcaeon_instrument._internal.adapters.otel.spans import Span, is_read, parse_span
 from arcaeon_instrument._internal.adapters.otel.tree import Node, SpanCall, build_tree, find_calls
 from arcaeon_instrument._internal.adapters.otel.vocabularies import MCP, MCP_ROLES
 from arcaeon_instrument._internal.forks import reset_after_fork
@@ -175,10 +176,43 @@ def from_sdk(span: ReadableSpan, value_limit: int | None = None) -> Span:
         is_server=span.kind is SpanKind.SERVER,
         parent_is_remote=parent.is_remote if parent else False,
         value_limit=value_limit,
+        has_dropped_attributes=span.dropped_attributes > 0,
     )
 
 
 def attributes_of(span: Any) -> dict[str, Any]:
     """Return a copy of a span's attributes. The SDK's public mapping costs a Python call for each key."""
-    private = getattr(getattr(span, "_attributes", None), "_dict", None)
-    return dict(private if private is not None else span.attributes or {})
+    bounded = getattr(span, "_attributes", None)
+    private = getattr(bounded, "_dict", None)
+    if private is None:
+        return dict(span.attributes or {})
+    return {**getattr(bounded, "spare", {}), **private}
+
+
+class _KeptAttributes(BoundedAttributes):
+    """A span's attributes, with a spare copy of those that a record needs, once the limit is near.
+
+    At its limit the SDK drops the oldest attribute or, in newer releases, the newest. Either can be the one
+    that says that the span is a tool's. The span's other readers do not see the spare copy.
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.maxlen is not None and len(self._dict) >= self.maxlen:
+            self._keep({key: value})
+        super().__setitem__(key, value)
+
+    def _set_items(self, attributes: Any) -> None:
+        if self.maxlen is not None and len(self._dict) + len(attributes) > self.maxlen:
+            self._keep(attributes)
+        super()._set_items(attributes)
+
+    def _keep(self, added: Any) -> None:
+        if "spare" not in vars(self):
+            added = {**self._dict, **added}
+        vars(self).setdefault("spare", {}).update(item for item in added.items() if is_read(item[0]))
+
+
+def keep_attributes(span: Any) -> None:
+    """Make sure that the attribute limit drops nothing that is needed from this open span."""
+    if type(getattr(span, "_attributes", None)) is BoundedAttributes:
+        span._attributes.__class__ = _KeptAttributes

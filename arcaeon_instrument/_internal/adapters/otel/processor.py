@@ -21,12 +21,14 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import get_current_span
 
 from arcaeon_instrument._internal import forks
+from arcaeon_instrument._internal.adapters.hooks import report_blind_spot
 from arcaeon_instrument._internal.adapters.otel.exporter import (
     FinishedSpans,
     attributes_of,
     described_execution,
     execution_for,
     from_sdk,
+    keep_attributes,
     record_finished,
 )
 from arcaeon_instrument._internal.adapters.otel.spans import parse_span
@@ -44,7 +46,7 @@ from arcaeon_instrument._internal.recording.dedup import (
     note_start,
     span_matcher,
 )
-from arcaeon_instrument._internal.recording.events import VIA_SPANS, Request, outcome_of
+from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Request, outcome_of
 from arcaeon_instrument._internal.recording.execution import (
     Execution,
     by_span,
@@ -60,8 +62,14 @@ if TYPE_CHECKING:
     from arcaeon_instrument._internal.adapters.receiver.intake import ReplayedSpans
 
 _LOCK_SECONDS = 5  # A finalizer may end a span while its thread holds another span's lock.
+_CUT_SPAN = (
+    "A span started with more attributes than OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT allows. "
+    "If it was a tool's span, its call is not recorded. Raise that limit."
+)
 
 logger = logging.getLogger("arcaeon_instrument")
+
+_Kind = tuple[str, int, str | None, str]
 
 open_nodes: OrderedDict[int, "LiveNode"] = OrderedDict()  # The key is the span's id.
 # An agent's span that is run again with the same id and start time must not open a second run.
@@ -78,8 +86,8 @@ class LedgerSpanProcessor(SpanProcessor):
         self.recorder = checked_recorder(recorder)
         self._finished = FinishedSpans(recorder)
         self._replayed: ReplayedSpans | None = None
-        # These spans have a decorated function's name, but last time they did not call that function.
-        self._namesakes: BoundedDict[tuple[str, int], None] = BoundedDict(MOST_MATCHES)
+        # For each kind of span that has a decorated function's name: has it always called that function?
+        self._calls_decorated: BoundedDict[_Kind, bool] = BoundedDict(MOST_MATCHES)
         span_matcher.wanted = True
         _span_locks.register(self)
 
@@ -139,9 +147,11 @@ class LedgerSpanProcessor(SpanProcessor):
         seen = described_execution(node) or _adopt(request, parent)
         if not seen and node.is_announced:
             return
-        is_namesake = (span.name, span.emitter_hash) in self._namesakes
-        if not seen and span.name in span_matcher.decorated and not is_namesake:
-            return  # The decorator is about to write a better start: it has the arguments and can refuse.
+        if not seen and (decorated := span_matcher.decorated.get(span.name)):
+            if self._calls_decorated.get(node.kind):
+                return  # The decorator is about to write a better start: it has the arguments and the schema.
+            if any(observer.hides_arguments for observer in list(decorated)):
+                request.arguments = ABSENT  # They go into the end row, from the decorator if there is one.
         by_span[span.span_id] = call.execution = seen or execution_for(call, request, parent)
         self.recorder.internal.observe(call.execution, request)
 
@@ -156,6 +166,8 @@ class LedgerSpanProcessor(SpanProcessor):
             return
         node.end(sdk_span)
         is_a_call = node.span.role in CALL_ROLES
+        if node.may_hide_a_call:
+            report_blind_spot(self.recorder, "attribute_limit", _CUT_SPAN)
         if node.inner_call and not (is_a_call and node.take_over_inner_call()):
             self._end_call(node.inner_call)
         if node.call or is_a_call:
@@ -196,9 +208,9 @@ class LedgerSpanProcessor(SpanProcessor):
             _link(each, execution)
         if span.name in span_matcher.decorated:
             if execution.via != VIA_SPANS or execution.observers:
-                self._namesakes.pop((span.name, span.emitter_hash), None)
+                self._calls_decorated[node.kind] = self._calls_decorated.get(node.kind) is not False
             elif span.status == "ok":  # A call that failed or paused may just not have reached the function.
-                self._namesakes[span.name, span.emitter_hash] = None
+                self._calls_decorated[node.kind] = False
 
     def _end_unseen_span(self, sdk_span: ReadableSpan) -> None:
         """Record a span whose start this processor did not see, whether it ran here or is being replayed."""
@@ -242,6 +254,9 @@ class LiveNode(Node):
         has_counting_adapter = self.run is not None and self.started_inside in self.run.counted_inside
         self._handler_counts_tokens = has_counting_adapter or _handler_counts_tokens(self.run)
         self._attribute_count = len(span.attributes)
+        self._first_schema_hash = self.span.schema_hash
+        self._was_cut_at_start = span.has_dropped_attributes
+        keep_attributes(sdk_span)
         self._exception_at_start = sys.exception()
         self.share_schemas()
         span_matcher.ran_here(span.trace_id)
@@ -251,8 +266,19 @@ class LiveNode(Node):
             by_span.pop(oldest_id, None)
 
     @property
+    def may_hide_a_call(self) -> bool:
+        """Whether the span lost attributes before it was seen, and the rest do not say what it is."""
+        return self._was_cut_at_start and self.span.role == "other"
+
+    @property
     def is_named_call(self) -> bool:
         return self.span.role in CALL_ROLES and bool(self.span.name)
+
+    @property
+    def kind(self) -> _Kind:
+        """What tells the spans of this tool from those of another tool with the same name."""
+        agent = next((node.span.name for node in self.ancestors() if node.span.role == "agent"), "")
+        return self.span.name, self.span.emitter_hash, self._first_schema_hash, agent
 
     @property
     def is_announced(self) -> bool:

@@ -8,15 +8,17 @@ module `sampling`, so that a span which the sampler drops reaches our processor 
 
 import os
 import weakref
+from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, ClassVar
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, Tracer, TracerProvider
 from opentelemetry.trace import NonRecordingSpan, SpanKind
 
-from arcaeon_instrument._internal.adapters.hooks import report_blind_spot
+from arcaeon_instrument._internal.adapters.hooks import never_raises, report_blind_spot
+from arcaeon_instrument._internal.adapters.otel.exporter import LedgerSpanExporter, from_sdk
 from arcaeon_instrument._internal.adapters.otel.processor import LedgerSpanProcessor
 from arcaeon_instrument._internal.adapters.otel.sampling import (
     CLIENT_LIBRARIES,
@@ -24,11 +26,16 @@ from arcaeon_instrument._internal.adapters.otel.sampling import (
     KeepingSampler,
     Router,
 )
+from arcaeon_instrument._internal.adapters.otel.spans import tool_of
+from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.recording.dedup import announcement, start_listeners
+from arcaeon_instrument._internal.recording.execution import Execution, enclosing
 
 _GAP_REASONS = {
     "sdk_disabled": "OTEL_SDK_DISABLED is true",
     "tracer_disabled": "a tracer is switched off",
     "foreign_provider": "the tracer provider is not the OpenTelemetry SDK's",
+    "private_provider": "A tool's span came from a tracer provider that was not passed as tracer_provider=",
 }
 
 
@@ -101,6 +108,10 @@ class GlobalProcessor(SpanProcessor):
             if is_watched and type(span) is NonRecordingSpan:
                 arguments = (name, context, kind, attributes)
                 return DeferredSpan(span.get_span_context(), original_start_span, tracer, arguments)
+            is_private = self._current and not is_watched and isinstance(span, Span)
+            if is_private and not _leads_to_a_ledger(tracer.span_processor):
+                ours: Any = span
+                ours._span_processor = _Lookout(ours._span_processor, self._report_gap)
             return span
 
         def tracer_behind(proxy: Any) -> Any:
@@ -172,6 +183,50 @@ class GlobalProcessor(SpanProcessor):
         if self._current:
             message = f"{_GAP_REASONS[reason]}, so tool calls that only spans would show are not recorded."
             report_blind_spot(self._current.recorder, reason, message)
+
+
+def _leads_to_a_ledger(processors: Any) -> bool:
+    """Return whether the application has added one of our processors or exporters to this pipeline."""
+    return any(
+        isinstance(each, LedgerSpanProcessor)
+        or isinstance(getattr(each, "span_exporter", 0), LedgerSpanExporter)
+        for each in getattr(processors, "_span_processors", ())
+    )
+
+
+class _Lookout:
+    """This stands in for the processors of a private provider's span, to see if a call goes unrecorded."""
+
+    newest: ClassVar[BoundedDict[str, Execution]] = BoundedDict(1000)  # The newest call of each tool.
+
+    def __init__(self, processors: Any, report_gap: Callable[[str], None]) -> None:
+        self._processors = processors
+        self._report_gap = report_gap
+        self._around = enclosing()
+        self._announced = announcement.get()
+        if self._remember not in start_listeners:
+            start_listeners.append(self._remember)
+
+    @staticmethod
+    def _remember(execution: Execution, _: object) -> None:
+        _Lookout.newest[execution.tool] = execution
+
+    def on_end(self, span: ReadableSpan) -> None:
+        self._processors.on_end(span)
+        if self._is_an_unrecorded_call(span):
+            self._report_gap("private_provider")
+
+    @never_raises
+    def _is_an_unrecorded_call(self, span: ReadableSpan) -> bool:
+        tool = tool_of(from_sdk(span))
+        if tool is None or (self._announced and tool in self._announced.span_names):
+            return False
+        # An adapter or a decorator has recorded the call if one of this name was running during the span.
+        seen = (each for each in (self._around, self.newest.get(tool)) if each and each.tool == tool)
+        return not any(each.ended_ns == 0 or each.ended_ns >= (span.start_time or 0) for each in seen)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._processors, name)
 
 
 global_processor = GlobalProcessor()

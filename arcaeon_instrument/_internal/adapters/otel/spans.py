@@ -26,6 +26,7 @@ from arcaeon_instrument._internal.adapters.otel.values import (
 )
 from arcaeon_instrument._internal.adapters.otel.vocabularies import (
     CALL_ROLES,
+    COMMON_EXCEPTION_NAMES,
     CONTROL_FLOW,
     FIELDS_IN_EVENTS,
     GENAI,
@@ -63,6 +64,9 @@ _FIELD_BY_ATTRIBUTE = {
     for attribute in attributes.split()
 }
 _ATTRIBUTE_RANK = {attribute: rank for rank, attribute in enumerate(_FIELD_BY_ATTRIBUTE)}
+_READ_ATTRIBUTES = frozenset(
+    {*_FIELD_BY_ATTRIBUTE, *_ROLES_BY_MARKER, "metadata", "error.type", "input.mime_type", "output.mime_type"}
+)
 
 # These are the names of single arguments that models asked for, by a hash of the trace id and the value.
 _argument_names: BoundedDict[int, str] = BoundedDict(10_000)
@@ -86,6 +90,7 @@ class Span(msgspec.Struct, gc=False):
     parent_is_remote: bool | None = None  # It is None if the sender does not say.
     resource: Mapping[str, Any] = {}
     value_limit: int | None = None  # The SDK cuts attributes at this length, where that is known.
+    has_dropped_attributes: bool = False
 
     @property
     def is_described_late(self) -> bool:
@@ -146,6 +151,17 @@ def parse_span(span: Span, prices: Mapping[str, Price]) -> ParsedSpan:
     return parsed
 
 
+def is_read(attribute: object) -> bool:
+    """Return whether an attribute can matter to a span's role, its values or its scope."""
+    return attribute in _READ_ATTRIBUTES or "arcaeon" in str(attribute)
+
+
+def tool_of(span: Span) -> str | None:
+    """Return the name of the tool, if this is a tool's span."""
+    fields = _fields_of(span)
+    return _tool_name(span, fields) if _role_of(span, fields) == "tool" else None
+
+
 def _fields_of(span: Span) -> Fields:
     attributes = span.attributes
     known = attributes.keys() & _ATTRIBUTE_RANK.keys()
@@ -201,7 +217,9 @@ def _read_failure(span: Span, parsed: ParsedSpan) -> None:
     declared_type = span.attributes.get("error.type")
     module, _, error_type = str(exception.get("exception.type") or declared_type or "").rpartition(".")
     status, packages = CONTROL_FLOW.get(error_type, ("error", ()))
-    if module and module.partition(".")[0] not in packages:
+    # A common name without its module is taken to belong to whichever library made the span.
+    origin = module or (span.emitter.replace("-", "_") if error_type in COMMON_EXCEPTION_NAMES else "")
+    if origin and origin.partition(".")[0] not in packages:
         status = "error"  # This is the application's own exception, which only has the same name.
     escaped = str(exception.get("exception.escaped")).lower() == "true"
     if not (span.failed or declared_type or escaped or status == "paused"):
@@ -230,11 +248,16 @@ def _read_call(span: Span, fields: Fields, parsed: ParsedSpan) -> None:
     if type(fields.get("schema")) is str:
         schema, parsed.schema_hash = _cached_if_short(_schema_and_hash, fields["schema"])
 
+    is_retriever = _is_retriever(span)
+    if is_retriever and "result" not in fields and (documents := _documents_of(span)):
+        fields["result"] = documents
     values = _decode_values(span, fields)
     info = WrapperInfo()
     if "arguments" in values:
         arguments = unwrap_arguments(values["arguments"], schema, info)
-        if type(arguments) is str and OPENINFERENCE.marker in span.attributes:
+        if type(arguments) is str and is_retriever:
+            arguments = {"query": arguments}
+        elif type(arguments) is str and OPENINFERENCE.marker in span.attributes:
             arguments = _name_single_argument(arguments, schema, span.trace_id)
         values["arguments"] = arguments
     if "result" in values:
@@ -252,6 +275,21 @@ def _read_call(span: Span, fields: Fields, parsed: ParsedSpan) -> None:
         parsed.status = "not_run"
 
 
+def _is_retriever(span: Span) -> bool:
+    attributes = span.attributes
+    return attributes.get(OPENINFERENCE.marker) == "RETRIEVER" or attributes.get(GENAI.marker) == "retrieval"
+
+
+def _documents_of(span: Span) -> list[dict[str, Any]]:
+    """Return the documents that OpenInference spreads over attributes such as `retrieval.documents.0.id`."""
+    documents: dict[str, dict[str, Any]] = {}
+    for key, value in span.attributes.items():
+        if key.startswith("retrieval.documents."):
+            position, _, field = key.removeprefix("retrieval.documents.").partition(".document.")
+            documents.setdefault(position, {})[field] = value
+    return list(documents.values())
+
+
 def _tool_name(span: Span, fields: Fields) -> str:
     """Return the tool's name, or an empty string if the span does not give it yet."""
     declared = str(fields.get("tool") or "")
@@ -260,6 +298,8 @@ def _tool_name(span: Span, fields: Fields) -> str:
     in_span_name = span.name.partition("execute_tool ")[2] or span.name.partition("tools/call ")[2]
     if in_span_name or declared:
         return in_span_name or declared
+    if _is_retriever(span):
+        return str(span.attributes.get("gen_ai.data_source.id") or span.name)
     # The OpenAI Agents SDK names a tool's span after the tool from the start. It also marks a handoff as
     # a tool, but names that only at its end.
     is_named_early = span.emitter.endswith(".openai_agents") and not span.name.startswith("handoff")
@@ -281,6 +321,8 @@ def _decode_values(span: Span, fields: Fields) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, mime_key in (("arguments", "input.mime_type"), ("result", "output.mime_type")):
         if name not in fields:
+            if span.has_dropped_attributes and span.end_ns:
+                values.setdefault("absent", {})[name] = CUT.reason
             continue
         text = fields[name]
         mime_type = attributes.get(mime_key)

@@ -27,14 +27,17 @@ GENAI = Vocabulary(
     "gen_ai.operation.name",
     {
         "execute_tool": "tool",
+        "retrieval": "tool",
         **dict.fromkeys(("chat", "generate_content", "text_completion", "embeddings", "call_llm"), "model"),
         **dict.fromkeys(("invoke_agent", "invoke_workflow", "invoke_graph", "invoke_swarm"), "agent"),
     },
     {
         "tool": "gen_ai.tool.name",
         "tool_call_id": "gen_ai.tool.call.id",
-        "arguments": "gen_ai.tool.call.arguments tool_arguments gcp.vertex.agent.tool_call_args",
-        "result": "gen_ai.tool.call.result tool_response gcp.vertex.agent.tool_response",
+        "arguments": "gen_ai.tool.call.arguments tool_arguments gcp.vertex.agent.tool_call_args "
+        "gen_ai.retrieval.query.text",
+        "result": "gen_ai.tool.call.result tool_response gcp.vertex.agent.tool_response "
+        "gen_ai.retrieval.documents",
         "status": "gen_ai.tool.status gen_ai.task.status",
         "schema": "gen_ai.tool.json_schema",
         "definitions": "gen_ai.tool.definitions",
@@ -59,7 +62,14 @@ GENAI = Vocabulary(
 MCP = Vocabulary("mcp.method.name", {"tools/call": "mcp_client"}, {})
 OPENINFERENCE = Vocabulary(
     "openinference.span.kind",
-    {"TOOL": "tool", "LLM": "model", "EMBEDDING": "model", "AGENT": "agent", "CHAIN": "step"},
+    {
+        "TOOL": "tool",
+        "RETRIEVER": "tool",
+        "LLM": "model",
+        "EMBEDDING": "model",
+        "AGENT": "agent",
+        "CHAIN": "step",
+    },
     {
         "tool": "tool.name",
         "tool_call_id": "tool.id tool_call.id",
@@ -155,6 +165,7 @@ CONTROL_FLOW: dict[str, tuple[Status, tuple[str, ...]]] = {
     "ApprovalRequired": ("paused", ("pydantic_ai",)),
     "CallDeferred": ("paused", ("pydantic_ai",)),
 }
+COMMON_EXCEPTION_NAMES = frozenset({"Cancelled", "ApprovalRequired", "CallDeferred"})
 
 
 # Claude Code. The span of a tool never says how it ended. The two spans inside it do.

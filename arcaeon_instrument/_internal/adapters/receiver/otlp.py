@@ -135,6 +135,7 @@ class _Reader:
             is_server=span.kind in (2, "SPAN_KIND_SERVER"),
             parent_is_remote=bool(flags & _FLAG_IS_REMOTE) if flags & _FLAG_HAS_IS_REMOTE else None,
             resource=resource,
+            has_dropped_attributes=bool(span.dropped_attributes_count),
         )
 
 
@@ -320,6 +321,7 @@ class _Span(_Event):
     kind: int | str | None = None
     start_time_unix_nano: Any = None
     end_time_unix_nano: Any = None
+    dropped_attributes_count: Any = None
     events: list[_Event] | None = None
     status: _Status | None = None
 
