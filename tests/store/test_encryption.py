@@ -25,7 +25,9 @@ from helpers import (
 from traces import Receiver, made
 
 from arcaeon_instrument import InvalidInputError, Recorder, RecordingError, context, record_tool
+from arcaeon_instrument._internal.adapters.claude_code import take_event
 from arcaeon_instrument._internal.ledger.encryption import ContentKey
+from arcaeon_instrument._internal.recording.events import Outcome
 from arcaeon_instrument._internal.retention.erase import Selection, carry_out, plans_for
 from arcaeon_instrument._internal.store.opening import open_store
 
@@ -163,6 +165,33 @@ def test_without_the_private_key_everything_works_but_reading(store, key_outside
         monkeypatch.setenv("ARCAEON_CONTENT_KEY", given)
         assert [call["result"] for call in calls(store)] == [None, f"{MARKER} of b"]
         assert verdict(store, strict=True, require=["complete"])
+
+
+def test_an_agent_without_the_private_key_resumes_a_pause(store, key_outside, monkeypatch):
+    with Recorder("billing", store=store) as recorder, context(subject=MARKER, on_behalf_of=f"{MARKER}-user"):
+        recorder.call("refund", {"text": MARKER}, via="test", pause_key=MARKER).start().end(Outcome("paused"))
+    with Recorder("billing", store=store) as recorder:
+        paused = recorder.find_pause(MARKER)
+        recorder.decide(paused, "approved", approver=f"{MARKER}-manager")
+        recorder.call("refund", {"text": MARKER}, via="test", resumes=paused).start().succeed()
+    assert list(store.glob("private/spool/pauses/*"))
+    assert MARKER.encode() not in raw_bytes(store)
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", str(key_outside))
+    _, resumed = calls(store, subject=MARKER)
+    assert (resumed["subject"], resumed["on_behalf_of"]) == (MARKER, f"{MARKER}-user")
+    assert erase("--subject", MARKER)["under_shared_keys"] == 0
+    assert MARKER.encode() not in stored_bytes(store)
+
+
+def test_a_hooks_note_shows_no_content_and_confirms_no_guess(tmp_path):
+    event = {"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": MARKER}}
+    names = set()
+    for store in (tmp_path / "one", tmp_path / "another"):
+        with Recorder("billing", store=store) as recorder:
+            take_event(recorder, json.dumps(event).encode())
+        assert MARKER.encode() not in raw_bytes(store)
+        names.update(path.name for path in store.glob("private/spool/hooks/*"))
+    assert len(names) == 2  # The name stands for the arguments, and depends on each store's subject key.
 
 
 def test_the_stores_own_key_is_replaced_with_its_content_kept(store, recorder, monkeypatch):

@@ -8,6 +8,7 @@ call's events, and shows that an event has arrived before. That happens when a h
 example in the settings and in a plugin.
 """
 
+import hmac
 import json
 import os
 import re
@@ -68,7 +69,7 @@ class _Note(msgspec.Struct):
 
     call: str
     at_ns: int  # This is the time of the last change.
-    arguments: str  # This is a salted digest of the masked arguments.
+    arguments: str  # This is a salted digest of the masked arguments, under the subject key.
     state: Literal["started", "denied", "ended", "listed"] = "started"  # `PostToolBatch` makes it "listed".
     process: str = ""  # This is the process id of the Claude Code that sent the event.
 
@@ -253,7 +254,14 @@ class _Session:
     def _digest_of(self, use: _ToolUse, salt: str) -> str:
         arguments = None if use.tool_input is ABSENT else use.tool_input
         masked = msgspec.json.decode(self._recorder.internal.encode({"arguments": arguments}))
-        return opaque_name(salt, msgspec.json.encode(masked, order="sorted").decode(), length=24)
+        # Notes are not encrypted. Without a key in the digest, a short command could be guessed from one.
+        key = b""
+        with suppress(OSError, ArcaeonError):
+            key = self._recorder.store.subject_key() or b""
+        text = msgspec.json.encode(masked, order="sorted")
+        return hmac.new(
+            key, b"hook note\n%b\n%b" % (salt.encode(errors="replace"), text), "sha256"
+        ).hexdigest()[:24]
 
 
 def _claude_process() -> str:
