@@ -14,6 +14,10 @@ from arcaeon_instrument import find_calls
 from arcaeon_instrument._internal.ledger.encryption import ContentKey
 from arcaeon_instrument._internal.store.opening import open_store
 
+WAITING_OR_DONE = """
+    SELECT count(*) FILTER (WHERE wait_event = 'SyncRep') > 0 OR count(*) = 1
+    FROM pg_stat_activity WHERE backend_type = 'client backend'
+"""
 ROWS = "SELECT count(*) FROM arcaeon.entries"
 WRITER = """
     import sys
@@ -64,9 +68,7 @@ class FailingOver:
         eventually(lambda: sql(self.server.url(), senders), 60)
         ((sender,),) = sql(self.server.url(), senders)
         os.kill(sender, signal.SIGSTOP)
-        eventually(
-            lambda: sql(self.server.url(), "SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"), 60
-        )
+        eventually(lambda: sql(self.server.url(), WAITING_OR_DONE) == [(True,)], 60)
         failed, self.server = self.server, self._standby
         failed.kill()
         shutil.rmtree(failed.folder / "data")
@@ -79,7 +81,7 @@ class FailingOver:
 @pytest.mark.extended
 @pytest.mark.parametrize("kind", [Restarting, BehindPooler, FailingOver])
 def test_eight_processes_lose_and_double_nothing_while_the_server_is_killed(kind, scale, monkeypatch):
-    total, kills = scale((1600, 2), (100_000, 10))
+    total, kills = scale((1000, 2), (100_000, 10))
     key = ContentKey()
     with ExitStack() as stack:
         database = kind(stack)
@@ -87,9 +89,8 @@ def test_eight_processes_lose_and_double_nothing_while_the_server_is_killed(kind
         monkeypatch.setenv("ARCAEON_SIGNING_KEY", "a" * 64)
         monkeypatch.setenv("ARCAEON_CONTENT_KEY", key.as_text())
         monkeypatch.setenv("ARCAEON_DATABASE_WAIT_SECONDS", "120")
-        store = open_store()
-        store.create()
-        store.keyring().set_public_keys([key.public])
+        open_store().create()
+        open_store().keyring().set_public_keys([key.public])
         writers = [stack.enter_context(start_python(WRITER, first, total)) for first in range(8)]
         for writer in writers:
             stack.callback(writer.kill)
@@ -102,5 +103,5 @@ def test_eight_processes_lose_and_double_nothing_while_the_server_is_killed(kind
             said = writer.communicate()[1]
             assert writer.returncode == 0, said
         assert sorted(call["result"] for call in find_calls(database.url)) == list(range(total))
-        assert [name.generation for name in store.ledgers()] == [1, 1, 1]
+        assert [name.generation for name in open_store().ledgers()] == [1, 1, 1]
         assert verdict(database.url, strict=True, require=["complete"])

@@ -23,17 +23,18 @@ INDEXES = "SELECT indexdef FROM pg_indexes WHERE schemaname = 'arcaeon' ORDER BY
 
 # This prints each number for which its tool ran, until a call is refused.
 AGENT = """
-    import itertools, sys
+    import itertools, sys, time
     from arcaeon_instrument import Recorder, RecordingError, record_tool
 
     def echo(number):
         print(number, flush=True)
         return number
 
-    tool = record_tool(echo, recorder=Recorder(sys.argv[1], store=sys.argv[2]))
+    tool = record_tool(echo, recorder=Recorder(sys.argv[1], store=sys.argv[2]), name=f"echo{sys.argv[3]}")
     try:
         for number in itertools.count(int(sys.argv[3]), 10):
             tool(number)
+            time.sleep(0.002)
     except RecordingError as error:
         print(error, file=sys.stderr)
 """
@@ -105,10 +106,9 @@ def test_agents_of_the_last_release_write_through_the_migration_until_the_store_
         return subprocess.run(old, cwd=release, capture_output=True, text=True, timeout=120)
 
     def wait_for_calls_by_each():
-        before = len(calls(url))
-        eventually(
-            lambda: {call["arguments"]["number"] % 10 for call in calls(url)[before:]} == {0, 1, 2, 3}, 60
-        )
+        ((now,),) = sql(url, "SELECT coalesce(max(at), '') FROM arcaeon.entries")
+        query = "SELECT count(DISTINCT tool) FROM arcaeon.entries WHERE at > %s AND tool LIKE 'echo%%'"
+        eventually(lambda: sql(url, query, now) == [(4,)], 60)
 
     old_cli("database", "create").check_returncode()
     sql(url, old_cli("database", "roles").stdout)
@@ -147,7 +147,7 @@ def test_agents_of_the_last_release_write_through_the_migration_until_the_store_
             assert "this store encrypts its content" in said
             ran += map(int, printed.split())
         assert "upgrade" in old_cli("verify").stderr
-    assert sorted(call["arguments"]["number"] for call in calls(url, tool="echo")) == sorted(ran)
+    assert sorted(call["arguments"]["number"] for call in calls(url, tool="echo*")) == sorted(ran)
     assert command("seal") == 0
     assert verdict(url, strict=True)
 
