@@ -152,7 +152,7 @@ class Database:
             if blockage:
                 blockage.check(began)
             try:
-                with self.connection(seconds or self.wait_seconds) as connection:
+                with self._lease(seconds or self.wait_seconds) as (connection, _):
                     result = work(connection)
             except _Unreachable as failure:
                 self._outage.note(began, failure)

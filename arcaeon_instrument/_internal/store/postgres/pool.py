@@ -16,12 +16,15 @@ from contextlib import suppress
 from typing import Any
 
 import psycopg
+from psycopg import generators
+from psycopg.adapt import Transformer
 
 from arcaeon_instrument._internal.forks import reset_after_fork
 
 MOST_CONNECTIONS = 4
 
 _POLL_SECONDS = 0.05
+_BINARY = psycopg.pq.Format.BINARY
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
@@ -30,14 +33,13 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     If the wait for the standby is cancelled, the server reports success and only adds a warning.
     """
 
-    # A cursor that repeats its statement keeps its adapters, which saves a quarter of the client's time.
-    appending: psycopg.Cursor[tuple[Any, ...]]
+    _transformer: Transformer
     _warnings: list[str]
 
     @staticmethod
     def open(settings: dict[str, Any]) -> "Connection":
         connection = Connection.connect(autocommit=True, prepare_threshold=None, **settings)
-        connection.appending = connection.cursor(binary=True)
+        connection._transformer = Transformer()
         connection._warnings = warnings = list[str]()
 
         def note(notice: psycopg.errors.Diagnostic) -> None:
@@ -46,6 +48,21 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
 
         connection.add_notice_handler(note)
         return connection
+
+    def call(self, statement: bytes, values: list[bytes | None]) -> tuple[Any, ...]:
+        """Run a statement whose values are in PostgreSQL's binary format, and return its one row.
+
+        This goes around psycopg's cursors and adapters, which took a third of the client's time in an append.
+        """
+        self.pgconn.send_query_params(statement, values, None, [_BINARY] * len(values), _BINARY)
+        results = self.wait(generators.execute(self.pgconn))
+        for result in results:
+            if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
+                raise psycopg.errors.error_from_result(result)
+        self._transformer.set_pgresult(results[0])
+        row = self._transformer.load_row(0, tuple)
+        self._transformer.set_pgresult(None)
+        return row
 
     def wait(self, *arguments: Any, **options: Any) -> Any:
         result = super().wait(*arguments, **options)

@@ -12,6 +12,7 @@ withdraws the append, so that it cannot arrive late, and then looks whether its 
 import logging
 import os
 import re
+import struct
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -48,7 +49,8 @@ _MOST_BYTES_IN_A_COMMIT = 16 << 20
 _MOST_ATTEMPTS = 20  # Each further attempt needs yet another new generation, erasure or public key.
 _RECENT_CHECKPOINTS = 50
 
-_APPEND = b"CALL arcaeon.append_rows(%s, %s, %s, %s, %b::bytea[], %b::bytea[], %s, %b, %b, NULL, NULL)"
+_APPEND = b"CALL arcaeon.append_rows($1, $2, $3, $4, $5, $6, $7, $8, $9, NULL, NULL)"
+_BYTEA, _UUID = 17, 2950  # These are the numbers of PostgreSQL's types.
 # This is one statement, so that the checkpoints are never newer than the rows.
 _END = f"""
     SELECT newest, start + length(text) + 1, text, arcaeon.chain_at_end(text) IS NOT NULL, ARRAY(
@@ -124,7 +126,7 @@ class PostgresWriter:
 class _Attempt(NamedTuple):
     """An append that has been sent."""
 
-    id: UUID
+    id: bytes
     after: Settled  # The rows come somewhere after this end.
     first_body: bytes
     entries: Sequence[Entry]
@@ -143,10 +145,10 @@ class _DataKeys:
     def public_key(self) -> str | None:
         return key_to_wrap_to(self._public_keys, self._location)
 
-    def take_new(self) -> str | None:
+    def take_new(self) -> bytes | None:
         """Return the keys that have not been sent yet as JSON, or None if there are none."""
         new, self._new = self._new, []
-        return msgspec.json.encode(new).decode() if new else None
+        return msgspec.json.encode(new) if new else None
 
     def _make_key(self, day: str, subjects: list[str] | None) -> DataKey:
         assert self.public_key
@@ -279,11 +281,20 @@ class _Appender:
         encoded = [encode_entry(entry, ts, 0, self._key, self._store, encrypter) for entry in entries]
         bodies = [body for body, _ in encoded]
         envelopes = [envelope for _, envelope in encoded if envelope is not None]
-        self._in_doubt = attempt = _Attempt(UUID(bytes=os.urandom(16)), after, bodies[0], entries)
-        where = (*after.name, after.length, ts[:10])
-        values = (*where, bodies, envelopes, keys.take_new(), attempt.id, needed_claims or None)
+        self._in_doubt = attempt = _Attempt(os.urandom(16), after, bodies[0], entries)
+        values = [
+            self._namespace.encode(),
+            after.name.generation.to_bytes(4),
+            after.length.to_bytes(8),
+            ts[:10].encode(),
+            _array(_BYTEA, bodies),
+            _array(_BYTEA, envelopes),
+            keys.take_new(),
+            attempt.id,
+            _array(_UUID, [claim.bytes for claim in needed_claims]) if needed_claims else None,
+        ]
         try:
-            size, lines = connection.appending.execute(_APPEND, values).fetchall()[0]
+            size, lines = connection.call(_APPEND, values)
         except psycopg.Error as error:
             if "chain_rows" in (error.diag.context or ""):  # Nothing is committed until that function ends.
                 self._in_doubt = None
@@ -296,7 +307,7 @@ class _Appender:
 
     def _resolve_doubt(self, attempt: _Attempt, connection: Connection) -> None:
         """Find out whether an append was stored. Rows are unique, so finding its first row proves that."""
-        in_one_message(connection, "SELECT arcaeon.withdraw(%s, %s)", self._namespace, attempt.id)
+        in_one_message(connection, "SELECT arcaeon.withdraw(%s, %s)", self._namespace, attempt.id.hex())
         op, call, _, at, *_ = columns_in(attempt.first_body)
         similar = f"{_ROWS_FROM} AND op = %s AND at = %s AND id IS NOT DISTINCT FROM %s".encode()
         ledger = attempt.after.name
@@ -314,6 +325,14 @@ class _Appender:
         for entry in attempt.entries:
             entry.is_stored = True
         tell_written(attempt.entries, b"\n".join(lines))
+
+
+def _array(item_type: int, items: list[bytes]) -> bytes:
+    """Return a PostgreSQL array in its binary format: one dimension, no NULL, and 1 as the first index."""
+    parts = [struct.pack("!5i", 1, 0, item_type, len(items), 1)]
+    for item in items:
+        parts += (len(item).to_bytes(4), item)
+    return b"".join(parts)
 
 
 def _awaits_last_checkpoint(state: LedgerState) -> bool:

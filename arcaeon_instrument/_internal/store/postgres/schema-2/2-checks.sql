@@ -129,7 +129,8 @@ BEGIN
         cardinality(bodies) > 0 AND array_position(bodies, NULL) IS NULL AND is_opening IS NOT NULL
         AND to_char(of_day::date, 'YYYY-MM-DD') = of_day
     ) IS NOT TRUE THEN
-        RAISE 'an append needs a size, a date, and at least one row' USING ERRCODE = 'invalid_parameter_value';
+        RAISE 'an append needs a size, a date, and at least one row'
+            USING ERRCODE = 'invalid_parameter_value';
     END IF;
     FOREACH bytes IN ARRAY bodies LOOP
         ts := NULL;
@@ -139,7 +140,8 @@ BEGIN
             envelope := envelopes[bound];
             -- Only a reader with the content key can check the digest that an encrypted line gives.
             digest := CASE WHEN arcaeon.key_of(envelope) IS NULL THEN encode(sha256(envelope), 'hex')
-                ELSE substring(encode(substr(envelope, 41, 77), 'escape') FROM '^","digest":"([0-9a-f]*)"$') END;
+                ELSE substring(encode(substr(envelope, 41, 77), 'escape') FROM '^","digest":"([0-9a-f]*)"$')
+            END;
             binding := convert_to(arcaeon.binding(ts, digest, length(envelope)), 'UTF8');
             IF digest IS NULL OR substr(bytes, 1, length(binding)) <> binding
                 OR position(E'\n' IN envelope) > 0

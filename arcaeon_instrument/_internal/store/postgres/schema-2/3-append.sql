@@ -21,52 +21,67 @@ BEGIN
     RETURN arcaeon.lock('ledger ' || lower(of_namespace));
 END $$;
 
--- This returns where a namespace's next row and envelope go.
-CREATE FUNCTION arcaeon.end_of(of_namespace text, of_day text)
-RETURNS TABLE (newest integer, size bigint, lines bigint, last_row bytea, last_op text, content_size bigint)
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT newest, coalesce(start + length(text) + 1, 0), coalesce(line, 0), text, op, coalesce(
-        (SELECT start + length(text) + 1 FROM arcaeon.content
-            WHERE namespace = of_namespace AND day = of_day ORDER BY start DESC LIMIT 1),
-        (SELECT convert_from(data, 'UTF8')::bigint FROM arcaeon.shelf_day_ends
-            WHERE name = of_namespace || '.' || of_day),
-        0)
-    FROM (
-        SELECT coalesce(max(generation), 0) FROM arcaeon.ledgers WHERE namespace = of_namespace
-    ) AS ledger (newest) LEFT JOIN LATERAL (
-        SELECT start, line, text, op FROM arcaeon.entries
-        WHERE namespace = of_namespace AND generation = newest ORDER BY start DESC LIMIT 1
-    ) AS last ON true;
-END;
+-- This returns where a namespace's content of a day ends, even if that day has been erased.
+CREATE FUNCTION arcaeon.end_of_content(of_namespace text, of_day text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    size bigint;
+BEGIN
+    SELECT start + length(text) + 1 INTO size FROM arcaeon.content
+        WHERE namespace = of_namespace AND day = of_day ORDER BY start DESC LIMIT 1;
+    IF FOUND THEN
+        RETURN size;
+    END IF;
+    SELECT convert_from(data, 'UTF8')::bigint INTO size FROM arcaeon.shelf_day_ends
+        WHERE name = of_namespace || '.' || of_day;
+    RETURN coalesce(size, 0);
+END $$;
+
+-- This returns a namespace's newest generation, and where that ends.
+CREATE FUNCTION arcaeon.end_of_ledger(
+    of_namespace text, OUT newest integer, OUT size bigint, OUT lines bigint, OUT last_row bytea
+) LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT coalesce(max(generation), 0) INTO newest FROM arcaeon.ledgers WHERE namespace = of_namespace;
+    SELECT start + length(text) + 1, line, text INTO size, lines, last_row FROM arcaeon.entries
+        WHERE namespace = of_namespace AND generation = newest ORDER BY start DESC LIMIT 1;
+    size := coalesce(size, 0);
+    lines := coalesce(lines, 0);
+END $$;
 
 -- This returns the chain value that a stored line ends with, or NULL if it does not end with one.
 CREATE FUNCTION arcaeon.chain_at_end(line bytea) RETURNS bytea LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN substr(line, length(line) - 45, 12) = ', "chain": "'::bytea
         THEN substr(line, length(line) - 33, 32) END;
 
--- This starts a generation, if `rows` is a first row that the user may write. The last three arguments
--- describe the newest generation so far.
-CREATE FUNCTION arcaeon.add_ledger(
-    of_namespace text, of_generation integer, rows jsonb[], newest integer, size bigint, last_row bytea
-) RETURNS void LANGUAGE plpgsql AS $$
+-- This starts a generation and returns true, unless another writer has been quicker. It raises unless `rows`
+-- is a first row that the user may write.
+CREATE FUNCTION arcaeon.add_ledger(of_namespace text, of_generation integer, rows jsonb[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    tip CONSTANT record := arcaeon.end_of_ledger(of_namespace);
 BEGIN
-    IF of_namespace !~ '^[A-Za-z0-9][A-Za-z0-9._-]*$' OR length(of_namespace) > 64
-        OR of_generation NOT BETWEEN 1 AND 999999999 OR cardinality(rows) IS DISTINCT FROM 1
-    THEN
+    IF (
+        of_namespace ~ '^[A-Za-z0-9][A-Za-z0-9._-]*$' AND length(of_namespace) <= 64
+        AND of_generation BETWEEN 1 AND 999999999 AND cardinality(rows) = 1
+    ) IS NOT TRUE THEN
         RAISE 'a new ledger needs a valid name, and one first row' USING ERRCODE = 'invalid_parameter_value';
+    ELSIF of_generation <= tip.newest THEN
+        RETURN false;
     ELSIF NOT arcaeon.is_administrator() THEN
-        PERFORM arcaeon.check_opening(of_namespace, of_generation, rows[1], newest, size, last_row);
+        PERFORM arcaeon.check_opening(
+            of_namespace, of_generation, rows[1], tip.newest, tip.size, tip.last_row);
     END IF;
-    IF newest = 0 AND EXISTS (SELECT FROM arcaeon.ledgers WHERE lower(namespace) = lower(of_namespace)) THEN
+    IF tip.newest = 0 AND EXISTS (SELECT FROM arcaeon.ledgers WHERE lower(namespace) = lower(of_namespace))
+    THEN
         RAISE 'the namespace differs only in case from one that exists' USING ERRCODE = 'invalid_name';
     END IF;
     INSERT INTO arcaeon.ledgers VALUES (of_namespace, of_generation);
+    RETURN true;
 END $$;
 
--- This returns whether the envelopes may be stored, and if so adds their new data keys to the keyring. A plain
--- envelope may not once the store has a public key, and an encrypted one may not once its key is closed.
-CREATE FUNCTION arcaeon.accept_keys(of_namespace text, of_day text, envelopes bytea[], new_keys jsonb)
+-- This returns whether the envelopes may be stored, and if so adds their new data keys to the keyring.
+-- A plain envelope is refused once the store has a public key, and an encrypted one once its key is closed.
+CREATE FUNCTION arcaeon.accept_keys(of_namespace text, of_day text, envelopes bytea[], new_keys json)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     envelope bytea;
@@ -78,7 +93,7 @@ BEGIN
     IF new_keys IS NOT NULL THEN
         -- The lock makes a rotation wait, so that it finds these keys and wraps them anew.
         SELECT keys[1] INTO public_key FROM arcaeon.public_keys FOR SHARE;
-        SELECT array_agg(id) INTO new_ids FROM jsonb_to_recordset(new_keys) AS (id text, wrapped_to text)
+        SELECT array_agg(id) INTO new_ids FROM json_to_recordset(new_keys) AS (id text, wrapped_to text)
             HAVING bool_and((wrapped_to = public_key AND id ~ '^[0-9a-f]{32}$') IS TRUE);
         IF new_ids IS NULL THEN
             RETURN false;
@@ -102,7 +117,7 @@ BEGIN
     IF new_keys IS NOT NULL THEN
         INSERT INTO arcaeon.keyring
             SELECT of_namespace, of_day, id, subjects, wrapped_to, decode(wrapped, 'base64')
-            FROM jsonb_to_recordset(new_keys) AS (id text, subjects text[], wrapped_to text, wrapped text);
+            FROM json_to_recordset(new_keys) AS (id text, subjects text[], wrapped_to text, wrapped text);
     END IF;
     RETURN true;
 END $$;
@@ -116,7 +131,7 @@ END $$;
 -- rows as they are stored. Each of `needed_claims` must still exist.
 CREATE FUNCTION arcaeon.chain_rows(
     of_namespace text, of_generation integer, known_size bigint, of_day text,
-    bodies bytea[], envelopes bytea[], new_keys jsonb, this_attempt uuid, needed_claims uuid[],
+    bodies bytea[], envelopes bytea[], new_keys json, this_attempt uuid, needed_claims uuid[],
     OUT size bigint, OUT lines bytea[]
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 -- A client that waits longer has to ask again, so that one locked namespace cannot keep its connections.
@@ -126,7 +141,7 @@ DECLARE
     body bytea;
     parsed jsonb[];
     is_locked boolean;
-    tip record;
+    last_line bigint;
     chain bytea;
     starts bigint[];
     content_size bigint;
@@ -145,29 +160,33 @@ BEGIN
     IF needed_claims IS NOT NULL THEN
         PERFORM arcaeon.keep_claims(needed_claims);
     END IF;
-    SELECT * INTO tip FROM arcaeon.end_of(of_namespace, of_day)
-        WHERE NOT EXISTS (SELECT FROM arcaeon.withdrawn WHERE attempt = this_attempt);
-    IF NOT FOUND THEN
-        RETURN;
-    ELSIF NOT is_opening AND of_generation = tip.newest AND tip.size >= known_size THEN
-        chain := arcaeon.chain_at_end(tip.last_row);
-        IF chain IS NULL OR tip.last_op = 'ledger.close' THEN
-            RETURN;
-        ELSIF NOT arcaeon.accept_keys(of_namespace, of_day, envelopes, new_keys) THEN
+    IF is_opening THEN
+        IF envelopes <> '{}' OR NOT arcaeon.add_ledger(of_namespace, of_generation, parsed) THEN
             RETURN;
         END IF;
-    ELSIF is_opening AND of_generation NOT BETWEEN 1 AND tip.newest AND envelopes = '{}' THEN
-        PERFORM arcaeon.add_ledger(of_namespace, of_generation, parsed, tip.newest, tip.size, tip.last_row);
-        chain := 'genesis';
-        tip.size := 0;
-        tip.lines := 0;
+        SELECT 0, 0, 'genesis'::bytea INTO size, last_line, chain;
     ELSE
-        RETURN;
+        -- This is one statement, because starting a statement takes longer than running it.
+        SELECT start + length(text) + 1, line,
+                CASE WHEN op IS DISTINCT FROM 'ledger.close' THEN arcaeon.chain_at_end(text) END,
+                (SELECT start + length(text) + 1 FROM arcaeon.content
+                    WHERE namespace = of_namespace AND day = of_day ORDER BY start DESC LIMIT 1)
+            INTO size, last_line, chain, content_size FROM arcaeon.entries
+            WHERE namespace = of_namespace AND generation = of_generation
+                AND NOT EXISTS (
+                    SELECT FROM arcaeon.ledgers WHERE namespace = of_namespace AND generation > of_generation)
+                AND NOT EXISTS (SELECT FROM arcaeon.withdrawn WHERE attempt = this_attempt)
+            ORDER BY start DESC LIMIT 1;
+        IF chain IS NULL OR size < known_size
+            OR NOT arcaeon.accept_keys(of_namespace, of_day, envelopes, new_keys)
+        THEN
+            size := NULL;
+            RETURN;
+        END IF;
     END IF;
 
     -- 3. Place each envelope, and chain each row, as `entries.encode_entries` does.
-    size := tip.size;
-    content_size := tip.content_size;
+    content_size := coalesce(content_size, arcaeon.end_of_content(of_namespace, of_day));
     FOREACH body IN ARRAY bodies LOOP
         IF arcaeon.binds_an_envelope(body) THEN
             body := overlay(
@@ -187,7 +206,7 @@ BEGIN
         INSERT INTO arcaeon.content SELECT of_namespace, of_day, unnest(content_starts), unnest(envelopes)
     )
     INSERT INTO arcaeon.entries
-        SELECT of_namespace, of_generation, start, tip.lines + number, line,
+        SELECT of_namespace, of_generation, start, last_line + number, line,
             fields->>'op',
             coalesce(nullif(fields->>'call', ''), fields->>'run'),
             CASE WHEN fields->>'op' = 'tool.start' THEN fields->>'run' END,
@@ -205,7 +224,7 @@ END $$;
 -- owner's rights, so the work is done by `chain_rows`.
 CREATE PROCEDURE arcaeon.append_rows(
     of_namespace text, of_generation integer, known_size bigint, of_day text,
-    bodies bytea[], envelopes bytea[], new_keys jsonb, this_attempt uuid, needed_claims uuid[],
+    bodies bytea[], envelopes bytea[], new_keys json, this_attempt uuid, needed_claims uuid[],
     OUT size bigint, OUT lines bytea[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -272,8 +291,8 @@ BEGIN
     -- A call that began before the migration has only this lock.
     PERFORM pg_advisory_xact_lock(hashtextextended('arcaeon ledger ' || lower(of_namespace), 0));
     PERFORM arcaeon.lock_namespace(of_namespace);
-    SELECT its.newest, its.size, its.lines, its.last_row, its.content_size
-        INTO newest, size, lines, last_row, content_size FROM arcaeon.end_of(of_namespace, of_day) AS its;
+    SELECT * INTO newest, size, lines, last_row FROM arcaeon.end_of_ledger(of_namespace);
+    content_size := arcaeon.end_of_content(of_namespace, of_day);
 END $$;
 
 CREATE FUNCTION arcaeon.lines_in(data bytea) RETURNS bytea[] LANGUAGE sql STABLE

@@ -39,7 +39,8 @@ DECLARE
     own_table CONSTANT regclass := to_regclass(format('arcaeon.%I', 'shelf_' || of_collection));
 BEGIN
     IF NOT has_table_privilege(arcaeon.caller(), coalesce(own_table, 'arcaeon.key_values'), 'INSERT') THEN
-        RAISE 'permission denied for the collection %', of_collection USING ERRCODE = 'insufficient_privilege';
+        RAISE 'permission denied for the collection %', of_collection
+            USING ERRCODE = 'insufficient_privilege';
     ELSIF own_table IS NULL THEN
         DELETE FROM arcaeon.key_values WHERE collection = of_collection AND name = of_name;
     ELSE
