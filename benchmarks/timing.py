@@ -40,15 +40,15 @@ def sync_time(folder: Path) -> float:
         return interleaved({"sync": append_and_sync}, 50)["sync"]
 
 
-def whole_process(*arguments: str) -> tuple[float, float]:
-    """Runs a Python process on one core, and returns its seconds and peak megabytes. It has to succeed."""
-    one_core = getattr(os, "sched_setaffinity", None)
+def whole_process(*arguments: str, cores: int = 1) -> tuple[float, float]:
+    """Runs Python, which has to succeed. Returns the seconds, and the largest process's peak megabytes."""
+    confine = getattr(os, "sched_setaffinity", None)
     started = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, *arguments],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        preexec_fn=(lambda: one_core(0, [min(os.sched_getaffinity(0))])) if one_core else None,
+        preexec_fn=(lambda: confine(0, sorted(os.sched_getaffinity(0))[:cores])) if confine else None,
     )
     _, status, usage = os.wait4(process.pid, 0)
     if status:

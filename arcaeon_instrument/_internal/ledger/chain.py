@@ -38,6 +38,8 @@ DECLARATION_OP = "chain_break_declared"
 _CHAIN_FIELD_BYTES = len(', "chain": ""') + 32
 
 _BACKSLASH, _BRACKET = b"\\["  # The operator `in` is much faster with a number on its left.
+_CHAIN_BYTES = len(', "chain": ""') + 32
+_SHALLOW_BYTES = 5 * MAX_DEPTH  # Each nested object takes at least the five bytes of {"":}.
 _decode = msgspec.json.Decoder(dict, float_hook=canonical.plain_float).decode
 
 
@@ -192,13 +194,19 @@ class ChainWalk:
                 row = _decode(line)
                 claimed = row.pop("chain")
                 body = plain_body(row)
-                colons = line.count(b":")
+                # Our own lines are the body with `chain` added, which leaves no room to repeat a key.
+                has_no_repeats = len(line) == len(body) + _CHAIN_BYTES and line.startswith(body[:-1])
+                if not has_no_repeats:
+                    # A repeated key leaves the body a colon short. Only an escaped colon could hide that.
+                    has_no_repeats = line.count(b":") == body.count(b":") + 1 and (
+                        _BACKSLASH not in line or b"\\u003" not in line
+                    )
                 sound = (
                     claimed == sha256(self.chain.encode() + body).hexdigest()[:32]
-                    # A repeated key leaves the body a colon short, and only an escaped colon could hide that.
-                    and colons == body.count(b":") + 1
-                    and (_BACKSLASH not in line or b"\\u003" not in line)
-                    and ((colons < MAX_DEPTH and _BRACKET not in line) or not canonical.too_deep(line))
+                    and has_no_repeats
+                    and (
+                        (len(line) < _SHALLOW_BYTES and _BRACKET not in line) or not canonical.too_deep(line)
+                    )
                 )
             except (ValueError, KeyError, RecursionError, msgspec.MsgspecError):
                 sound = False
@@ -209,6 +217,12 @@ class ChainWalk:
                 yield row
             elif (judged := self._judge(line)) is not None:
                 yield judged
+
+    def accept_through(self, line: int, chain: str) -> None:
+        """Pass over the next lines, in which another walk from this point has found only sound rows."""
+        self._result.rows += line - self.line
+        self._result.chained += line - self.line
+        self.line, self.chain = line, chain
 
     @property
     def first_break(self) -> str | None:

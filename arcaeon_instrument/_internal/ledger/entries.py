@@ -31,6 +31,7 @@ Status = Literal["ok", "error", "cancelled", "paused", "denied", "not_run"]
 
 _OPS_WITH_FLOATS = ("run.end", "run.usage")
 _DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_is_a_day = lru_cache(maxsize=16)(_DAY.fullmatch)
 
 _encode = msgspec.json.Encoder().encode
 
@@ -241,18 +242,18 @@ def place_of_envelope(row: Row) -> Place | None:
     try:
         bound = row["artefact"]
         where = bound["source_meta"]
-        place = Place(where["day"], where["offset"], where["content_length"], bound["digest"])
+        day, offset, length, digest = where["day"], where["offset"], where["content_length"], bound["digest"]
         well_formed = (
             where["kind"] == "envelope"
-            and _DAY.fullmatch(place.day)
-            and type(place.offset) is type(place.length) is int
-            and place.offset >= 0
-            and place.length >= 0
-            and type(place.digest) is str
+            and _is_a_day(day)
+            and type(offset) is type(length) is int
+            and offset >= 0
+            and length >= 0
+            and type(digest) is str
         )
     except (KeyError, TypeError):
         return None
-    return place if well_formed else None
+    return Place(day, offset, length, digest) if well_formed else None
 
 
 def envelope_header(line: bytes) -> EnvelopeHeader | None:

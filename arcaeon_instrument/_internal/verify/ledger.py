@@ -6,28 +6,32 @@ checked to the standard that the user asked for, which `LedgerCheck.doubt_about`
 a later generation, so this module only collects those, and `verify.store` settles them.
 """
 
-from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from arcaeon_instrument._internal.holds import OPS_THAT_KEEP
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import ChainWalk, VerifyResult, unreadable
-from arcaeon_instrument._internal.ledger.entries import Place, place_of_envelope
-from arcaeon_instrument._internal.ledger.lines import split_lines
+from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
 from arcaeon_instrument._internal.ledger.names import LedgerName
-from arcaeon_instrument._internal.ledger.runs import holds_its_leaf
 from arcaeon_instrument._internal.proof.notes import Origin
 from arcaeon_instrument._internal.proof.witnesses.pins import PinCheck
-from arcaeon_instrument._internal.reading import MISSING_LEDGER, ContentReader, content_reader, erasure_keys
+from arcaeon_instrument._internal.reading import MISSING_LEDGER, ContentReader, content_reader
 from arcaeon_instrument._internal.store.ledger_file import snapshot_of
 from arcaeon_instrument._internal.store.protocol import Snapshot, Store
-from arcaeon_instrument._internal.verify.results import Findings, LedgerReport, UnfinishedCall
+from arcaeon_instrument._internal.verify.results import LedgerReport
+from arcaeon_instrument._internal.verify.rows import (
+    Block,
+    BlockChecker,
+    RowCheck,
+    SoundBlock,
+    blocks_of,
+    chain_claimed_by,
+    is_a_seal_row,
+)
 from arcaeon_instrument._internal.verify.signatures import Evidence, RootCheck, judge_signatures
 from arcaeon_instrument._internal.verify.witnesses import (
     Opener,
@@ -36,9 +40,8 @@ from arcaeon_instrument._internal.verify.witnesses import (
     rows_after_sightings,
 )
 
-# This is far more envelopes than a power cut can take.
-_MOST_MISSING_REMEMBERED = 200_000
-_FIELDS_OF_A_SEAL_ROW = {"op", "date", "sha256", "ts", "chain"}
+# A smaller ledger is checked before workers would have started.
+_SMALLEST_FOR_WORKERS = 4 << 20
 
 Doubt = Literal["unsigned", "unwitnessed"]
 
@@ -72,141 +75,19 @@ class Source(NamedTuple):
         return Source(str(path), partial(snapshot_of, path), partial(snapshot_of, checkpoints))
 
 
-@dataclass(slots=True)
-class AbsentContent:
-    """The envelopes that are gone and that one key of an `erased` row claims, by their rows' lines."""
-
-    first_line: int
-    last_line: int
-    count: int = 0
-
-
-class RowCheck:
-    """Checks what each row says and the content that it binds. The chain is checked elsewhere.
-
-    The rows of a ledger that has a checkpoint are its non-blank lines, so `number` counts those. Messages
-    name the `line` instead, which is what a person finds in an editor.
-    """
-
-    def __init__(self, durable_sizes: Sequence[int] = ()) -> None:
-        """`durable_sizes` are the sizes at which the ledger was signed or witnessed, in rising order."""
-        self.findings = Findings()
-        self.number = 0
-        self.closed_at = 0
-        self.key_rows: dict[str, int] = {}  # This has the number of the first `key` row for each key.
-        self.sealed_days: set[tuple[str, str]] = set()  # This has the date and digest of each `sealed` row.
-        self.ends_of_earlier_calls: set[str] = set()  # These calls began in an earlier generation.
-        # The next four are the excuses, and the absent content that relies on an erasure.
-        self.erasures: dict[str, tuple[int, int]] = {}  # This has the number and line of each key's last row.
-        self.retirements: dict[int, int] = {}  # This maps a row's number to the generation that it retires.
-        self.last_recovery = 0
-        self.claimed_as_erased: dict[str, AbsentContent] = {}
-        # These are the holds, periods and removals, each with its line.
-        self.retention_rows: list[tuple[int, Row]] = []
-        self._durable_sizes = durable_sizes
-        self._last_line = self._false_leaf = self._first_altered = 0
-        self._missing: OrderedDict[str, tuple[int, int]] = OrderedDict()
-
-    @property
-    def alteration(self) -> str | None:
-        """Describes the first sign that a row or its content was changed, if there is any so far."""
-        if self._false_leaf:
-            return f"line {self._false_leaf}: a run's record does not match its leaf"
-        if 0 < self.closed_at < self._last_line:
-            return f"line {self.closed_at + 1}: it was added after the ledger had ended"
-        if self._first_altered:
-            return f"line {self._first_altered}: its content has been altered"
-        return None
-
-    def take(self, row: Row, line: int, content: ContentReader) -> None:
-        self.number += 1
-        self._last_line = line
-        found = self.findings
-        op, call = row.get("op"), row.get("call")
-        if op == "sealed" and row.keys() == _FIELDS_OF_A_SEAL_ROW:
-            found.trailing_seal_rows += 1
-            self.sealed_days.add((str(row["date"]), str(row["sha256"])))
-            return
-        found.trailing_seal_rows = 0
-        if op == "tool.start" and type(call) is str:
-            found.calls += 1
-            found.unfinished[call] = UnfinishedCall(call, str(row.get("tool")), line)
-        elif op == "tool.end" and type(call) is str:
-            if not found.unfinished.pop(call, None) and found.opening.get("generation", 1) != 1:
-                self.ends_of_earlier_calls.add(call)
-        else:
-            self._take_other(op, row, line)
-        if "artefact" in row and (place := place_of_envelope(row)):
-            state = content.read(place)[0]
-            found.content[state] += 1
-            if state != "intact":
-                self._take_absent(state, place, line, content)
-
-    def finish(self) -> None:
-        if self._missing:
-            _, self.findings.first_missing = next(iter(self._missing.values()))
-
-    def _take_other(self, op: object, row: Row, line: int) -> None:
-        found = self.findings
-        if op in (*OPS_THAT_KEEP, "erased", "retired"):
-            self.retention_rows.append((line, row))
-        if op == "gap":
-            calls = row.get("calls")
-            found.gaps += 1
-            found.has_open_gap |= calls is None
-            found.calls_in_gaps += calls if type(calls) is int else 0
-        elif op == "erased":
-            found.erasures += 1
-            self.erasures.update(dict.fromkeys(erasure_keys(row), (self.number, line)))
-        elif op == "recovered":
-            self._take_recovery(row)
-        elif op == "retired" and type(row.get("generation")) is int:
-            self.retirements[self.number] = row["generation"]
-            if row.get("broken"):
-                found.retired_broken.append(row["generation"])
-        elif op == "key":
-            self.key_rows.setdefault(str(row.get("vkey")), self.number)
-        elif op == "ledger.open" and line == 1:
-            found.opening = row
-        # A plain Arcaeon ledger has no opening row, and may use these two ops for something else.
-        elif op == "ledger.close" and found.opening:
-            self.closed_at = self.closed_at or line
-        elif op == "run.end" and found.opening and not holds_its_leaf(row):
-            self._false_leaf = self._false_leaf or line
-
-    def _take_absent(self, state: str, place: Place, line: int, content: ContentReader) -> None:
-        if state == "altered":
-            self._first_altered = self._first_altered or line
-        elif state == "missing":
-            self._missing[place.digest] = (self.number, line)
-            if len(self._missing) > _MOST_MISSING_REMEMBERED:
-                self._missing.popitem(last=False)
-        elif state == "erased":
-            key = content.erasure_key_for(place) or ""
-            absent = self.claimed_as_erased.setdefault(key, AbsentContent(line, line))
-            absent.last_line = line
-            absent.count += 1
-
-    def _take_recovery(self, row: Row) -> None:
-        self.findings.torn_tails += row.get("reason") == "torn_tail"
-        # Content is on disk before its row is signed, so no crash excuses the loss of signed content.
-        earlier = bisect_left(self._durable_sizes, self.number)
-        durable_through = self._durable_sizes[earlier - 1] if earlier else 0
-        lost = row.get("lost")
-        for digest in map(str, lost) if isinstance(lost, list) else ():
-            if digest in self._missing and self._missing[digest][0] > durable_through:
-                del self._missing[digest]
-                self.findings.content.update({"missing": -1, "lost": 1})
-                self.last_recovery = self.number
-
-
 class LedgerCheck:
     """Checks one ledger against its evidence. `report` is complete once `steps` has been run to its end."""
 
     def __init__(
-        self, source: Source, evidence: Evidence, *, strict: bool = False, require: Collection[str] = ()
+        self,
+        source: Source,
+        evidence: Evidence,
+        *,
+        strict: bool = False,
+        require: Collection[str] = (),
+        workers: int = 1,
     ) -> None:
-        self._source, self._evidence = source, evidence
+        self._source, self._evidence, self._workers = source, evidence, workers
         self._strict, self._require = strict, require
         self.report = LedgerReport(
             source.label, VerifyResult(ok=None), faults=evidence.faults, notes=evidence.notes
@@ -282,14 +163,29 @@ class LedgerCheck:
         report.findings = rows.findings
         self.bytes_in_all = snapshot.size
         timed, written_at = rows_after_sightings(evidence), dict[int, object]()
-        for lines in split_lines(snapshot.chunks()):
-            for row in walk.over(lines):
-                rows.take(row, walk.line, content)
-                if rows.number == pins.due:
-                    pins.meet(walk)
-                if rows.number in timed:
-                    _note_time(row, rows, timed, written_at)
-            roots.take(lines)
+
+        def stop_at(row: Row, number: int) -> None:
+            if number == pins.due:
+                pins.meet(walk)
+            if number in timed:
+                _note_time(row, number, timed, written_at)
+
+        for (lines, _, chain_before), sound in self._blocks(snapshot, walk):
+            # A worker has numbered the rows by their lines, and took the chain value before them on trust.
+            if sound and chain_before == walk.chain and rows.number == walk.line:
+                for number, line in enumerate(lines, rows.number + 1):
+                    if number == pins.due or number in timed:
+                        walk.accept_through(number, chain_claimed_by(line))
+                        stop_at(row_in(line) or {}, number)
+                walk.accept_through(sound.rows.number, chain_claimed_by(lines[-1]))
+                rows.add(sound.rows)
+                roots.take_hashes(sound.leaf_hashes)
+            else:
+                for row in walk.over(lines):
+                    rows.take(row, walk.line, content)
+                    if rows.number == pins.due or rows.number in timed:
+                        stop_at(row, rows.number)
+                roots.take(lines)
             self.first_fault = walk.first_break or roots.mismatch or rows.alteration
             work = sum(map(len, lines)) + len(lines)
             self.bytes_done += work
@@ -302,6 +198,21 @@ class LedgerCheck:
         if rows.alteration:
             report.faults.append(rows.alteration)
         return written_at
+
+    def _blocks(self, snapshot: Snapshot, walk: ChainWalk) -> Iterator[tuple[Block, SoundBlock | None]]:
+        """Yields the ledger's lines in order, with what a worker has found in them, if one has."""
+        batches = split_lines(snapshot.chunks())
+        uses_workers = self._workers > 1 and snapshot.size >= _SMALLEST_FOR_WORKERS
+        # The workers need the opening row, so the first lines are always checked here.
+        for lines in islice(batches, 1 if uses_workers else None):
+            yield Block(lines, walk.line, walk.chain), None
+        if uses_workers:
+            from arcaeon_instrument._internal.verify.parallel import in_workers  # It is slow to import.
+
+            check = BlockChecker(
+                self._source.content, self.rows.findings.opening, needs_tree=bool(self._evidence.claims)
+            )
+            yield from in_workers(check, blocks_of(batches, walk.line, walk.chain), self._workers)
 
     def _judge_content(self) -> None:
         content = self.report.findings.content
@@ -342,15 +253,14 @@ class LedgerCheck:
         return all(first_signed.get(vkey, number) < number for vkey, number in own.items())
 
 
-def _note_time(row: Row, rows: RowCheck, timed: set[int], written_at: dict[int, object]) -> None:
+def _note_time(row: Row, number: int, timed: set[int], written_at: dict[int, object]) -> None:
     """Keeps the time of a row that followed a witnessing, under the number of the first such row.
 
     A `sealed` row does not wait for a witness, so the next row after it is timed in its place.
     """
-    if rows.findings.trailing_seal_rows:
-        timed.add(rows.number + 1)
+    if is_a_seal_row(row):
+        timed.add(number + 1)
         return
-    number = rows.number
     while number in timed and number not in written_at:
         written_at[number] = row.get("ts")
         number -= 1

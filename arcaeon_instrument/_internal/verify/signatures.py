@@ -122,6 +122,10 @@ class Evidence:
             self.unchecked_cosigners.update(each.name for each in note.signatures if each.name != origin)
 
 
+def leaf_hashes(lines: list[bytes], *, at_start: bool) -> list[bytes]:
+    return list(map(leaf_hash, filter(None, leaves_in(lines, at_start=at_start))))
+
+
 class RootCheck:
     """Compares a ledger's lines with every root that is claimed for it, in one pass."""
 
@@ -133,9 +137,12 @@ class RootCheck:
         self.mismatch: str | None = None
 
     def take(self, lines: list[bytes]) -> None:
+        if self._waiting:
+            self.take_hashes(leaf_hashes(lines, at_start=self._at_start))
+
+    def take_hashes(self, hashes: list[bytes]) -> None:
         if not self._waiting:
             return
-        hashes = list(map(leaf_hash, filter(None, leaves_in(lines, at_start=self._at_start))))
         self._at_start = False
         while self._waiting:
             needed = self._waiting[-1].size - self._tree.size

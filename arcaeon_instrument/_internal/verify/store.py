@@ -56,6 +56,7 @@ class Verifier:
     namespaces: Sequence[str] = ()  # These are patterns. If there are none, every namespace is checked.
     since: float | None = None  # Generations that had ended by this time are left out.
     require: Collection[str] = ()
+    workers: int = 1  # With more than one, long ledgers are checked by forked processes.
 
     def path(self, path: Path) -> list[LedgerReport]:
         """Checks a store's folder, its `ledgers` folder, or one ledger file."""
@@ -72,7 +73,7 @@ class Verifier:
         return _StoreCheck(self, store).all_ledgers()
 
     def run(self, source: Source, evidence: Evidence) -> LedgerCheck:
-        check = LedgerCheck(source, evidence, strict=self.strict, require=self.require)
+        check = LedgerCheck(source, evidence, strict=self.strict, require=self.require, workers=self.workers)
         for _ in check.steps():
             if self.progress:
                 self.progress(source.label, check.bytes_done, check.bytes_in_all)
