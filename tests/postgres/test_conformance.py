@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 from days import earlier, record_runs
-from helpers import PROJECT, calls, cli, outline, record, reports, start_python, verdict
+from helpers import PROJECT, calls, cli, command, outline, record, reports, start_python, verdict
 from traces import Receiver, assert_as_expected, single_spans
 
 from arcaeon_instrument import (
@@ -71,6 +71,17 @@ def test_a_call_is_found_and_erased_by_any_of_its_subjects(store):
     ran("erase", "--subject", "c", "--reason", "asked")
     assert [call["content"] for call in calls(store)] == ["erased", "intact", "erased"]
     assert verdict(store)
+
+
+def test_workers_list_and_verify_what_one_process_does(store, monkeypatch):
+    record(store, 1200)
+    monkeypatch.setattr("arcaeon_instrument._internal.cli.search._PAGES_BEFORE_WORKERS", 0)
+    monkeypatch.setattr("arcaeon_instrument._internal.cli.search.usable_cores", lambda: 2)
+    monkeypatch.setattr("arcaeon_instrument._internal.verify.ledger._SMALLEST_FOR_WORKERS", 0)
+    listed = command("log", "--full", output=True).splitlines()
+    assert list(map(json.loads, listed)) == calls(store) and len(listed) == 1200
+    alone, shared = (Verifier(workers=each).store(open_store(store)) for each in (1, 2))
+    assert [each.as_json() for each in shared] == [each.as_json() for each in alone]
 
 
 def test_any_stretch_of_a_ledger_reads_the_same(store):

@@ -8,11 +8,12 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import click
+import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE
@@ -20,6 +21,9 @@ from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE
 VERIFIED, FAILED, BOUNDED = 0, 1, 3
 # Claude Code stops a tool only if its hook exits with this code. After any other, it would run unrecorded.
 BLOCKS_THE_TOOL = 2
+
+# A command has to feed its workers and take their results, so it cannot keep more than these busy.
+_MOST_WORKERS = 6
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -78,6 +82,13 @@ def _this_user() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
+def usable_cores() -> int:
+    """Returns how many worker processes a command may fork."""
+    if not hasattr(os, "sched_getaffinity"):  # Only on Linux is it safe to fork.
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+
+
 def exit_code(ok: bool | None) -> int:
     if ok is None:
         return BOUNDED
@@ -112,6 +123,15 @@ def warn(text: str) -> None:
 
 def print_json(value: Any) -> None:
     sys.stdout.write(json.dumps(value) + "\n")
+
+
+def json_line(value: Any) -> str:
+    """Returns the line that `print_json` prints, for plain JSON values. It is several times as fast."""
+    with suppress(ValueError):
+        line = msgspec.json.format(msgspec.json.encode(value), indent=0)
+        if line.isascii() and b"\x7f" not in line:
+            return f"{line.decode()}\n"
+    return f"{json.dumps(value)}\n"  # This escapes every character that a terminal might obey.
 
 
 def print_result(value: Any, sentence: str, *, as_json: bool) -> None:

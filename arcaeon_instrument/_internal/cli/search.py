@@ -4,7 +4,9 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain, islice
 from typing import Any, Unpack
 
 import click
@@ -14,24 +16,28 @@ from arcaeon_instrument._internal.cli.output import (
     Command,
     complain_of_breaks,
     counted,
+    json_line,
     json_option,
     print_json,
     printable,
     store_option,
+    usable_cores,
     warn,
 )
 from arcaeon_instrument._internal.reading import NO_CONTENT_KEY
 from arcaeon_instrument._internal.search import counts
 from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of
-from arcaeon_instrument._internal.search.finder import Search, follow_calls, searching
+from arcaeon_instrument._internal.search.finder import Key, Search, follow_calls, searching
 from arcaeon_instrument._internal.search.records import BRIEF_KEYS, RecordedCall, RecordedRun
 from arcaeon_instrument._internal.search.times import zone_named
 from arcaeon_instrument._internal.store.opening import open_store
+from arcaeon_instrument._internal.store.protocol import Store
 
 # A spreadsheet runs a cell that starts with one of these signs. Some also split cells at semicolons.
 _FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')
 # A spreadsheet spills a longer cell into the next row.
 _LONGEST_CELL = 32_000
+_PAGES_BEFORE_WORKERS = 4  # A shorter list is over before workers would have started.
 
 _csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for spreadsheets.")
 _tz_option = click.option(
@@ -110,7 +116,10 @@ def log(
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         print_each(follow_calls(opened, wanted, _report_breaks))
     with searching(opened, wanted.namespace) as search:
-        print_each(search.calls(wanted))
+        if (as_json or full) and not as_csv:
+            sys.stdout.writelines(_as_json(opened, search, wanted, keys))
+        else:
+            print_each(search.calls(wanted))
         return _report_breaks(search)
 
 
@@ -198,8 +207,51 @@ def _report_breaks(search: Search) -> int:
 
 
 def _print_json_lines(records: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> None:
-    for record in records:
-        print_json({key: record[key] for key in keys})
+    sys.stdout.writelines(_json_lines(records, keys))
+
+
+def _json_lines(records: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> Iterator[str]:
+    return (json_line({key: record[key] for key in keys}) for record in records)
+
+
+def _page_as_json(search: Search, wanted: Filter, keys: Sequence[str], page: list[Key]) -> Iterator[str]:
+    return _json_lines((call for call, _ in search.calls_with_rows(wanted, page)), keys)
+
+
+def _as_json(store: Store, search: Search, wanted: Filter, keys: Sequence[str]) -> Iterator[str]:
+    """Yields the calls as JSON lines. For a long list, worker processes read and spell the later pages."""
+    pages, workers = search.pages(wanted), usable_cores()
+    for page in islice(pages, _PAGES_BEFORE_WORKERS if workers > 1 else None):
+        yield from _page_as_json(search, wanted, keys, page)
+    if (following := next(pages, None)) is None:
+        return
+    from arcaeon_instrument._internal.parallel import in_workers  # It is slow to import.
+
+    for page, done in in_workers(_PageReader(store, wanted, keys), chain([following], pages), workers):
+        if done is None:
+            yield from _page_as_json(search, wanted, keys, page)
+        else:
+            text, missing, encrypted = done
+            search.missing_content += missing
+            search.encrypted_content += encrypted
+            yield text
+
+
+class _PageReader:
+    """Reads pages in a worker, which has a search of its own. It leaves any break for the command to meet."""
+
+    def __init__(self, store: Store, wanted: Filter, keys: Sequence[str]) -> None:
+        self._store, self._wanted, self._keys = store, wanted, keys
+        self._stack = ExitStack()
+        self._search: Search | None = None
+
+    def __call__(self, page: list[Key]) -> tuple[str, int, int] | None:
+        """Returns the lines, and the numbers of envelopes that are missing and that are encrypted."""
+        search = self._search or self._stack.enter_context(searching(self._store, self._wanted.namespace))
+        self._search = search
+        search.missing_content = search.encrypted_content = 0
+        text = "".join(_page_as_json(search, self._wanted, self._keys, page))
+        return None if search.breaks else (text, search.missing_content, search.encrypted_content)
 
 
 def _print_csv(records: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """`verify`, and its verdicts in plain sentences."""
 
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from arcaeon_instrument._internal.cli.output import (
     say,
     store_option,
     trust_option,
+    usable_cores,
 )
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
 from arcaeon_instrument._internal.reading import NO_CONTENT_KEY
@@ -41,8 +41,6 @@ from arcaeon_instrument.errors import InvalidInputError
 QUIET_SECONDS = 1.0
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.2, 5.0
 _MOST_NAMED = 5
-# This process reads the rows and builds the tree, so it cannot keep more workers than this busy.
-_MOST_WORKERS = 6
 
 
 @click.command()
@@ -97,7 +95,7 @@ def verify(
     if any(is_url(str(path)) for path in paths):
         raise click.UsageError("give a database as --store")
     verifier = verifier_for(trust, named, namespaces, since, require, strict=strict)
-    verifier.workers = _usable_cores()
+    verifier.workers = usable_cores()
     with closing(ProgressLine()) as progress:
         verifier.progress = progress
         reports = [report for path in paths for report in _reports_on(verifier, path)]
@@ -119,12 +117,6 @@ def verify(
     if as_json:
         print_json(said)
     return exit_code(said["ok"])
-
-
-def _usable_cores() -> int:
-    if not hasattr(os, "sched_getaffinity"):  # Only on Linux is it safe to fork.
-        return 1
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
 def _reports_on(verifier: Verifier, path: Path) -> list[LedgerReport]:

@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby, islice
@@ -116,16 +116,18 @@ class Search:
         aliases = [pseudonym_in(self._store, each) for each in wanted.subject]
         wanted = self._with_whole_run_ids(wanted)
         matches, patterns = wanted.matcher(), wanted.subject_patterns
-        pages: Iterable[list[Key]] = [list(among or ())]
-        if among is None:
-            pages = self._index.select(queries.calls_matching(wanted.query(aliases)))
-        for page in pages:
+        for page in self.pages(wanted) if among is None else [list(among)]:
             by_key = self._rows_of(page)
             calls = [(call_in(rows), rows) for key in page if _is_a_call(rows := by_key.get(key, []))]
             self._follow_links(calls)
             for call, rows in calls:
                 if matches(call) and (not aliases or _concerns(call, rows, aliases, patterns)):
                     yield call, rows
+
+    def pages(self, wanted: Filter) -> Iterator[list[Key]]:
+        """Yields the keys of the calls that may match, oldest first, a few hundred at a time."""
+        aliases = [pseudonym_in(self._store, each) for each in wanted.subject]
+        return self._index.select(queries.calls_matching(self._with_whole_run_ids(wanted).query(aliases)))
 
     def _follow_links(self, calls: list[tuple[RecordedCall, list[LoadedRow]]]) -> None:
         """Gives each resumed call the decision on its pause, and the values that its agent could not read."""

@@ -145,7 +145,10 @@ def _fits(fields: Row) -> bool:
 
 
 def _row_with(op: str, rows: list[LoadedRow]) -> LoadedRow:
-    return next((each for each in rows if each.row.get("op") == op), _NO_ROW)
+    for each in rows:
+        if each.row.get("op") == op:
+            return each
+    return _NO_ROW
 
 
 def decision_in(rows: list[LoadedRow]) -> Decision | None:
@@ -212,11 +215,15 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
         "resumes": start.get("resumes"),
         "policy": end.get("policy") or start.get("policy"),
         "content": min(first.state, last.state, key=_WORST_FIRST.index),
-        "notes": {name: value for name, value in known.items() if name not in _NOT_NOTES} or None,
+        "notes": _notes_in(known) if known.keys() - _NOT_NOTES else None,
         "provider": start.get("provider", known.get("provider")),
         "agent_version": (start.get("authority") or {}).get("agent_version"),
         "host_run_id": start.get("host_run_id", known.get("host_run_id")),
     }
+
+
+def _notes_in(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in _NOT_NOTES}
 
 
 def values_from(rows: list[LoadedRow]) -> str | None:

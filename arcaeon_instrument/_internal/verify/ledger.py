@@ -207,7 +207,7 @@ class LedgerCheck:
         for lines in islice(batches, 1 if uses_workers else None):
             yield Block(lines, walk.line, walk.chain), None
         if uses_workers:
-            from arcaeon_instrument._internal.verify.parallel import in_workers  # It is slow to import.
+            from arcaeon_instrument._internal.parallel import in_workers  # It is slow to import.
 
             check = BlockChecker(
                 self._source.content, self.rows.findings.opening, needs_tree=bool(self._evidence.claims)

@@ -1,9 +1,10 @@
 """Running one function over a stream of tasks on several cores, in order and in bounded memory.
 
-The workers are forked, so that they inherit the function with all that it refers to. Only the `verify`
-command asks for them: a library must not fork inside someone else's program.
+The workers are forked, so that they inherit the function with all that it refers to. Only commands
+ask for them, because a library must not fork inside someone else's program.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,8 @@ from typing import Any, TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # Rows make many objects that live briefly, and no cycles.
 
 _function: Callable[[Any], Any]
 
@@ -53,6 +56,8 @@ def _finished(task: Task, future: "Future[Result | None] | None") -> tuple[Task,
 def _start_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
+    gc.freeze()  # A collection would copy the memory that the worker shares with its parent.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and then stops its workers.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
