@@ -58,8 +58,10 @@ def test_the_stored_sample_moves_in(url, monkeypatch):
     assert calls(url) == calls(sample) and verdict(url) == verdict(sample)
 
 
-def test_a_stored_database_opens_whole_and_goes_on(url):
-    sample = DATA / "postgres-1"
+@pytest.mark.parametrize("schema", [1, 2])
+def test_a_stored_database_opens_whole_and_goes_on(url, schema, monkeypatch):
+    sample = DATA / f"postgres-{schema}"
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", str(DATA / "postgres-2" / "content-key.txt"))
     sql(url, (sample / "dump.sql").read_text("utf-8"))
     then = [json.loads(line) for line in (sample / "calls.jsonl").read_text("utf-8").splitlines()]
     assert all(now.items() >= call.items() for now, call in zip(calls(url), then, strict=True))
