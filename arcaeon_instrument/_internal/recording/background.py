@@ -29,8 +29,20 @@ T = TypeVar("T")
 
 def start_thread(job: Job, name: str) -> bool:
     """Run `job` in a daemon thread. Return False if Python is shutting down, or has no thread to spare."""
+
+    def run() -> None:
+        ident = threading.get_ident()
+        try:
+            job()
+        finally:
+            # If gevent has patched the process meanwhile, `threading` looks this thread up by its new id.
+            if threading.get_ident() != ident:
+                known = threading._active  # type: ignore[attr-defined]
+                known[threading.get_ident()] = known.pop(ident, thread)
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
     try:
-        threading.Thread(target=job, name=name, daemon=True).start()
+        thread.start()
     except RuntimeError as error:
         interrupts.reraise(error)
         return False

@@ -77,7 +77,7 @@ _about = attrgetter("subjects", "namespace", "on_behalf_of", "attributes", "pseu
 PRIVATE_FIELDS = ("approver", "on_behalf_of", "attributes")  # These are masked, and stored as content.
 _KEYWORDS = ("subject", "namespace", "principal", "approver", "on_behalf_of", "attributes", "agent_version")
 METADATA_KEYS = tuple(f"arcaeon_{name}" for name in _KEYWORDS)
-ATTRIBUTE_KEYS = tuple(f"arcaeon.{name}" for name in _KEYWORDS)
+_ATTRIBUTE_KEYS = tuple(f"arcaeon.{name}" for name in _KEYWORDS)
 _ONE_ATTRIBUTE = "arcaeon.attributes."  # A span may give each attribute under this prefix.
 
 
@@ -125,7 +125,7 @@ def scope_in_span(attributes: Mapping[str, Any] | None) -> Scope:
         for key, value in attributes.items()
         if str(key).startswith(_ONE_ATTRIBUTE)
     }
-    scope = scope_in(attributes, ATTRIBUTE_KEYS)
+    scope = scope_in(attributes, _ATTRIBUTE_KEYS)
     return Scope(attributes=_as_attributes(single)).over(scope) if single else scope
 
 

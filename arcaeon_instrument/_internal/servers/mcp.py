@@ -5,17 +5,16 @@ The docstrings of the tools are what a model reads.
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from functools import partial, wraps
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import msgspec
-from mcp.server.mcpserver import MCPServer
-from mcp.server.mcpserver.exceptions import ToolError
 
 from arcaeon_instrument._internal.ledger.canonical import Row, c14n, digest_bytes
 from arcaeon_instrument._internal.ledger.chain import ChainWalk, VerifyResult, body_of_record
@@ -24,7 +23,16 @@ from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.store.ledger_file import Ledger, declare_break, snapshot_of
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
+# Both major versions of the SDK work, because many applications are held to the first by other packages.
+if TYPE_CHECKING or find_spec("mcp.server.mcpserver"):
+    from mcp.server.mcpserver import MCPServer
+    from mcp.server.mcpserver.exceptions import ToolError
+else:
+    from mcp.server.fastmcp import FastMCP as MCPServer
+    from mcp.server.fastmcp.exceptions import ToolError
+
 MOST_EVENTS = 10_000
+_NAME = "arcaeon-instrument"
 _LONGEST_KEPT_ARGUMENTS = 4096
 _TOOLS = ("ledger_append", "ledger_verify", "prove_my_conduct", "verify_peer_ledger", "declare_break")
 _EMPTY = VerifyResult(ok=None, verified_scope="empty")
@@ -135,28 +143,36 @@ def _reported(verdict: VerifyResult, ok_as: str) -> dict[str, Any]:
     }
 
 
-def ledger_server(tools: LedgerTools) -> MCPServer[Any]:
-    async def noting_calls(ctx: Any, call_next: Any) -> Any:
-        """Records each call. As middleware, it also sees unknown tools and bad arguments."""
-        if ctx.method != "tools/call":
-            return await call_next(ctx)
-        params, ok = ctx.params or {}, False
+def ledger_server(tools: LedgerTools) -> "MCPServer[Any]":
+    async def noted(name: Any, arguments: Any, run: Callable[[], Awaitable[Any]]) -> Any:
+        """Run one call and record it, even if its tool is unknown or its arguments are bad."""
+        ok = False
         tools.require_calls_ledger()
         try:
-            result = await call_next(ctx)
-            ok = not (result.get("isError") if isinstance(result, dict) else result.is_error)
+            result = await run()
+            ok = not (result.get("isError") if type(result) is dict else getattr(result, "is_error", False))
             return result
         finally:
             with anyio.CancelScope(shield=True):
-                note = partial(tools.note_call, params.get("name"), params.get("arguments") or {}, ok=ok)
-                await anyio.to_thread.run_sync(note)
+                await anyio.to_thread.run_sync(partial(tools.note_call, name, arguments or {}, ok=ok))
 
-    server: MCPServer[Any] = MCPServer(
-        "arcaeon-instrument",
-        version=version("arcaeon-instrument"),
-        log_level="WARNING",
-        middleware=[noting_calls],
-    )
+    async def middleware(ctx: Any, call_next: Any) -> Any:
+        if ctx.method != "tools/call":
+            return await call_next(ctx)
+        params = ctx.params or {}
+        return await noted(params.get("name"), params.get("arguments"), partial(call_next, ctx))
+
+    class WithoutMiddleware(MCPServer[Any]):
+        """Version 1 of the SDK has no middleware, and sends every call through this method."""
+
+        async def call_tool(self, name: str, arguments: Any, *more: Any) -> Any:  # type: ignore[override]
+            return await noted(name, arguments, partial(super().call_tool, name, arguments, *more))
+
+    server: MCPServer[Any]
+    if MCPServer.__name__ == "FastMCP":
+        server = WithoutMiddleware(_NAME, log_level="WARNING")
+    else:
+        server = MCPServer(_NAME, version=version(_NAME), log_level="WARNING", middleware=[middleware])
     for name in _TOOLS:
         server.add_tool(_explaining(getattr(tools, name)))
     return server

@@ -7,7 +7,7 @@ calls, so each of those stays a cheap `DeferredSpan` until it turns out to matte
 
 import copy
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar, copy_context
 from typing import Any
 
@@ -18,7 +18,6 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, get_cur
 
 from arcaeon_instrument._internal.adapters.otel.vocabularies import GENAI, MCP, VOCABULARIES
 from arcaeon_instrument._internal.recording.dedup import live_spans
-from arcaeon_instrument._internal.recording.scope import ATTRIBUTE_KEYS
 
 # These are the names of the libraries' tracers.
 _PREFIX = "opentelemetry.instrumentation."
@@ -36,10 +35,8 @@ _SERVER_LIBRARIES = frozenset(
 )
 # Any other library's client or server span is known by one of these attributes.
 _PROTOCOL_KEYS = frozenset({"http.method", "http.request.method", "db.system", "db.system.name"})
-# A span with one of these attributes, or whose name starts with one of these words, matters to us.
-_OUR_KEYS = frozenset(
-    {*ATTRIBUTE_KEYS, *(each.marker for each in VOCABULARIES), "gen_ai.tool.name", "ai.toolCall.name"}
-)
+# A span with one of these attributes, or whose name starts with one of these words, may be a call or a run.
+_OUR_KEYS = frozenset({*(each.marker for each in VOCABULARIES), "gen_ai.tool.name", "ai.toolCall.name"})
 _OUR_NAMES = (*GENAI.roles, *MCP.roles)
 _REMOTE_KINDS = (SpanKind.CLIENT, SpanKind.SERVER)
 
@@ -78,7 +75,7 @@ class KeepingSampler(Sampler):
         """Return whether this is a span of an HTTP or database library, which says nothing to us so far."""
         if not (self._is_a_library or (kind in _REMOTE_KINDS and not _PROTOCOL_KEYS.isdisjoint(attributes))):
             return False
-        if not _OUR_KEYS.isdisjoint(attributes) or str(name).startswith(_OUR_NAMES):
+        if _matter(attributes) or str(name).startswith(_OUR_NAMES):
             return False
         if kind is SpanKind.CLIENT or not live_spans:
             return True
@@ -149,7 +146,7 @@ class DeferredSpan(NonRecordingSpan):
             self._recorded.set_attributes(attributes)
             return
         self._added.update(attributes)
-        if not _OUR_KEYS.isdisjoint(attributes):
+        if _matter(attributes):
             self.record()
 
     def set_status(self, *args: Any, **kwargs: Any) -> None:
@@ -179,6 +176,11 @@ class _SameIds(RandomIdGenerator):
 
     def generate_trace_id(self) -> int:
         return self._ids.trace_id
+
+
+def _matter(attributes: Iterable[str]) -> bool:
+    """Return whether these attributes describe a call, or give a value such as `arcaeon.subject`."""
+    return not _OUR_KEYS.isdisjoint(attributes) or "arcaeon." in "".join(map(str, attributes))
 
 
 def _record_if_deferred(span: Any) -> None:
