@@ -3,7 +3,22 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto
 ENVIRONMENTS := $(basename $(notdir $(wildcard tests/frameworks/environments/*.txt)))
 
-.PHONY: demo test test-all faults lint bench clean
+NEWEST_PYTHON ?= 3.15
+EXTRAS := $(shell sed -n '/^.project.optional-dependencies/,/^dev =/s/^\([a-z]*\) = .*/\1/p' pyproject.toml | grep -vx dev)
+TEST_TOOLS := arcaeon==0.10.0 googleapis-common-protos hypothesis pandas pytest pytest-xdist sqlalchemy \
+	opentelemetry-exporter-otlp-proto-http
+
+# These quick tests depend most on the version of Python or of a library: the adapters, which read stack frames and
+# private attributes; signals; masking; the stored format; and one test file for each server and client.
+PORTABLE_TESTS := \
+	$(patsubst %,tests/adapters/test_%.py,decisions decorator langchain langchain_statuses otel sampling) \
+	$(patsubst %,tests/recording/test_%.py,call context policy) \
+	$(patsubst %,tests/hosts/test_%.py,interrupts stopping) \
+	$(patsubst %,tests/masking/test_%.py,masking values) \
+	tests/store/test_folder.py tests/project/test_format_1.py tests/cli/test_demo.py \
+	tests/servers/test_receiver.py tests/proof/test_witness_clients.py tests/mcp/test_ledger_server.py
+
+.PHONY: demo test test-all test-newest test-lowest faults lint bench clean
 
 demo: .venv/ready
 	rm -rf build/demo
@@ -16,6 +31,10 @@ test: .venv/ready
 
 test-all: .venv/ready build/litewitness/usr build/claude-code/node_modules $(ENVIRONMENTS:%=build/frameworks/%/ready)
 	$(PYTEST)
+
+# The lowest versions cannot be installed beside the launcher or OpenInference, and have no `per_call` approvals.
+test-newest test-lowest: test-%: build/%/ready
+	build/$*/bin/pytest -n auto -m "not extended" -k "not launcher and not openinference and not per_call" $(PORTABLE_TESTS)
 
 faults: .venv/ready
 	FAULTS=all $(PYTEST) tests/faults
@@ -42,6 +61,18 @@ build/claude-code/node_modules:
 build/frameworks/%/ready: tests/frameworks/environments/%.txt $(wildcard integrations/*/requirements.txt) pyproject.toml | .venv/ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable . hypothesis pytest --requirement $<
+	touch $@
+
+build/newest/ready: pyproject.toml | .venv/ready
+	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --only-binary :all: --compile-bytecode \
+		--editable . --requirement pyproject.toml $(EXTRAS:%=--extra %) $(TEST_TOOLS)
+	touch $@
+
+build/lowest/ready: pyproject.toml | .venv/ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct pyproject.toml $(EXTRAS:%=--extra %) > $(@D)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --editable . --requirement $(@D)/versions.txt $(TEST_TOOLS)
 	touch $@
 
 .venv/ready: pyproject.toml

@@ -1,4 +1,4 @@
-"""What an application pays before its first tool call, and for the spans that have nothing to do with tools."""
+"""What an application pays before its first tool call, and for spans that are not about tools."""
 
 import os
 import statistics
@@ -38,8 +38,9 @@ def starting(folder: Path) -> None:
             measured[name].append(whole_process("-c", program))
     seconds = {name: statistics.median(each[0] for each in runs) for name, runs in measured.items()}
     print("As a whole process:")
-    for name, runs in measured.items():
-        print(f"  {name}: {seconds[name] * 1000:.0f} ms, {runs[-1][1]:.0f} MB")
+    for name in programs:
+        print(f"  {name}: {seconds[name] * 1000:.0f} ms")
+    print(f"  peak memory with instrument(): {measured[OURS][-1][1]:.0f} MB")
     ratio = seconds[OURS] / seconds[SDK]
     report("instrument() against the SDK", ratio, "at most 3", ratio <= 3)
 

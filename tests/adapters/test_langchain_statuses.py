@@ -68,7 +68,7 @@ def test_a_handled_error_with_no_call_id_is_an_error(store):
 
 
 @both_modes
-@pytest.mark.parametrize("interrupt_mode", [{}, {"interrupt_mode": "per_call"}])
+@pytest.mark.parametrize("interrupt_mode", [{}, {"interrupt_mode": "per_call"}], ids=["batch", "per_call"])
 @pytest.mark.parametrize(
     ("decision", "expected"),
     [

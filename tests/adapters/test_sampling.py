@@ -199,3 +199,24 @@ def test_a_dropped_request_still_gives_its_subject_and_can_still_be_a_call(store
         ("refund", None, "error"),
     ]
     assert calls(store)[-1]["arguments"] == {"cents": 5}
+
+
+@pytest.mark.parametrize("step", ["_start_span", "_end_span"])
+def test_a_timeout_inside_our_processor_is_not_swallowed_by_the_sdk(step):
+    code = """
+        import signal, sys
+        from opentelemetry import trace
+        from arcaeon_instrument import LedgerSpanProcessor, instrument
+
+        def time_is_up(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, time_is_up)
+        setattr(LedgerSpanProcessor, sys.argv[1], lambda *_: signal.raise_signal(signal.SIGALRM))
+        instrument("billing")
+        try:
+            trace.get_tracer("agent").start_span("execute_tool refund").end()
+        except TimeoutError:
+            print("timed out")
+    """
+    assert run_python(code, step) == "timed out\n"

@@ -37,6 +37,8 @@ class Interrupter:
         module = frame.f_globals.get("__name__", "")
         if event not in ("call", "c_return") or not module.startswith(("arcaeon_instrument", "contextlib")):
             return
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # Python 3.14 reports this step of a `with` statement, but runs no handler there.
         place = (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
         if place in self.seen or cannot_reach_a_caller(frame, event):
             return

@@ -43,6 +43,7 @@ def configure():
     logfire.configure(
         send_to_logfire=False,
         console=False,
+        inspect_arguments=False,
         sampling=logfire.SamplingOptions(head={rate}),
         additional_span_processors=[SimpleSpanProcessor(exporter)],
     )

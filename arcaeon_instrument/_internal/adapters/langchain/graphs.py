@@ -371,7 +371,8 @@ def _why_it_did_not_run(graph: Any, node: Node, name: str, answer: ToolMessage) 
     """Return the reason for `not_run`, or None if the tool must have run without callbacks."""
     tool = _tool_named(graph, name)
     is_tool_node = node.name in _tools_by_node(graph)
-    if answer.additional_kwargs.get("lc_source") == "hitl_interrupt_decision":
+    is_marked = answer.additional_kwargs.get("lc_source") == "hitl_interrupt_decision"
+    if is_marked or node.name.startswith("HumanInTheLoopMiddleware."):  # Older releases set no mark.
         refusal = "rejected"
     elif tool is None and (is_tool_node or node.name.endswith(_MIDDLEWARE_STEPS)):
         refusal = "unknown_tool"

@@ -9,7 +9,9 @@ module `sampling`, so that a span which the sampler drops reaches our processor 
 import os
 import weakref
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import wraps
+from time import time_ns
 from typing import Any, ClassVar
 
 from opentelemetry import trace
@@ -25,6 +27,7 @@ from arcaeon_instrument._internal.adapters.otel.sampling import (
     DeferredSpan,
     KeepingSampler,
     Router,
+    postponed,
 )
 from arcaeon_instrument._internal.adapters.otel.spans import tool_of
 from arcaeon_instrument._internal.bounded import BoundedDict
@@ -65,11 +68,17 @@ class GlobalProcessor(SpanProcessor):
             # Some spans never end, so the entry also goes when its span is collected.
             cleanup = weakref.finalize(span, self._started_with.pop, span.context.span_id, None)
             cleanup.atexit = False
-            processor.on_start(span, parent_context)
+            try:
+                processor.on_start(span, parent_context)
+            except Exception as interrupt:  # The processor raises nothing else.
+                postponed.interrupt = interrupt
 
     def on_end(self, span: ReadableSpan) -> None:
         if processor := self._started_with.pop(span.context.span_id, self._current):
-            processor.on_end(span)
+            try:
+                processor.on_end(span)
+            except Exception as interrupt:
+                postponed.interrupt = interrupt
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self._current.force_flush(timeout_millis) if self._current else True
@@ -103,15 +112,20 @@ class GlobalProcessor(SpanProcessor):
             *args: Any,
             **kwargs: Any,
         ) -> Any:
-            is_watched = self._adjust_sampling(tracer)
-            span = original_start_span(tracer, name, context, kind, attributes, *args, **kwargs)
+            is_watched = (self._current and type(tracer.sampler) is KeepingSampler) or self._watch(tracer)
+            span: Any = original_start_span(tracer, name, context, kind, attributes, *args, **kwargs)
             if is_watched and type(span) is NonRecordingSpan:
-                arguments = (name, context, kind, attributes)
-                return DeferredSpan(span.get_span_context(), original_start_span, tracer, arguments)
+                config = getattr(tracer, "_tracer_config", None)
+                if config and not config.is_enabled:
+                    self._report_gap("tracer_disabled")
+                    return span
+                span.__class__ = DeferredSpan
+                arguments = (tracer, name, context, kind, attributes)
+                span.begun = (original_start_span, arguments, time_ns(), copy_context())  # type: ignore[attr-defined]
+                return span
             is_private = self._current and not is_watched and isinstance(span, Span)
             if is_private and not _leads_to_a_ledger(tracer.span_processor):
-                ours: Any = span
-                ours._span_processor = _Lookout(ours._span_processor, self._report_gap)
+                span._span_processor = _Lookout(span._span_processor, self._report_gap)
             return span
 
         def tracer_behind(proxy: Any) -> Any:
@@ -125,7 +139,7 @@ class GlobalProcessor(SpanProcessor):
         Tracer.start_span = start_span  # type: ignore[assignment, method-assign]
         trace.ProxyTracer._tracer = property(tracer_behind)  # type: ignore[assignment, method-assign]
 
-    def _adjust_sampling(self, tracer: Any) -> bool:
+    def _watch(self, tracer: Any) -> bool:
         """Make a tracer of a joined provider keep its spans while we record, and undo that afterwards.
 
         Return whether we see this tracer's spans.
@@ -144,9 +158,6 @@ class GlobalProcessor(SpanProcessor):
             tracer.span_processor = Router(tracer.span_processor, self)
         if type(tracer.sampler) is not KeepingSampler:
             tracer.sampler = KeepingSampler(tracer.sampler, tracer._instrumentation_scope.name)
-        if not getattr(getattr(tracer, "_tracer_config", None), "is_enabled", True):
-            self._report_gap("tracer_disabled")
-            return False
         return True
 
     def _fallback_tracer(self, name: str) -> Any:

@@ -6,9 +6,9 @@ calls, so each of those stays a cheap `DeferredSpan` until it turns out to matte
 """
 
 import copy
-import time
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar
 from typing import Any
 
 from opentelemetry.sdk.trace import SpanProcessor
@@ -38,10 +38,25 @@ _PROTOCOL_KEYS = frozenset({"http.method", "http.request.method", "db.system", "
 # A span with one of these attributes, or whose name starts with one of these words, may be a call or a run.
 _OUR_KEYS = frozenset({*(each.marker for each in VOCABULARIES), "gen_ai.tool.name", "ai.toolCall.name"})
 _OUR_NAMES = (*GENAI.roles, *MCP.roles)
+_CLIENT, _DROP = SpanKind.CLIENT, Decision.DROP  # Looking up a member of an enum is slow.
 _REMOTE_KINDS = (SpanKind.CLIENT, SpanKind.SERVER)
 
 # The sampler sets this for the router, which the SDK calls next.
 _was_dropped: ContextVar[bool] = ContextVar("arcaeon_was_dropped", default=False)
+
+
+class _Postponed(threading.local):
+    """Takes a signal handler's exception past the SDK, which logs and drops whatever a processor raises."""
+
+    interrupt: Exception | None = None
+
+    def raise_interrupt(self) -> None:
+        if interrupt := self.interrupt:
+            self.interrupt = None
+            raise interrupt
+
+
+postponed = _Postponed()
 
 
 class KeepingSampler(Sampler):
@@ -61,7 +76,7 @@ class KeepingSampler(Sampler):
         *more: Any,
     ) -> SamplingResult:
         result = self.sampler.should_sample(parent_context, trace_id, name, kind, attributes, *more)
-        is_dropped = result.decision is Decision.DROP
+        is_dropped = result.decision is _DROP
         if is_dropped and self._can_wait(parent_context, name, kind, attributes or ()):
             return result
         _record_if_deferred(get_current_span(parent_context))
@@ -75,9 +90,9 @@ class KeepingSampler(Sampler):
         """Return whether this is a span of an HTTP or database library, which says nothing to us so far."""
         if not (self._is_a_library or (kind in _REMOTE_KINDS and not _PROTOCOL_KEYS.isdisjoint(attributes))):
             return False
-        if _matter(attributes) or str(name).startswith(_OUR_NAMES):
+        if _matter(attributes) or type(name) is not str or name.startswith(_OUR_NAMES):
             return False
-        if kind is SpanKind.CLIENT or not live_spans:
+        if kind is _CLIENT or not live_spans:
             return True
         # A tool may run inside this span, and then has to find the spans around it.
         return get_current_span(parent_context).get_span_context().span_id not in live_spans
@@ -88,12 +103,17 @@ class Router:
 
     def __init__(self, processors: Any, ours: SpanProcessor) -> None:
         self.processors = processors
-        self.ours = ours
+        self.for_dropped = self if processors is ours else Router(ours, ours)
 
     def on_start(self, span: Any, parent_context: Any = None) -> None:
         # A span reports its end to its `_span_processor`, so this choice covers the end too.
-        span._span_processor = self.ours if _was_dropped.get() else self.processors
-        span._span_processor.on_start(span, parent_context=parent_context)
+        router = span._span_processor = self.for_dropped if _was_dropped.get() else self
+        router.processors.on_start(span, parent_context=parent_context)
+        postponed.raise_interrupt()
+
+    def on_end(self, span: Any) -> None:
+        self.processors.on_end(span)
+        postponed.raise_interrupt()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.processors, name)
@@ -102,32 +122,27 @@ class Router:
 class DeferredSpan(NonRecordingSpan):
     """A dropped span that starts to be recorded if it gets an attribute of ours, or a recorded child.
 
-    `start_span` is the SDK's own method, and `arguments` are those that it was given for this span.
+    It is made from the SDK's own dropped span, by setting `__class__` and `begun`. A second object would
+    cost a fifth as much as the whole span.
     """
 
+    # These are the SDK's `start_span`, its first five arguments, the time, and the context.
+    begun: tuple[Callable[..., Any], tuple[Any, ...], int, Context]
+    _added: Mapping[str, Any] = {}
     _recorded: Any = None
     _has_ended = False
-
-    def __init__(
-        self, ids: SpanContext, start_span: Callable[..., Any], tracer: Any, arguments: tuple[Any, ...]
-    ) -> None:
-        self._context = ids
-        self._added: dict[str, Any] = {}
-        self._arguments = arguments
-        self._start = (start_span, tracer, time.time_ns(), copy_context())
 
     def record(self) -> None:
         """Start a real span with this one's ids, time and context, for our processor alone."""
         if self._recorded or self._has_ended:
             return
-        name, parent_context, kind, attributes = self._arguments
-        start_span, tracer, start_ns, context = self._start
+        start_span, (tracer, name, parent_context, kind, attributes), start_ns, context = self.begun
         context = context.copy()
         _record_if_deferred(context.run(get_current_span, parent_context))
         ours = copy.copy(tracer)
         ours.sampler = StaticSampler(Decision.RECORD_ONLY)
         ours.id_generator = _SameIds(self._context)
-        ours.span_processor = getattr(tracer.span_processor, "ours", SpanProcessor())
+        ours.span_processor = getattr(tracer.span_processor, "for_dropped", SpanProcessor())
         attributes = {**(attributes or {}), **self._added}
         self._recorded = context.run(
             start_span, ours, name, parent_context, kind, attributes, start_time=start_ns
@@ -135,7 +150,7 @@ class DeferredSpan(NonRecordingSpan):
 
     def is_recording(self) -> bool:
         """Say yes for a request's span, because an application asks this before it sets `arcaeon.subject`."""
-        _, _, kind, _ = self._arguments
+        _, (_, _, _, kind, _), _, _ = self.begun
         return not self._has_ended and (kind is SpanKind.SERVER or self._recorded is not None)
 
     def set_attribute(self, key: str, value: Any) -> None:
@@ -145,7 +160,7 @@ class DeferredSpan(NonRecordingSpan):
         if self._recorded:
             self._recorded.set_attributes(attributes)
             return
-        self._added.update(attributes)
+        self._added = {**self._added, **attributes}
         if _matter(attributes):
             self.record()
 
@@ -180,7 +195,10 @@ class _SameIds(RandomIdGenerator):
 
 def _matter(attributes: Iterable[str]) -> bool:
     """Return whether these attributes describe a call, or give a value such as `arcaeon.subject`."""
-    return not _OUR_KEYS.isdisjoint(attributes) or "arcaeon." in "".join(map(str, attributes))
+    for key in attributes:  # noqa: SIM110 (A generator would be slower, and this runs for every span.)
+        if key in _OUR_KEYS or (type(key) is str and "arcaeon." in key):
+            return True
+    return False
 
 
 def _record_if_deferred(span: Any) -> None:
