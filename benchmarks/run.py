@@ -25,6 +25,7 @@ PARTS = (
     "judging",
     "searching",
     "commands",
+    "upgrading",
     "database",
     "fleet",
 )
