@@ -27,6 +27,7 @@ from traces import Receiver, made
 from arcaeon_instrument import InvalidInputError, Recorder, RecordingError, context, record_tool
 from arcaeon_instrument._internal.adapters.claude_code import take_event
 from arcaeon_instrument._internal.ledger.encryption import ContentKey
+from arcaeon_instrument._internal.reading import content_reader
 from arcaeon_instrument._internal.recording.events import Outcome
 from arcaeon_instrument._internal.retention.erase import Selection, carry_out, plans_for
 from arcaeon_instrument._internal.store.opening import open_store
@@ -197,8 +198,11 @@ def test_a_hooks_note_shows_no_content_and_confirms_no_guess(tmp_path):
 def test_the_stores_own_key_is_replaced_with_its_content_kept(store, recorder, monkeypatch):
     note(recorder, "a")
     own = (store / "private" / "content.key").read_text()
-    assert command("content-key", "new", "--out", "content.key") == 0
-    note(recorder, "a")
+    with content_reader(open_store(store), "billing") as running:
+        assert running.read_bound_by(rows(store)[1])[0] == "intact"
+        assert command("content-key", "new", "--out", "content.key") == 0
+        note(recorder, "a")
+        assert running.read_bound_by(rows(store)[-1])[0] == "encrypted"
     assert b"x25519-private" not in raw_bytes(store)
     assert states(store) == ["encrypted"] * 2
     monkeypatch.setenv("ARCAEON_CONTENT_KEY", "content.key")

@@ -130,8 +130,11 @@ class Ciphers:
 
     def _unwrap(self, key: WrappedKey, held: dict[str, ContentKey]) -> AESGCM | NoCipher:
         if held and key.wrapped_to not in held:
-            # A rotation may have rewritten the key's file since it was read.
-            held |= {each.public: each for each in self._store.content_keys()}
+            # Since the key's file was read, `content-key` may have rewritten it, or taken it away.
+            held_now = {each.public: each for each in self._store.content_keys()}
+            if not held_now:
+                held.clear()
+            held |= held_now
         if not held:
             return "encrypted"
         if key.wrapped_to in held:
