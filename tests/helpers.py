@@ -1,5 +1,6 @@
 """What many tests need: reading a store back, real processes, and faults to inject."""
 
+import asyncio
 import errno
 import json
 import os
@@ -116,6 +117,27 @@ def check_a_resumed_run_stays_in_its_ledger(adapter, store):
         ("tenant-a", "paused"),
         ("tenant-a", "ok"),
     ]
+
+
+def check_a_cancellation(store, invoke):
+    """Cancel an agent inside its tool. `invoke` gets the tool `ok_wait`, and returns a coroutine."""
+
+    async def cancel():
+        has_begun = asyncio.Event()
+
+        async def ok_wait() -> str:
+            """Waits for ever."""
+            has_begun.set()
+            return await asyncio.Future()
+
+        task = asyncio.ensure_future(invoke(ok_wait))
+        await asyncio.wait_for(has_begun.wait(), 60)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(cancel())
+    assert outline(store) == [("ok_wait", "cancelled")]
+    assert [run["status"] for run in find_runs(store)] == ["cancelled"]
 
 
 def outline(store):

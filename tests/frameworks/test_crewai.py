@@ -6,7 +6,10 @@ from typing import Any
 
 import pytest
 from crewai import Agent, BaseLLM, Crew, Task, hooks
+from crewai.agents import step_executor
+from crewai.agents.parser import parse
 from crewai.tools import tool
+from crewai.utilities.tool_utils import aexecute_tool_and_check_finality
 from helpers import ALLOW_SMALL_REFUNDS, connected, fields_of_calls
 
 from arcaeon_instrument import find_runs, instrument
@@ -160,3 +163,26 @@ def test_functions_that_are_given_straight_to_a_model(store, instrumented):
     assert answers[0] == "refunded 5"
     assert "denies it" in answers[1]
     assert fields_of_calls(store, "status") == [("ok",), ("denied",)]
+
+
+@pytest.mark.parametrize(("cents", "status"), [(5, "ok"), (500, "denied")])
+def test_the_async_path_of_text_mode(store, instrumented, cents, status):
+    action = parse(asks_in_text("refund", {"cents": cents}))
+    offered = [tool("refund")(refund).to_structured_tool()]
+    answer = asyncio.run(aexecute_tool_and_check_finality(action, offered))
+    assert ("refunded" if status == "ok" else "denies it") in answer.result
+    assert fields_of_calls(store, "status") == [(status,)]
+
+
+def test_a_step_of_a_plan(store, instrumented):
+    offered = tool("refund")(refund)
+    unused = dict.fromkeys(("structured_tools", "tools_handler", "agent", "task", "crew", "event_source"))
+    for request in asks(("refund", {"cents": 5}), ("refund", {"cents": 500}), ("mail_ann", {})):
+        step_executor.execute_single_native_tool_call(
+            request, available_functions={"refund": offered.run}, original_tools=[offered], **unused
+        )
+    assert fields_of_calls(store, "status", "reason") == [
+        ("ok", None),
+        ("denied", None),
+        ("not_run", "unknown_tool"),
+    ]

@@ -10,7 +10,13 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import AgentTool, FunctionTool, ToolContext
 from google.genai import types
-from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
+from helpers import (
+    ALLOW_SMALL_REFUNDS,
+    check_a_cancellation,
+    check_a_resumed_run_stays_in_its_ledger,
+    connected,
+    fields_of_calls,
+)
 
 from arcaeon_instrument import find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
@@ -173,3 +179,10 @@ def test_a_tool_that_is_a_node_of_a_workflow(store, tmp_path, cents, status):
 
 def test_a_resumed_run_stays_in_its_tenants_ledger(store):
     check_a_resumed_run_stays_in_its_ledger(TestGoogleADK(), store)
+
+
+def test_a_cancelled_run(store, instrumented):
+    check_a_cancellation(
+        store,
+        lambda wait: runner_of(agent_that_sends(asks(("ok_wait", {})), [wait])).run_debug("Go.", quiet=True),
+    )

@@ -2,18 +2,28 @@
 
 import asyncio
 import sys
+from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import agents
 import pytest
 from agents import Agent, RunConfig, Runner, RunState, Usage, function_tool
 from agents.mcp import MCPServerStdio
 from agents.testing import ScriptedModel, assistant_message, function_call
-from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
+from agents.tool import invoke_function_tool
+from agents.tool_context import ToolContext
+from helpers import (
+    ALLOW_SMALL_REFUNDS,
+    check_a_cancellation,
+    check_a_resumed_run_stays_in_its_ledger,
+    connected,
+    fields_of_calls,
+)
 from openai.types import responses
 from openai.types.responses.response_output_item import McpApprovalRequest, McpCall
 from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
 
-from arcaeon_instrument import context, find_runs, instrument
+from arcaeon_instrument import DeniedError, context, find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
 
 FAILING_SERVER = """
@@ -251,3 +261,48 @@ def test_a_failure_on_a_local_mcp_server_is_an_error(store):
 
 def test_a_resumed_run_stays_in_its_tenants_ledger(store):
     check_a_resumed_run_stays_in_its_ledger(TestOpenAIAgents(), store)
+
+
+@pytest.mark.parametrize(("prefix", "status"), [("ok_", "ok"), ("", "denied")])
+def test_the_patch_tool(store, instrumented, prefix, status):
+    deleted = []
+    editor = SimpleNamespace(delete_file=lambda operation: deleted.append(operation.path))
+    operation = {"type": "delete_file", "path": "notes.txt"}
+    item = responses.ResponseApplyPatchToolCall(
+        type="apply_patch_call", id="p", call_id="c", status="completed", operation=operation
+    )
+    result = run(agent_that_sends([item], [agents.ApplyPatchTool(editor, name=f"{prefix}patch")]))
+    assert result.final_output == "Done."
+    assert deleted == (["notes.txt"] if status == "ok" else [])
+    assert fields_of_calls(store, "arguments", "status") == [(operation, status)]
+
+
+def test_a_denied_computer_action_ends_the_run(store, instrumented):
+    computer = create_autospec(agents.Computer, instance=True)
+    asked = {"type": "computer_call", "id": "p", "call_id": "c", "status": "completed"}
+    item = responses.ResponseComputerToolCall(
+        **asked, pending_safety_checks=[], action={"type": "type", "text": "hello"}
+    )
+    with pytest.raises(DeniedError):
+        run(agent_that_sends([item], [agents.ComputerTool(computer)]))
+    computer.type.assert_not_called()
+    assert fields_of_calls(store, "arguments", "status") == [({"type": "type", "text": "hello"}, "denied")]
+
+
+def test_a_tool_that_runs_without_a_runner_as_in_a_realtime_session(store, instrumented):
+    async def invoke(cents):
+        arguments = f'{{"cents": {cents}}}'
+        about = ToolContext(None, tool_name="refund", tool_call_id="c", tool_arguments=arguments)
+        return await invoke_function_tool(
+            function_tool=function_tool(refund), context=about, arguments=arguments
+        )
+
+    assert asyncio.run(invoke(5)) == "refunded 5"
+    assert "denies it" in asyncio.run(invoke(500))
+    assert fields_of_calls(store, "status") == [("ok",), ("denied",)]
+
+
+def test_a_cancelled_run(store, instrumented):
+    check_a_cancellation(
+        store, lambda wait: Runner.run(agent_that_sends(asks(("ok_wait", {})), [function_tool(wait)]), "Go.")
+    )

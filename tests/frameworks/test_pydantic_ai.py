@@ -3,7 +3,13 @@
 import asyncio
 
 import pytest
-from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
+from helpers import (
+    ALLOW_SMALL_REFUNDS,
+    check_a_cancellation,
+    check_a_resumed_run_stays_in_its_ledger,
+    connected,
+    fields_of_calls,
+)
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
@@ -179,3 +185,7 @@ def test_a_providers_tool_whose_result_comes_in_the_next_reply(store, instrument
 
 def test_a_resumed_run_stays_in_its_tenants_ledger(store):
     check_a_resumed_run_stays_in_its_ledger(TestPydanticAI(), store)
+
+
+def test_a_cancelled_run(store, instrumented):
+    check_a_cancellation(store, lambda wait: agent_that_sends(asks(("ok_wait", {})), [wait]).run("Go."))

@@ -3,7 +3,13 @@
 import json
 
 import pytest
-from helpers import ALLOW_SMALL_REFUNDS, check_a_resumed_run_stays_in_its_ledger, connected, fields_of_calls
+from helpers import (
+    ALLOW_SMALL_REFUNDS,
+    check_a_cancellation,
+    check_a_resumed_run_stays_in_its_ledger,
+    connected,
+    fields_of_calls,
+)
 from strands import Agent, ToolContext, tool
 from strands.hooks import AfterToolCallEvent, BeforeToolCallEvent
 from strands.models import Model
@@ -135,3 +141,9 @@ def test_a_direct_call(store, instrumented):
 
 def test_a_resumed_run_stays_in_its_tenants_ledger(store):
     check_a_resumed_run_stays_in_its_ledger(TestStrands(), store)
+
+
+def test_a_cancelled_run(store, instrumented):
+    check_a_cancellation(
+        store, lambda wait: agent_that_asks([("ok_wait", {})], [tool(wait)]).invoke_async("Go.")
+    )

@@ -89,6 +89,7 @@ class _Connection:
             if self._queued and not self._is_busy:
                 self._context = self._queued.popleft()
             self._is_busy = True
+            self._recorder = adapter.recorder or self._recorder  # `instrument()` may have been called again.
             self._invocation = self._in_context(Invocation, self._recorder, VIA, "claude")
             self._invocation.conversation = session
         return self._invocation

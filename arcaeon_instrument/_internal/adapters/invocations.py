@@ -22,6 +22,8 @@ from arcaeon_instrument._internal.recording.workers import carried
 T = TypeVar("T")
 Values = Mapping[ContextVar[Any], Any]
 
+_RANDOM_ID_LENGTH = 20  # The ids of the large providers are random, and longer than this.
+
 _invocation: ContextVar["Invocation | None"] = ContextVar("arcaeon_invocation", default=None)
 carried.append(_invocation)  # A framework may run its tools in a thread pool.
 
@@ -173,11 +175,14 @@ class ToolRequest(Announcement):
 
     @property
     def pause_key(self) -> str:
-        # Some models number their requests from 0 in every conversation, so the id alone is not unique.
-        details = self.details
-        return details.get("pause_key") or (
-            f"{self.via}/{self.tool_call_id}/{details['tool']}/{details['arguments']}"
-        )
+        key: str | None = self.details.get("pause_key")
+        if key:
+            return key
+        key = f"{self.via}/{self.tool_call_id}"
+        if len(str(self.tool_call_id)) >= _RANDOM_ID_LENGTH:
+            return key
+        # Some models number their requests from 0 in every conversation, so such an id is not unique.
+        return f"{key}/{self.details['tool']}/{self.details['arguments']}"
 
     @staticmethod
     def current(via: str) -> "ToolRequest | None":
