@@ -10,6 +10,8 @@ import psycopg
 from timing import interleaved, report, whole_process
 
 from arcaeon_instrument import Recorder, context, record_tool
+from arcaeon_instrument._internal.ledger.encryption import ContentKey
+from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.postgres.schema import script
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -62,6 +64,14 @@ def run(folder: Path) -> None:
             )
         report("rows a second, ours / plain", 2 * ours / theirs, "at least 2", 2 * ours / theirs >= 2)
         _print_sizes(url)
+
+        encrypted = server.new_database()
+        open_store(encrypted).create()
+        open_store(encrypted).keyring().set_public_keys([ContentKey().public])
+        os.environ["ARCAEON_STORE"] = encrypted
+        print(f"  encrypted, one thread: {_threads(1, 2000):,.0f} calls a second")
+        print(f"  encrypted, 32 threads: {_threads(32, 8000):,.0f} calls a second")
+        _print_sizes(encrypted)
 
         # The database checks each row of a user in the agent's role. That user has no signing key.
         sql(url, script("roles"))

@@ -99,6 +99,19 @@ def test_it_can_hold_no_lock_that_another_tenant_needs(server, url, limited, mon
     assert verdict(url, strict=True)
 
 
+def test_it_cannot_stop_sealing_by_holding_its_own_lock(url, limited, monkeypatch):
+    record_runs(url, days_ago=2, namespace="tenant-c")
+    with monkeypatch.context() as patch:
+        patch.delenv("ARCAEON_SIGNING_KEY")
+        record(limited, namespace="tenant_a2")
+    monkeypatch.setenv("ARCAEON_DATABASE_WAIT_SECONDS", "2")
+    with closing(psycopg.connect(limited)) as hostile:
+        hostile.execute("SELECT arcaeon.withdraw('tenant_a2', gen_random_uuid())")
+        hostile.execute("SET idle_in_transaction_session_timeout = 0")
+        assert command("seal") == 0
+    assert open_store(url).key_values("days").names()
+
+
 def test_users_with_the_same_limit_share_their_notes(server, url, limited):
     second = new_user(server, url, "agent", "2")
     open_store(limited).key_values("pauses").write("n", b"note")

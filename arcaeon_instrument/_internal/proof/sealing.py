@@ -35,7 +35,7 @@ from arcaeon_instrument._internal.proof.notes import Checkpoint
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner, has_unsigned_rows, newest_record
 from arcaeon_instrument._internal.store.protocol import Snapshot, Store
 from arcaeon_instrument._internal.store.queries import first_row, run_rows
-from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, StoreUnavailableError
 
 # More empty days than this, with no activity after them, look like a clock that has jumped forward.
 MOST_EMPTY_DAYS = 7
@@ -200,11 +200,15 @@ def _read_new_rows(store: Store, state: _State) -> tuple[list[Checkpoint], set[s
 
     Only signed rows are sealed, so each namespace is signed first.
     """
+    checkpoints, lengths, unread = [], {}, set()
     for name in newest_of_each(store.ledgers()):
         if has_unsigned_rows(store, name):
-            with closing(store.writer(name.namespace)) as writer:
-                CheckpointSigner(store, writer).checkpoint()
-    checkpoints, lengths, unread = [], {}, set()
+            try:
+                with closing(store.writer(name.namespace)) as writer:
+                    CheckpointSigner(store, writer).checkpoint()
+            except StoreUnavailableError as error:  # One tenant who holds a lock must not stop all sealing.
+                unread.add(name.namespace)
+                logger.warning("The newest rows of %s could not be signed: %s", name, error)
     for name in store.ledgers():
         try:
             if record := newest_record(store, name):

@@ -33,7 +33,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     If the wait for the standby is cancelled, the server reports success and only adds a warning.
     """
 
-    _transformer: Transformer
+    _transformer: psycopg.abc.Transformer
     _warnings: list[str]
 
     @staticmethod
@@ -60,7 +60,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
             if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
                 raise psycopg.errors.error_from_result(result)
         self._transformer.set_pgresult(results[0])
-        row = self._transformer.load_row(0, tuple)
+        row: tuple[Any, ...] = self._transformer.load_row(0, tuple)
         self._transformer.set_pgresult(None)
         return row
 
