@@ -1,17 +1,14 @@
 """An exception from a signal handler, raised in turn wherever Python could run one in our code."""
 
 import asyncio
-import inspect
-import itertools
 import signal
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from traceback import walk_stack
 
 import pytest
 from helpers import API_KEY, calls, rows, verdict
+from interrupting import interrupt_everywhere
 from opentelemetry.sdk.trace import TracerProvider
 from traces import run_records
 
@@ -23,63 +20,6 @@ from arcaeon_instrument._internal.recording.execution import by_span
 from arcaeon_instrument._internal.store import locks
 
 
-class Interrupter:
-    """Raises at the first point that is new: the start of a function, or the return of a call to C.
-
-    `TimeoutError` is the hardest case, because it is also an `OSError`.
-    """
-
-    def __init__(self, seen):
-        self.seen = seen
-        self.error = None
-
-    def __call__(self, frame, event, argument):
-        module = frame.f_globals.get("__name__", "")
-        if event not in ("call", "c_return") or not module.startswith(("arcaeon_instrument", "contextlib")):
-            return
-        if event == "c_return" and argument.__name__ == "__enter__":
-            return  # Python 3.14 reports this step of a `with` statement, but runs no handler there.
-        place = (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
-        if place in self.seen or cannot_reach_a_caller(frame, event):
-            return
-        self.seen.add(place)
-        self.where = f"{module}:{frame.f_lineno} ({event})"
-        self.error = TimeoutError("time is up")
-        raise self.error
-
-
-def cannot_reach_a_caller(frame, event):
-    """Python drops an exception from a generator that is being freed, and asyncio one from a callback."""
-    if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        return True
-    return any(each.f_code.co_name in ("_send_from_loop", "_resolve") for each, _ in walk_stack(frame))
-
-
-def interrupt_everywhere(action, afterwards):
-    """Run `action(n)` until it has been interrupted at every point. Return the point for each `n`."""
-    seen = set()
-    lost = []
-    places = {}
-    for number in itertools.count():
-        interrupter = Interrupter(seen)
-        caught = None
-        try:
-            sys.setprofile(interrupter)
-            action(number)
-        except Exception as error:
-            caught = error  # Keeping the exception keeps its frames alive, as an error reporter does.
-        finally:
-            sys.setprofile(None)
-        if caught is not interrupter.error:
-            lost.append((interrupter.where, caught))
-        places[number] = interrupter.error and interrupter.where
-        afterwards(number)
-        if interrupter.error is None:
-            break
-    assert not lost, "\n".join(map(str, lost))
-    return places
-
-
 def assert_no_file_is_locked(store):
     lock_files = [*Path(store).rglob("*.lock"), *Path(store).glob("private/lock")]
     assert not [path for path in lock_files if locks.is_held(path)]
@@ -88,7 +28,7 @@ def assert_no_file_is_locked(store):
 def assert_each_row_is_there_once(store):
     counts = Counter((row["op"], row["call"]) for row in rows(store) if "call" in row)
     assert set(counts.values()) == {1}
-    assert verdict(store) is not False
+    assert verdict(store)
 
 
 @pytest.fixture

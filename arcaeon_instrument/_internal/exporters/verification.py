@@ -71,7 +71,7 @@ class _Follower:
     def catch_up(self) -> tuple[int, int]:
         """Check the new rows. Return how many there were, and how many calls they say went unrecorded."""
         with forks.postponed():
-            from arcaeon_instrument._internal.verify.ledger import RowCheck
+            from arcaeon_instrument._internal.verify.rows import RowCheck
 
         walk = self._walk
         rows_before = walk.line

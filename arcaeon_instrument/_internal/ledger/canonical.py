@@ -183,7 +183,7 @@ def error_text(error: BaseException) -> str:
     """Return an exception's type and message, even if its `__str__` fails."""
     try:
         message = str(error)
-    except Exception as error:
-        reraise(error)
+    except Exception as failure:
+        reraise(failure)
         message = "<its message cannot be printed>"
     return f"{type_name(error)}: {message}" if message else type_name(error)

@@ -165,7 +165,7 @@ def ledger_server(tools: LedgerTools) -> "MCPServer[Any]":
     class WithoutMiddleware(MCPServer[Any]):
         """Version 1 of the SDK has no middleware, and sends every call through this method."""
 
-        async def call_tool(self, name: str, arguments: Any, *more: Any) -> Any:  # type: ignore[override]
+        async def call_tool(self, name: str, arguments: Any, *more: Any) -> Any:
             return await noted(name, arguments, partial(super().call_tool, name, arguments, *more))
 
     server: MCPServer[Any]

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 import pytest
+from databases import Server
 from helpers import PROJECT, calls, eventually, outline, run_python, verdict
 from hosting import assert_signed_and_published, free_port, get, running, stop, wait_for_port, write_module
 from traces import run_records
@@ -77,6 +78,26 @@ gevent.sleep(600)
     assert Path("log").read_text() == ""
     assert_signed_and_published()
     assert outline(store) == [("refund", "ok")] * 21
+
+
+@pytest.mark.parametrize("options", [["--preload"], []])
+def test_gevent_workers_on_postgres(options, monkeypatch):
+    monkeypatch.setenv("ARCAEON_SIGNING_KEY", "a" * 64)
+    monkeypatch.setenv("ARCAEON_SUBJECT_KEY", "b" * 64)
+    write_module("web", SET_UP + WEB)
+    port = free_port()
+    with Server() as database:
+        url = database.new_database()
+        monkeypatch.setenv("ARCAEON_STORE", url)
+        arguments = ["-w", 2, "-b", f"127.0.0.1:{port}", "-k", "gevent", *options, "web:wsgi"]
+        with running("-m", "gunicorn", *arguments) as server:
+            wait_for_port(server, port)
+            with ThreadPoolExecutor(20) as pool:
+                assert set(pool.map(get, [port] * 100)) == {"refunded"}
+            assert stop(server) == 0
+        assert "Traceback" not in Path("log").read_text()
+        assert_signed_and_published()
+        assert outline(url) == [("refund", "ok")] * 100
 
 
 def test_celery(store):
