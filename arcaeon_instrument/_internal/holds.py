@@ -4,6 +4,7 @@ Both are rows in a namespace's ledger, so they are signed and witnessed like any
 ask this module what they have to leave, and `verify` asks it whether they did.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
@@ -11,11 +12,20 @@ from typing import NamedTuple
 
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import Row
-from arcaeon_instrument._internal.ledger.entries import erased_by, place_of_envelope, pseudonyms_of
+from arcaeon_instrument._internal.ledger.encryption import ClearHeader, clear_header, decrypt
+from arcaeon_instrument._internal.ledger.entries import (
+    envelope_header,
+    erased_by,
+    place_of_envelope,
+    pseudonym,
+    pseudonyms_of,
+)
 from arcaeon_instrument._internal.ledger.lines import row_in
 from arcaeon_instrument._internal.ledger.names import LedgerName
-from arcaeon_instrument._internal.store.protocol import StoreReader
+from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, Ciphers
+from arcaeon_instrument._internal.store.protocol import Store, StoredLine, StoreReader
 from arcaeon_instrument._internal.store.queries import rows_with
+from arcaeon_instrument._internal.store.rules import SUBJECT_KEY_VARIABLE
 from arcaeon_instrument.errors import InvalidInputError
 
 OPS_THAT_KEEP = ("hold", "hold.release", "retention")
@@ -51,6 +61,7 @@ class Rules:
     def __init__(self) -> None:
         self.holds: dict[str, Hold] = {}
         self.retention: Row = {}  # This is the newest `retention` row.
+        self.store_wide: Row = {}  # This is the newest one for the whole store, which later namespaces take.
 
     def take(self, name: LedgerName, row: Row) -> None:
         op, hold = row.get("op"), str(row.get("hold"))
@@ -60,6 +71,8 @@ class Rules:
             self.holds.pop(hold, None)
         elif op == "retention":
             self.retention = row
+            if row.get("every_namespace"):
+                self.store_wide = row
 
     @property
     def hold_on_everything(self) -> Hold | None:
@@ -71,13 +84,18 @@ class Rules:
 
     @property
     def days(self) -> int:
-        days = self.retention.get("days")
-        return min(days, _LONGEST_PERIOD_DAYS) if type(days) is int and days > 0 else 0
+        return _days_in(self.retention)
 
     def restated_period(self) -> list[Row]:
-        """Returns a row that says the present period again, if one is set."""
+        """Returns rows that say the store's period and the namespace's own again, as far as they are set."""
         fields = ("op", "days", "every_namespace", "by")
-        return [{name: self.retention.get(name) for name in fields}] if self.retention else []
+        rows = [self.retention] if self.retention is self.store_wide else [self.store_wide, self.retention]
+        return [{name: row.get(name) for name in fields} for row in rows if row]
+
+
+def _days_in(retention: Row) -> int:
+    days = retention.get("days")
+    return min(days, _LONGEST_PERIOD_DAYS) if type(days) is int and days > 0 else 0
 
 
 class StoreRules:
@@ -102,29 +120,69 @@ class StoreRules:
         """Returns the least period. One that was set for the whole store also holds in newer namespaces."""
         if self.of(namespace).retention:
             return self.of(namespace).days
-        others = map(self.of, self._ledgers)
-        return max((each.days for each in others if each.retention.get("every_namespace")), default=0)
+        return max((_days_in(self.of(each).store_wide) for each in self._ledgers), default=0)
 
-    def held(self, namespace: str, pseudonyms: Collection[str]) -> Held:
-        """Returns what the holds on these subjects cover. It includes the rows of the holds themselves."""
+    def held(self, namespace: str, pseudonyms: Collection[str], calls: Collection[str] = ()) -> Held:
+        """Returns what the holds on these subjects cover. It includes the rows of the holds themselves.
+
+        `calls` are known to be theirs, even if the rows do not say so.
+        """
         held = Held(set(), set(), set())
         names = self._ledgers.get(namespace, [])
-        named_only_at_the_end = set()
+        unnamed_at_the_start = set()
         for name in names if pseudonyms else ():
             for row in (row for each in pseudonyms for row in marked_rows(self._store, name, each)):
                 op, call = row.get("op"), str(row.get("call"))
                 if op in ("tool.start", "tool.end", "decision"):
                     if op != "tool.start" and call not in held.calls:
-                        named_only_at_the_end.add(call)
+                        unnamed_at_the_start.add(call)
                     held.calls.add(call)
                     _add_row(held, name, row)
                 elif op == "hold" and str(row.get("hold")) in self.of(namespace).holds:
                     _add_row(held, name, row)
-        for name in names if named_only_at_the_end else ():
+        unnamed_at_the_start.update(call for call in calls if call not in held.calls)
+        held.calls.update(calls)
+        for name in names if unnamed_at_the_start else ():
             for row in marked_rows(self._store, name, '"op": "tool.start"'):
-                if str(row.get("call")) in named_only_at_the_end:
+                if str(row.get("call")) in unnamed_at_the_start:
                     _add_row(held, name, row)
         return held
+
+
+def held_by_subject(store: Store, rules: StoreRules, namespace: str) -> dict[str, Held]:
+    """Returns what a removal has to leave, for the pseudonym of each subject on hold.
+
+    The content is read too, because a writer without the subject key names its subjects only there.
+    """
+    holds = rules.of(namespace).by_pseudonym
+    calls: dict[str, set[str]] = defaultdict(set)
+    ciphers, subject_key = Ciphers(store, namespace), store.subject_key() if holds else None
+    for stored in store.stored_lines(namespace) if holds else ():
+        header = clear_header(stored.line) or envelope_header(stored.line)
+        if header is None or header.call is None:
+            continue
+        names = subjects_inside(stored, ciphers) if header.subjects is None else header.subjects
+        if names and (header.subjects is None or not isinstance(header, ClearHeader)):
+            if subject_key is None:
+                raise InvalidInputError(
+                    f"{namespace} has a legal hold, and finding its calls needs {SUBJECT_KEY_VARIABLE}"
+                )
+            names = [*names, *(pseudonym(subject_key, each) for each in names)]
+        for alias in filter(holds.__contains__, names):
+            calls[alias].add(header.call)
+    return {alias: rules.held(namespace, [alias], calls[alias]) for alias in holds}
+
+
+def subjects_inside(stored: StoredLine, ciphers: Ciphers) -> list[str]:
+    """Returns the subjects of an envelope whose writer had no subject key, and so could name no pseudonym."""
+    cipher = ciphers.for_line(stored.line, stored.day)
+    if cipher == "encrypted":
+        raise InvalidInputError(
+            f"some calls of {stored.day} were recorded without {SUBJECT_KEY_VARIABLE}, so only their content "
+            f"says whose they are; set {CONTENT_KEY_VARIABLE}, and try again"
+        )
+    header = None if cipher == "gone" else envelope_header(decrypt(stored.line, cipher) or b"")
+    return header.subjects if header else []
 
 
 def _add_row(held: Held, name: LedgerName, row: Row) -> None:
@@ -149,13 +207,14 @@ def first_day_to_keep(today: str, days: int) -> str:
     return (date.fromisoformat(today) - timedelta(days=days)).isoformat()
 
 
-def refuse_to_retire(store: StoreReader, last: LedgerName) -> None:
+def refuse_to_retire(store: Store, last: LedgerName) -> None:
     """Raises if a hold or the period forbids removing this generation and those before it."""
     rules, namespace = StoreRules(store), last.namespace
-    for hold in rules.of(namespace).holds.values():
-        if hold.pseudonym is None:
-            raise InvalidInputError(f"nothing was retired, because {namespace} is under {hold}")
-        if (first := min(rules.held(namespace, [hold.pseudonym]).ledgers)) <= last:
+    if hold := rules.of(namespace).hold_on_everything:
+        raise InvalidInputError(f"nothing was retired, because {namespace} is under {hold}")
+    for alias, held in held_by_subject(store, rules, namespace).items():
+        if (first := min(held.ledgers)) <= last:
+            hold = rules.of(namespace).by_pseudonym[alias]
             raise InvalidInputError(f"nothing was retired, because {first} has records under {hold}")
     days = rules.days_to_keep(namespace)
     first_day = first_day_to_keep(clock.now()[:10], days)

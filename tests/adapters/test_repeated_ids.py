@@ -89,6 +89,20 @@ def test_the_run_of_a_call_that_fits_no_root_is_ended(store, recorder):
     ]
 
 
+def test_erasure_leaves_a_waiting_span_that_also_concerns_a_held_subject(store, recorder):
+    waiting = [
+        tool(10, 2, "of-both", **{"arcaeon.subject": ["ann", "bob"]}),
+        tool(20, 2, "of-robert", **{"arcaeon.subject": "bob"}),
+    ]
+    intake = receive(recorder, [waiting])
+    assert cli("hold", "add", "--subject", "ann", "--reason", "case 1").returncode == 0
+    partly = cli("erase", "--subject", "bob", "--reason", "asked")
+    assert partly.returncode == 3 and "waiting spans that stay" in partly.stdout
+    wait_out(intake)
+    assert b"of-both" in stored_bytes(store)
+    assert b"of-robert" not in stored_bytes(store)
+
+
 def test_erasure_tells_waiting_spans_apart(store, recorder):
     waiting = [
         tool(10, 2, "of-annabel", **{"arcaeon.subject": "ann"}),

@@ -3,11 +3,12 @@
 import json
 
 import pytest
-from days import earlier
+from days import date, earlier
 from helpers import calls, cli, command, stored_bytes
 
 from arcaeon_instrument import InvalidInputError, Recorder, context
 from arcaeon_instrument._internal.holds import StoreRules
+from arcaeon_instrument._internal.recording.notes import PausedCall
 from arcaeon_instrument._internal.retention import erase as erasing
 from arcaeon_instrument._internal.store.opening import open_store
 
@@ -156,3 +157,63 @@ def test_a_hold_that_is_placed_after_an_erasure_was_planned_stops_it(store):
     with pytest.raises(InvalidInputError, match="has just got a hold"):
         erasing.carry_out(opened, plans)
     assert readable(store) == ["held"] and len(StoreRules(opened).of("billing").holds) == 1
+
+
+def test_a_sweep_keeps_the_keys_that_open_the_copies_of_held_calls_that_were_retired(anywhere):
+    pay(anywhere, "free", "bo", 41)
+    pay(anywhere, "archived", "anna", 40)
+    assert command("rotate") == command("retire", "billing", "--through", 1) == 0
+    keyring = open_store(anywhere).keyring()
+    needed = keyring.keys("billing", date(40))
+    assert command("hold", "add", "--subject", "anna", *WHY) == 0
+
+    swept = cli("erase", "--older-than", "30d", *WHY)
+    assert swept.returncode == 0
+    assert open_store(anywhere).keyring().keys("billing", date(40)) == needed
+    assert not open_store(anywhere).keyring().keys("billing", date(41))
+    if needed:  # A database without a content key has no data keys.
+        assert "days whose keys stay" in swept.stdout
+
+
+@pytest.mark.parametrize("removal", ["erase --older-than 9d", "erase --subject bo", "erase --call", "retire"])
+def test_a_hold_covers_the_calls_of_a_host_without_the_subject_key(anywhere, monkeypatch, removal):
+    pay(anywhere, "first", "cy", 50)
+    with monkeypatch.context() as keyless:
+        keyless.setattr("arcaeon_instrument._internal.ledger.entries.pseudonym", lambda *_: None)
+        held = pay(anywhere, "held", ["anna", "bo"], 40)
+        pay(anywhere, "free", "bo", 40)
+    assert command("rotate") == command("hold", "add", "--subject", "anna", *WHY) == 0
+
+    if removal == "retire":
+        assert "under the legal hold" in cli("retire", "billing", "--through", 1).stderr
+    elif removal == "erase --call":
+        assert "under the legal hold" in cli("erase", "--call", held, *WHY).stderr
+    else:
+        assert "hold" in cli(*removal.split(), *WHY).stdout
+        assert "free" not in readable(anywhere)
+    assert "held" in readable(anywhere)
+
+
+def test_a_sweep_keeps_a_later_decision_on_a_held_call_even_if_its_row_names_nobody(store):
+    with earlier(41), Recorder("billing", store=store) as recorder, context(subject="anna"):
+        call = recorder.call("pay", {}, via="test")
+        call.pause()
+    with earlier(40), Recorder("billing", store=store) as recorder:
+        recorder.decide(PausedCall(call=call.id), "approved", approver="dora")
+    assert command("hold", "add", "--subject", "anna", *WHY) == 0
+    assert command("erase", "--older-than", "30d", *WHY) == 0
+    assert calls(store)[0]["decision"]["approver"] == "dora"
+
+
+def test_the_stores_period_outlasts_a_period_for_the_namespace_that_recorded_it(store):
+    pay(store, "old", "anna", 200)
+    assert command("retention", "--at-least", "180d") == 0
+    assert command("retention", "--at-least", "1d", "--shorten", "--namespace", "billing") == 0
+    pay(store, "of a later tenant", "cy", 100, "shop")
+    assert command("erase", "--older-than", "30d", *WHY) == 0
+    assert readable(store) == ["of a later tenant"]
+
+    with earlier(-3):
+        assert command("rotate") == command("retire", "billing", "--through", 1) == 0
+    periods = map(json.loads, command("retention", "--json", output=True).splitlines())
+    assert [each["days"] for each in periods] == [1, 180]

@@ -1,7 +1,7 @@
 """`seal` and `erase`: the two commands that close a store's days and remove its content."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import click
@@ -151,8 +151,7 @@ def erase(
         if not all_namespaces:
             refuse_several_namespaces({*waiting, *(plan.namespace for plan in plans)}, namespaces)
         if waiting:
-            _refuse_held_namespaces(opened, waiting)
-            erase_from_inbox(opened, subjects, waiting)
+            kept += _erase_waiting_spans(opened, subjects, waiting)
             plans = plans_for(opened, selection)  # The receiver may have recorded those spans meanwhile.
     if not dry_run:
         for plan in plans:
@@ -166,11 +165,15 @@ def erase(
     return BOUNDED if kept and subjects else 0
 
 
-def _refuse_held_namespaces(store: Store, namespaces: set[str]) -> None:
+def _erase_waiting_spans(store: Store, subjects: Sequence[str], namespaces: set[str]) -> Iterator[str]:
+    """Erases the subjects from the receiver's inbox, and yields a sentence about what a hold keeps there."""
     rules = StoreRules(store)
     for namespace in sorted(namespaces):
         if hold := rules.of(namespace).hold_on_everything:
             raise InvalidInputError(f"nothing was erased, because {namespace} is under {hold}")
+    for namespace in sorted(namespaces):
+        if staying := erase_from_inbox(store, subjects, namespace, rules.of(namespace).by_pseudonym):
+            yield f"{namespace}: waiting spans that stay, because of a legal hold: {staying:,}."
 
 
 def _refuse_wildcards(store: Store, subjects: Sequence[str], plans: list[ErasurePlan]) -> None:

@@ -21,10 +21,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from arcaeon_instrument._internal.holds import StoreRules, first_day_to_keep, marked_rows
+from arcaeon_instrument._internal.holds import (
+    StoreRules,
+    first_day_to_keep,
+    held_by_subject,
+    marked_rows,
+    subjects_inside,
+)
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, digest_bytes, storable
-from arcaeon_instrument._internal.ledger.encryption import clear_header, decrypt
+from arcaeon_instrument._internal.ledger.encryption import clear_header
 from arcaeon_instrument._internal.ledger.entries import (
     Entry,
     Place,
@@ -44,9 +50,8 @@ from arcaeon_instrument._internal.reading import (
 )
 from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.search.records import links_of, related_without_subject
-from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, Ciphers
+from arcaeon_instrument._internal.store.keyring import Ciphers
 from arcaeon_instrument._internal.store.protocol import Store, StoredLine
-from arcaeon_instrument._internal.store.rules import SUBJECT_KEY_VARIABLE
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
 _NAMES_IN_A_ROW = 1000  # One `erased` row has at most this many digests, and as many keys.
@@ -106,16 +111,28 @@ def _sweep(
         )
         days -= young
 
-    held = rules.held(namespace, rules.of(namespace).by_pseudonym)
-    whole = ErasurePlan(namespace, days=sorted(days - held.envelopes))
+    held = held_by_subject(store, rules, namespace)
+    held_calls = {call for each in held.values() for call in each.calls}
+    mixed = {day for day in days if any(day in each.envelopes for each in held.values())}
+    for day, _, line in store.stored_lines(namespace, days - mixed) if held and days - mixed else ():
+        header = clear_header(line) or envelope_header(line)
+        if header and header.call in held_calls:
+            mixed.add(day)
+    # A retired call has no envelope here, but its key still opens its copies in an archive or a backup.
+    for_copies = {day for day in days - mixed if held and _has_key_of(store, namespace, day, held)}
+    if for_copies:
+        kept.append(
+            f"{namespace}: days whose keys stay, for retired calls on legal hold: {len(for_copies):,}."
+        )
+    mixed |= for_copies
+    whole = ErasurePlan(namespace, days=sorted(days - mixed))
     others = ErasurePlan(namespace)
     staying, erased = set[str](), set[str]()
-    mixed = days & held.envelopes
     for stored_line in store.stored_lines(namespace, mixed) if mixed else ():
         header = clear_header(stored_line.line) or envelope_header(stored_line.line)
         if header and header.call:
-            (staying if header.call in held.calls else erased).add(header.call)
-            if header.call not in held.calls:
+            (staying if header.call in held_calls else erased).add(header.call)
+            if header.call not in held_calls:
                 _add_envelope(others, stored_line)
     if staying:
         holds = ", ".join(hold.id for hold in rules.of(namespace).by_pseudonym.values())
@@ -125,16 +142,23 @@ def _sweep(
     return [whole, others]
 
 
+def _has_key_of(store: Store, namespace: str, day: str, pseudonyms: Collection[str]) -> bool:
+    """Says whether a day has a data key that is, or may be, for one of these subjects."""
+    keys = store.keyring().keys(namespace, day)
+    return any(key.subjects is None or any(each in pseudonyms for each in key.subjects) for key in keys)
+
+
 def _find_unless_held(
     store: Store, namespace: str, selection: Selection, rules: StoreRules, kept: list[str]
 ) -> list[ErasurePlan]:
     holds = rules.of(namespace).by_pseudonym
     asked_for = {pseudonym_in(store, each) for each in selection.subjects}
+    held = held_by_subject(store, rules, namespace)
     for alias, hold in holds.items():
-        if alias in asked_for or not rules.held(namespace, [alias]).calls.isdisjoint(selection.calls):
+        if alias in asked_for or not held[alias].calls.isdisjoint(selection.calls):
             raise InvalidInputError(f"nothing was erased, because in {namespace} that is under {hold}")
-    held = rules.held(namespace, holds)
-    plans, shared = _find(store, namespace, selection, held.calls, holds)
+    held_calls = {call for each in held.values() for call in each.calls}
+    plans, shared = _find(store, namespace, selection, held_calls, holds)
     if (on_everything := rules.of(namespace).hold_on_everything) and (shared or any(map(_has_work, plans))):
         raise InvalidInputError(f"nothing was erased, because {namespace} is under {on_everything}")
     if shared:
@@ -204,7 +228,7 @@ def _find(
     for stored in store.stored_lines(namespace) if by_name else ():
         header = clear_header(stored.line) or envelope_header(stored.line)
         if header and header.call:
-            subjects = _subjects_inside(stored, ciphers) if header.subjects is None else header.subjects
+            subjects = subjects_inside(stored, ciphers) if header.subjects is None else header.subjects
             if named := by_name.keys() & subjects:
                 by_call.setdefault(header.call, by_name[min(named)])
 
@@ -246,18 +270,6 @@ def _add_envelope(plan: ErasurePlan, stored: StoredLine) -> None:
     else:
         plan.places.append(Place(day, offset, len(line), digest_bytes(line)))
         plan.unencrypted += envelope_header(line) is not None
-
-
-def _subjects_inside(stored: StoredLine, ciphers: Ciphers) -> list[str]:
-    """Returns the subjects of an envelope whose writer had no subject key, and so could name no pseudonym."""
-    cipher = ciphers.for_line(stored.line, stored.day)
-    if cipher == "encrypted":
-        raise InvalidInputError(
-            f"some calls of {stored.day} were recorded without {SUBJECT_KEY_VARIABLE}, so only their content "
-            f"says whose they are; set {CONTENT_KEY_VARIABLE}, and erase again"
-        )
-    header = None if cipher == "gone" else envelope_header(decrypt(stored.line, cipher) or b"")
-    return header.subjects if header else []
 
 
 def _plan_for_torn_piece(

@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -354,34 +354,48 @@ def _pseudonyms_of(span: ParsedSpan, alias_of: Callable[[str], str]) -> tuple[st
     return tuple(map(alias_of, span.scope.subjects or ())) or span.pseudonyms
 
 
-def erase_from_inbox(store: Store, subjects: Iterable[str], namespaces: Iterable[str]) -> None:
-    """Erase subjects from the spans that are waiting. Their calls are still recorded, without content."""
+def erase_from_inbox(store: Store, subjects: Iterable[str], namespace: str, held: Collection[str]) -> int:
+    """Erase subjects from the spans that are waiting. Their calls are still recorded, without content.
+
+    `held` has the pseudonyms of the subjects on legal hold. Return the number of spans that stay for them.
+    """
     alias_of = partial(pseudonym_in, store)
     erased = set(map(alias_of, subjects))
-    for names in _in_chunks(name for each in namespaces for name in traces_in_inbox(store, f"{each} ")):
+    staying = 0
+    for names in _in_chunks(traces_in_inbox(store, f"{namespace} ")):
         with store.inbox() as inbox:
             stored = [(pending, _decode_spans(pending.notes)) for pending in inbox.take(names)]
             by_trace: SpansByTrace = defaultdict(list)
             for pending, spans in stored:
                 by_trace[pending.trace] += spans
             for spans in by_trace.values():
-                _erase_from_trace(spans, erased, alias_of)
+                staying += _erase_from_trace(spans, erased, held, alias_of)
             inbox.add([pending._replace(notes=_encode_spans(spans)) for pending, spans in stored])
+    return staying
 
 
-def _erase_from_trace(spans: list[ParsedSpan], erased: set[str], alias_of: Callable[[str], str]) -> None:
-    """If a trace names an erased subject, erase all of its content that is not known to be others' alone."""
+def _erase_from_trace(
+    spans: list[ParsedSpan], erased: set[str], held: Collection[str], alias_of: Callable[[str], str]
+) -> int:
+    """If a trace names an erased subject, erase all of its content that is not known to be others' alone.
+
+    What may be a held subject's stays too. Return the number of such spans.
+    """
     pseudonyms = partial(_pseudonyms_of, alias_of=alias_of)
-    if all(erased.isdisjoint(pseudonyms(span)) for span in spans):
-        return
-    of_others = set()
+    everyone = {alias for span in spans for alias in pseudonyms(span)}
+    if erased.isdisjoint(everyone):
+        return 0
+    of_others, on_hold = set(), set()
     for node in build_tree([Node(span) for span in spans]):
         named = (pseudonyms(each.span) for each in (node, *node.ancestors()))
         nearest = next(filter(None, named), None)
         if nearest and erased.isdisjoint(nearest):
             of_others.add((node.span.span_id, node.span.start_ns))
+        elif any(alias in held for alias in nearest or everyone):
+            on_hold.add((node.span.span_id, node.span.start_ns))
+    staying = of_others | on_hold
     for span in spans:
-        if (span.span_id, span.start_ns) in of_others:
+        if (span.span_id, span.start_ns) in staying:
             continue
         span.values = (
             {"absent": {"arguments": "erased", "result": "erased"}} if span.role in CALL_ROLES else {}
@@ -389,6 +403,7 @@ def _erase_from_trace(spans: list[ParsedSpan], erased: set[str], alias_of: Calla
         if span.scope.subjects:
             span.pseudonyms = pseudonyms(span)
             span.scope = span.scope._replace(subjects=None)
+    return len(on_hold)
 
 
 def _decode_spans(stored: bytes) -> list[ParsedSpan]:
