@@ -141,7 +141,16 @@ def test_a_policy_still_stops_a_call_that_a_hook_without_one_has_started(store):
         ("Permission to use Bash with command ls has been denied.", "not_run", "refused"),
         ("The user doesn't want to proceed with this tool use.", "not_run", "rejected"),
         ("<tool_use_error>InputValidationError: no command</tool_use_error>", "not_run", "invalid_arguments"),
+        (
+            "Claude requested permissions to write to a.txt, but you haven't granted it yet.",
+            "not_run",
+            "refused",
+        ),
+        ("PreToolUse:Bash hook error: [check.sh]: not today", "not_run", "refused"),
         ("a.txt", "unfinished", None),
+        ("approval.md\nblocked.txt\npermissions.py", "unfinished", None),
+        ("1\tEach deployment requires approval.", "unfinished", None),
+        ("# Notes\nThe request has been denied.", "unfinished", None),
         ("Exit code 2\nls: Permission denied", "unfinished", None),
     ],
 )

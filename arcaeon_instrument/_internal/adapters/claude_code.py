@@ -35,10 +35,17 @@ _LONGEST_DURATION_MS = 1e10
 _REPEAT_NS = 120 * 10**9  # The copies of one event arrive within this time.
 
 # Claude Code gives no code for a refusal, only the text that it showed to the model. The first match counts.
+# A tool's own output comes in the same field, so single words such as "permission" prove nothing. Nor does
+# anything after the first line, or in the output of a failed command or the numbered lines of a file.
 _REFUSALS = {
     "unknown_tool": re.compile(r"<tool_use_error>.{0,20}No such tool"),
     "rejected": re.compile(r"The user doesn't want to"),
-    "refused": re.compile(r"(?is)(?!Exit code).{0,2000}?(denied|permission|approval|blocked|hook error)"),
+    "refused": re.compile(
+        r"(<tool_use_error>)?(Permission (to|for) (use|read|this) |(Hook )?PreToolUse:\S+ (hook|denied))"
+        r"|<tool_use_error>.{0,2000}?(denied|permission)"
+        r"|(?!Exit code|\s*\d+[\t→]).{0,2000}?"
+        r"( has been denied| requires? approval| haven't granted it yet| was blocked\. For security)"
+    ),
     "cancelled": re.compile(r"<tool_use_error>(Cancelled|Sibling tool call)"),
     "invalid_arguments": re.compile(r"<tool_use_error>"),
 }
