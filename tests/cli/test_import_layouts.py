@@ -102,8 +102,15 @@ def test_the_console_exporters_output_among_a_programs_own(store):
         with tracer.start_as_current_span("agent", attributes=AGENT):
             with tracer.start_as_current_span("tool", attributes=TOOL) as span:
                 span.set_status(StatusCode.ERROR, "no funds")
-            print('"Sorry", said the agent.', file=output)
+                print({"step": 1}, '{"level": "info"}', sep="\n", file=output)
+                print("I will refund", end="", file=output)
+            print('"Sorry", said the agent. Its template has a stray {', file=output)
     assert_the_failed_refund_is_recorded(store)
+
+    # A span that other output has broken apart must not pass for the program's own text.
+    whole = Path("trace.json").read_text()
+    Path("broken.json").write_text(whole.replace('    "context"', 'Thinking\n    "context"', 1))
+    assert command("import", "broken.json") == 1
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ MOST_FAULTS_NAMED = 20
 
 _STARTS_A_DOCUMENT = re.compile(r"\s*(\{|\[\s*(\{|\]|$))")
 _STARTS_AN_OTLP_LINE = re.compile(r'\{\s*"resourceSpans"')
+_PART_OF_A_TRACE = re.compile(r'\A\{\n {4}"name": |^ {8}"span_id": "0x|"resourceSpans"', re.MULTILINE)
 _BYTE_OFFSET = re.compile(r" \(byte (\d+)\)$")
 _WRAPPERS = ("data", "traces", "trace", "result", "spans")
 _OTHER_SIGNALS = {"resourceLogs", "resourceMetrics", "resource_metrics", "severity_number"}
@@ -36,15 +37,30 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _ODD_SHAPE = (AttributeError, KeyError, TypeError, ValueError, OverflowError)
 
 
+class _Faults:
+    """This counts faults, and keeps the first few."""
+
+    def __init__(self) -> None:
+        self._named: list[str] = []
+        self._count = 0
+
+    def add(self, message: str) -> None:
+        self._count += 1
+        if self._count <= MOST_FAULTS_NAMED:
+            self._named.append(message)
+
+    def sentences(self) -> list[str]:
+        more = self._count - len(self._named)
+        return self._named + ([f"it has {more:,} more faults"] if more else [])
+
+
 class TraceFile:
     """This reads one file. Once `batches` is exhausted, `faults` says what was wrong with it."""
 
     def __init__(self, file: IO[str]) -> None:
         self._file = file
-        self._faults: list[str] = []
-        self._fault_count = 0
-        self._text_lines: list[int] = []  # These are the first few lines that are not JSON at all.
-        self._text_line_count = 0
+        self._faults = _Faults()
+        self._faults_in_traces = _Faults()
         self._has_traces = False
         self._is_console_output = False
         self._has_calls = False
@@ -61,22 +77,18 @@ class TraceFile:
                             self._take_note_of(batch, line_number)
                             yield batch
                     except InvalidInputError as error:
-                        self._add_fault(_with_line_number(str(error), text, line_number))
+                        self._add_unread(text, _with_line_number(str(error), text, line_number))
         except UnicodeDecodeError:
             self._add_fault("it is not UTF-8 text; save it as uncompressed JSON in UTF-8")
 
     def faults(self) -> list[str]:
         # The console exporter shares its output with whatever else the program prints.
-        text_lines = [] if self._is_console_output else self._text_lines
-        faults = self._faults + [f"line {number}: this is not JSON" for number in text_lines]
-        count = self._fault_count + (self._text_line_count if text_lines else 0)
+        faults = (self._faults_in_traces if self._is_console_output else self._faults).sentences()
         if not self._has_traces:
             if self._is_empty and not faults:
                 return ["it is empty"]
             layouts = "it has no traces from OTLP/JSON, Tempo, Jaeger or Python's console exporter"
             return [f"{layouts}: {faults[0]}" if faults else layouts]
-        if count > MOST_FAULTS_NAMED:
-            faults[MOST_FAULTS_NAMED:] = [f"it has {count - MOST_FAULTS_NAMED:,} more faults"]
         if self._lookalike and not self._has_calls:
             faults.append(
                 f"spans such as {self._lookalike.name[:80]!r} look like tool calls, but none is understood; "
@@ -85,9 +97,14 @@ class TraceFile:
         return faults
 
     def _add_fault(self, message: str) -> None:
-        self._fault_count += 1
-        if len(self._faults) < MOST_FAULTS_NAMED:
-            self._faults.append(message)
+        self._faults.add(message)
+        self._faults_in_traces.add(message)
+
+    def _add_unread(self, text: str, message: str) -> None:
+        """Note some text that could not be read, and that may be the program's own output."""
+        self._faults.add(message)
+        if _PART_OF_A_TRACE.search(text):
+            self._faults_in_traces.add(message)
 
     def _take_note_of(self, batch: Batch, line_number: int) -> None:
         self._has_traces = True
@@ -130,8 +147,12 @@ class TraceFile:
                 lines.append(line)
                 last_mark = stripped[-1:] or last_mark
             elif stripped:
-                self._text_line_count += 1
-                self._text_lines += [number] if len(self._text_lines) < MOST_FAULTS_NAMED else []
+                self._add_unread(line, f"line {number}: this is not JSON")
+                if stripped.endswith(
+                    "{"
+                ):  # A span follows text without a line's end, such as a streamed reply.
+                    lines = ["{\n"]
+                    last_mark = "{"
         if lines:
             yield first_number, "".join(lines)
 
@@ -171,6 +192,8 @@ def _members_or_whole(text: str) -> Sequence[bytes | msgspec.Raw]:
 
 
 def _continues(lines: list[str], last_mark: str, line: str, stripped: str) -> bool:
+    if lines == ["{\n"]:
+        return stripped[0] in '"}'  # Otherwise that brace was the end of the program's own text.
     if last_mark in "{[,:":
         # In a file with a document on each line, one that is cut short must not swallow the next.
         is_cut_short = len(lines) == 1 and _STARTS_AN_OTLP_LINE.match(lines[0])
