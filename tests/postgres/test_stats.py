@@ -67,7 +67,7 @@ def test_every_count_agrees_with_the_log(filled):
         {},
         {"tool": "pay*", "status": ["ok", "unfinished"]},
         {"namespace": "shop", "since": "36h"},
-        {"on": ["today", "2 days ago"], "model": "*", "principal": "ann"},
+        {"on": ["today", "2 days ago", "today"], "model": "*", "principal": "ann"},
         {"subject": "b"},
     ]
     for wanted in filters:

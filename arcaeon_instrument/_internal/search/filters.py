@@ -185,7 +185,7 @@ def filter_of(options: FilterOptions) -> Filter:
         **fields,
         since=min(each["since"] for each in windows),
         until=max(each["until"] for each in windows),
-        on=tuple("{since}/{until}".format(**each) for each in windows),
+        on=tuple(dict.fromkeys("{since}/{until}".format(**each) for each in windows)),
     )
 
 
