@@ -295,3 +295,18 @@ def test_on_paper_and_on_a_phone(store, page):
     printed = page.locator("main").inner_text()
     wanted = ["cents: 4900", "12345678901234567890", "payments", payment["run"], payment["call"]]
     assert [each for each in wanted if each not in printed] == []
+
+
+def test_tenants_are_told_apart_and_a_lane_lasts_until_its_last_call_ends(store, page):
+    for namespace in ("acme-europe", "acme-america"):
+        with Recorder(namespace, store=store) as recorder:
+            slow = recorder.call("slow", {}, via="test", remote=True).start()
+            recorder.call("quick", {}, via="test").succeed("done")
+            slow.end(Outcome("ok", duration_ns=3600 * 10**9))
+    show(page)
+    expect(page.locator("#calls tr", has_text="acme-europe")).to_have_count(2)
+    page.set_viewport_size({"width": 360, "height": 700})
+    for lane in page.locator(".lane.ledger").all():
+        assert lane.locator("> span").evaluate("label => label.scrollWidth <= label.clientWidth")
+        assert lane.locator("i").evaluate("bar => parseFloat(bar.style.width)") > 90
+    expect(page.locator(".lane.ledger")).to_have_count(2)

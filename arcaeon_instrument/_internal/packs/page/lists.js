@@ -14,14 +14,15 @@ const CHOICES = {
   day: (call) => [call.at.slice(0, 10)],
 };
 
-function rowOf(call) {
+// The same id may mean different people in two namespaces, so a page with several names each call's own.
+function rowOf(call, showsNamespace) {
   const { arguments: given, result, error } = call.record;
   const remarks = remarksOn(call);
   const cell = (label, ...content) => element("td", { dataset: { label } }, content);
   const short = (value) => cut(inOneLine(value), LONGEST_CELL);
   return element(isChanged(call) ? "tr.bad" : "tr", null,
     cell("Started", moment(call.at)),
-    cell("Tool", openerOf(call)),
+    cell("Tool", openerOf(call), showsNamespace && element("div.quiet", null, call.record.namespace)),
     cell("Status", badge(statusOf(call))),
     cell("Subject", cut(subjectNames(call).join(", "), LONGEST_CELL)),
     cell("Arguments", short(given)),
@@ -46,6 +47,7 @@ class Lists {
   constructor(model, findings) {
     this.model = model;
     this.findings = findings;
+    this.hasSeveralNamespaces = new Set(model.calls.flatMap(CHOICES.namespace)).size > 1;
     for (const [id, valuesOf] of Object.entries(CHOICES)) {
       const values = [...new Set(model.calls.flatMap(valuesOf))].filter(Boolean).sort();
       this.offer(id, values.map((value) => [value, cut(value, 60)]));
@@ -105,7 +107,7 @@ class Lists {
     const shown = this.calls.slice(skipped, skipped + CALLS_ON_A_PAGE);
     const range = last > 1 ? `${number(skipped + 1)} to ${number(skipped + shown.length)} of ` : "";
     byId("shown").textContent = `Showing ${range}${this.matching()}. "…" marks a cut value. Open a call to read all of it.`;
-    fill(byId("calls"), shown.map(rowOf));
+    fill(byId("calls"), shown.map((call) => rowOf(call, this.hasSeveralNamespaces)));
     const step = (text, to) => {
       const go = () => {
         this.drawPage(to);

@@ -7,7 +7,7 @@ const ATTESTATION_TONES = { witnessed: "good", cosigned: "doubt" };
 
 const endOf = (each) => each.began + (each.lasted || 0);
 const barTone = (status) => (status === "ok" ? "" : toneOf(status));
-const lane = (label, content) => element("div.lane", null, element("span.quiet", { title: visible(label) }, label), content);
+const lane = (label, content, kind = "lane") => element(`div.${kind}`, null, element("span.quiet", { title: visible(label) }, label), content);
 
 function scaleOf(items) {
   const first = items.reduce((least, each) => Math.min(least, each.began), Infinity);
@@ -40,8 +40,10 @@ function stretchesOf(calls, scale) {
   const stretches = [];
   for (const call of calls) {
     const tone = isChanged(call) ? "bad" : ATTESTATION_TONES[call.rows.at(-1).attestation] ?? "unwitnessed";
-    if (stretches.at(-1)?.tone !== tone) stretches.push({ tone, from: call.began, calls: 0 });
-    Object.assign(stretches.at(-1), { to: endOf(call), calls: stretches.at(-1).calls + 1 });
+    if (stretches.at(-1)?.tone !== tone) stretches.push({ tone, from: call.began, to: call.began, calls: 0 });
+    const stretch = stretches.at(-1);
+    stretch.to = Math.max(stretch.to, endOf(call)); // Calls overlap, so the last to begin need not end last.
+    stretch.calls += 1;
   }
   return stretches.map((each, at) => bar(scale, each.from, stretches[at + 1]?.from ?? each.to, each.tone, counted(each.calls, "call")));
 }
@@ -55,7 +57,7 @@ function drawTimeline({ calls, runs }) {
   const legend = [["", "Succeeded"], ["bad", "Failed, denied, unfinished or changed"], ["doubt", "Paused or not run"], ["good", "Witnessed"], ["unwitnessed", "Not witnessed"]];
   if (calls.some((call) => call.rows[0].attestation === "cosigned")) legend.push(["doubt", "Cosigned, but not checked"]);
   const ledgers = [...Map.groupBy(calls, (call) => call.rows[0].ledger)];
-  const ledgerLane = ([name, own]) => lane(`Ledger ${name}`, track(stretchesOf(own, scale)));
+  const ledgerLane = ([name, own]) => lane(`Ledger ${name}`, track(stretchesOf(own, scale)), "lane.ledger");
   const more = ledgers.splice(LANES_AT_FIRST);
   return [
     lane("Calls", columnsOf(calls, scale)),
