@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto
+WEED := build/seaweedfs/bin/weed
 ENVIRONMENTS := $(basename $(notdir $(wildcard tests/frameworks/environments/*.txt)))
 
 NEWEST_PYTHON ?= 3.15
@@ -29,7 +30,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(PYTEST) -m "not extended"
 
-test-all: .venv/ready build/litewitness/usr build/claude-code/node_modules $(ENVIRONMENTS:%=build/frameworks/%/ready)
+test-all: .venv/ready build/litewitness/usr $(WEED) build/claude-code/node_modules $(ENVIRONMENTS:%=build/frameworks/%/ready)
 	$(PYTEST)
 
 # The lowest versions cannot be installed beside the launcher or OpenInference, and have no `per_call` approvals.
@@ -45,7 +46,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/ready
+bench: .venv-bench/ready $(WEED)
 	.venv-bench/bin/python benchmarks/run.py $(ONLY)
 
 clean:
@@ -53,6 +54,11 @@ clean:
 
 build/litewitness/usr:
 	bash tests/get-litewitness $(CURDIR)/build/litewitness
+
+# The tests of archives need an S3 server that enforces locks. They also find a `weed` on the PATH.
+$(WEED):
+	@command -v micromamba >/dev/null || { echo "Without micromamba, SeaweedFS is not installed."; exit 0; }; \
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs --channel conda-forge seaweedfs=4.18
 
 build/claude-code/node_modules:
 	npm install --silent --ignore-scripts --prefix $(@D) @anthropic-ai/claude-code@2.1.358
@@ -82,5 +88,5 @@ build/lowest/ready: pyproject.toml | .venv/ready
 
 .venv-bench/ready: pyproject.toml benchmarks/peers.txt benchmarks/masking.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable ".[postgres,server]" --requirement benchmarks/peers.txt --requirement benchmarks/masking.txt
+	.venv-bench/bin/python -m pip install --quiet --editable ".[archive,postgres,server]" --requirement benchmarks/peers.txt --requirement benchmarks/masking.txt
 	touch $@

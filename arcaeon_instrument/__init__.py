@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from arcaeon_instrument._internal.adapters.otel.processor import (
         LedgerSpanProcessor as LedgerSpanProcessor,
     )
+    from arcaeon_instrument._internal.exporters.archiving import ArchiveExporter as ArchiveExporter
     from arcaeon_instrument._internal.exporters.feed import FeedExporter as FeedExporter
     from arcaeon_instrument._internal.exporters.sealing import SealExporter as SealExporter
     from arcaeon_instrument._internal.exporters.verification import Break as Break
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from arcaeon_instrument._internal.verifying import StoreVerdict as StoreVerdict
     from arcaeon_instrument._internal.verifying import verify_store as verify_store
     from arcaeon_instrument.errors import ArcaeonError as ArcaeonError
+    from arcaeon_instrument.errors import BucketError as BucketError
     from arcaeon_instrument.errors import DamagedLedgerError as DamagedLedgerError
     from arcaeon_instrument.errors import DeniedError as DeniedError
     from arcaeon_instrument.errors import FetchError as FetchError
@@ -81,6 +83,7 @@ _EXPORTS = {
     "_internal.adapters.otel.processor": ("LedgerSpanProcessor",),
     "errors": (
         "ArcaeonError",
+        "BucketError",
         "DamagedLedgerError",
         "DeniedError",
         "FetchError",
@@ -92,6 +95,7 @@ _EXPORTS = {
         "WitnessError",
         "WitnessRefusedError",
     ),
+    "_internal.exporters.archiving": ("ArchiveExporter",),
     "_internal.exporters.feed": ("FeedExporter",),
     "_internal.exporters.sealing": ("SealExporter",),
     "_internal.exporters.verification": ("Break", "VerificationExporter"),

@@ -53,5 +53,9 @@ class WitnessRefusedError(ArcaeonError, ValueError):
     """A head contradicts what the witness saw before."""
 
 
+class BucketError(WitnessError):
+    """A bucket could not be reached, or it refused a request."""
+
+
 class FetchError(ArcaeonError, OSError):
     """A URL could not be read whole."""

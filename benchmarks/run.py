@@ -19,6 +19,7 @@ PARTS = (
     "encrypting",
     "publishing",
     "sealing",
+    "archiving",
     "receiving",
     "proxying",
     "http_proxying",

@@ -4,8 +4,9 @@ import json
 import shutil
 from contextlib import closing
 
-from helpers import checkpoints_of, ledger_of
+from helpers import checkpoints_of, command, ledger_of, record
 
+from arcaeon_instrument import declare_break
 from arcaeon_instrument._internal.ledger.canonical import chain_body
 from arcaeon_instrument._internal.ledger.chain import GENESIS, seal
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner
@@ -58,3 +59,66 @@ def drop(store, name):
     ledger_of(store, name).unlink()
     checkpoints_of(store, name).unlink()
     (store / "private" / "namespaces" / name.partition("@")[0]).unlink()
+
+
+def lines(change):
+    return lambda store, name, where: rewrite(ledger_of(store, name), change)
+
+
+def remint_and_pin_again(store, name, where):
+    remint_and_resign(store, name)
+    record(store, 5, name)
+    assert command("pin", "--witness", where) == 1
+
+
+def drop_a_generation(newest):
+    def tamper(store, name, where):
+        command("rotate")
+        record(store, 1, name)
+        assert command("pin", "--witness", where) == 0
+        drop(store, f"{name}@2" if newest else name)
+
+    return tamper
+
+
+def remake(store, name, where):
+    shutil.rmtree(store)
+    record(store, 20, name)
+    command("pin", "--witness", where)
+
+
+def edit_and_declare(store, name, where):
+    rewrite(ledger_of(store, name), edited)
+    declare_break(ledger_of(store, name), 3, "an accident")
+
+
+MATRIX = {
+    "edit": lines(edited),
+    "delete": lines(lambda rows: rows[:2] + rows[3:]),
+    "swap": lines(lambda rows: [rows[0], rows[2], rows[1], *rows[3:]]),
+    "insert": lines(lambda rows: [*rows[:3], rows[2], *rows[3:]]),
+    "prepend": lines(lambda rows: [b'{"op": "older"}\n', *rows]),
+    "truncate": lines(lambda rows: rows[:-1]),
+    "empty": lines(lambda rows: []),
+    "re-mint": lambda store, name, where: remint(store, name),
+    "re-mint and re-sign": lambda store, name, where: remint_and_resign(store, name),
+    "re-mint and pin again": remint_and_pin_again,
+    "cut ledger and checkpoints": lambda store, name, where: cut_both(store, name),
+    "drop the oldest generation": drop_a_generation(newest=False),
+    "drop the newest generation": drop_a_generation(newest=True),
+    "remake the store": remake,
+    "edit and declare": edit_and_declare,
+}
+
+
+def require_a_break(store, namespace, tamper, where):
+    """Tampers in one way, and requires that the witness shows it, however much is added later."""
+    for _ in range(2):
+        record(store, 2, namespace)
+        assert command("pin", "--witness", where) == 0
+    assert command("verify", "--witness", where, "--require", "witnessed,complete") == 0
+    MATRIX[tamper](store, namespace, where)
+    assert command("verify", "--witness", where) == 1
+    record(store, 9, namespace)
+    command("pin", "--witness", where)
+    assert command("verify", "--witness", where) == 1

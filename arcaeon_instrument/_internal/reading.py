@@ -13,13 +13,21 @@ from typing import Literal
 import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row
-from arcaeon_instrument._internal.ledger.encryption import ENCRYPTED, clear_header, decrypt
-from arcaeon_instrument._internal.ledger.entries import Place, erased_by, place_of_envelope, pseudonym
+from arcaeon_instrument._internal.ledger.encryption import ENCRYPTED, KEY_ID, clear_header, decrypt
+from arcaeon_instrument._internal.ledger.entries import (
+    Place,
+    erased_by,
+    keys_destroyed_by,
+    place_of_envelope,
+    pseudonym,
+    pseudonyms_of,
+)
 from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, Ciphers
 from arcaeon_instrument._internal.store.protocol import Content, Store
 from arcaeon_instrument._internal.store.queries import first_row
-from arcaeon_instrument.errors import InvalidInputError
+from arcaeon_instrument._internal.store.rules import RESTORED
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
 MISSING_LEDGER = "the ledger's file is missing"
 
@@ -56,6 +64,13 @@ def recovered_ledgers(store: Store, namespaces: Namespaces = None) -> list[Ledge
     return names
 
 
+def is_left_out_of_restore(store: Store, name: LedgerName) -> bool:
+    """Returns whether the store says that it was restored from a later generation on. Nobody signs that."""
+    with suppress(ArcaeonError, OSError, ValueError):
+        return name.generation < int(store.key_values(RESTORED).read(f"{name.namespace}.first") or 0)
+    return False
+
+
 def exists(store: Store, name: LedgerName) -> bool:
     try:
         with store.snapshot(name):
@@ -83,8 +98,13 @@ def pseudonym_in(store: Store, subject: str) -> str:
 
 
 def erasure_keys(row: Row) -> list[str]:
-    """Returns a short key for each envelope and each day that an `erased` row names."""
-    return [name[-32:] for name in erased_by(row)]
+    """Returns a short key for each envelope, day and data key that an `erased` row names.
+
+    An erasure cannot list the envelopes of a retired generation, but it destroys their data keys. Such a key
+    accounts only for rows of the erasure's own subject, because anyone can put its id into a stored line.
+    """
+    of_subjects = [f"{key} {subject}" for key in keys_destroyed_by(row) for subject in pseudonyms_of(row)[:1]]
+    return [name[-32:] for name in erased_by(row)] + of_subjects
 
 
 class ContentReader:
@@ -97,8 +117,11 @@ class ContentReader:
     def __init__(self, content: Content | None, ciphers: Ciphers | None = None) -> None:
         self._content, self._ciphers = content, ciphers
         self._erased: set[str] = set()
+        self._lost_key: list[
+            str
+        ] = []  # If the last line's data key is gone, an erasure may name it like this.
 
-    def read(self, place: Place) -> tuple[ContentState, bytes]:
+    def read(self, place: Place, row: Row | None = None) -> tuple[ContentState, bytes]:
         """Returns the state, and the bytes only if they are the ones that the row binds.
 
         Raises if this host has the wrong content key, since that says nothing about the content.
@@ -106,13 +129,16 @@ class ContentReader:
         if self._content is None:
             return "not_given", b""
         envelope = found = self._content.read(place)
+        self._lost_key = []
         if found and self._ciphers and found.startswith(ENCRYPTED):
             cipher = self._ciphers.for_line(found, place.day)
             if not isinstance(cipher, str):
                 envelope = decrypt(found, cipher)
-            elif _is_line_for(place, found):
+            elif is_line_for(place, found):
                 if cipher == "encrypted":
                     return "encrypted", b""
+                key_id = found[KEY_ID].decode(errors="replace")
+                self._lost_key = [f"{key_id} {subject}" for subject in pseudonyms_of(row or {})]
                 envelope = found = None  # Without its data key, the content is as good as gone.
         # GCM does not commit to its key, so a line that decrypts is still compared with its row.
         if envelope is not None and place.digest == f"{RAW_BYTES}:{sha256(envelope).hexdigest()}":
@@ -127,11 +153,11 @@ class ContentReader:
 
     def read_bound_by(self, row: Row) -> tuple[ContentState, bytes]:
         place = place_of_envelope(row)
-        return self.read(place) if place else ("not_given", b"")
+        return self.read(place, row) if place else ("not_given", b"")
 
     def erasure_key_for(self, place: Place) -> str | None:
-        """Returns the key by which an `erased` row names this envelope or its day, if any row does."""
-        keys = (place.digest[-32:], place.day)
+        """Returns the key by which an `erased` row names the envelope that was just read, if any does."""
+        keys = (place.digest[-32:], place.day, *self._lost_key)
         if self._content is not None and self._erased.isdisjoint(keys):
             # An erasure writes its row before it touches any content, so the row is there by now.
             for row in self._content.new_erasures():
@@ -139,7 +165,7 @@ class ContentReader:
         return next((key for key in keys if key in self._erased), None)
 
 
-def _is_line_for(place: Place, line: bytes) -> bool:
+def is_line_for(place: Place, line: bytes) -> bool:
     """Returns whether an encrypted line is whole, and says that it holds the envelope of this place."""
     header = clear_header(line)
     return header is not None and place.digest == f"{RAW_BYTES}:{header.digest}" and line.endswith(b'"}')

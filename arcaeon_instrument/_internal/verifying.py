@@ -35,13 +35,14 @@ def verify_store(
     since: When | None = None,
     require: str | Iterable[str] = (),
     strict: bool = False,
+    archives: bool = True,
 ) -> StoreVerdict:
     """Check a store as the `verify` command does. The result is true only if everything was verified.
 
     It raises `InvalidInputError` if the store has no ledgers, or none in `namespace`.
     """
     namespaces = [namespace] if isinstance(namespace, str) else list(namespace or ())
-    verifier = verifier_for(trust, witness, namespaces, since, require, strict=strict)
+    verifier = verifier_for(trust, witness, namespaces, since, require, strict=strict, archives=archives)
     reports = verifier.store(open_store(store))
     return StoreVerdict(**asdict(combined(reports)), ledgers=[report.as_json() for report in reports])
 
@@ -54,12 +55,14 @@ def verifier_for(
     require: str | Iterable[str],
     *,
     strict: bool,
+    archives: bool,
 ) -> Verifier:
     witnesses = _witnesses(witness)
     # A trust file that names the witnesses to ask also gives the keys to trust.
     trusted = next((each.trust for each in witnesses if each.trust), None)
     return Verifier(
         strict=strict,
+        archives=archives,
         trust=trusted if trust is None else TrustFile.read(trust),
         witnesses=witnesses,
         namespaces=namespaces,

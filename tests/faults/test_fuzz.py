@@ -22,10 +22,11 @@ from arcaeon_instrument._internal.adapters.claude_code import take_event
 from arcaeon_instrument._internal.adapters.mcp.server import RecordingOptions, ServerState
 from arcaeon_instrument._internal.adapters.mcp.session import McpSession, Refused
 from arcaeon_instrument._internal.cli.main import main
+from arcaeon_instrument._internal.ledger.clock import seconds_in
 from arcaeon_instrument._internal.policy.rules import CallPolicy
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.recording.events import Outcome
-from arcaeon_instrument._internal.search.times import seconds_in, span_of, zone_named
+from arcaeon_instrument._internal.search.times import span_of, zone_named
 from arcaeon_instrument.errors import ArcaeonError
 
 SAMPLE = DATA / "format-1"

@@ -6,75 +6,16 @@ from collections import Counter
 import pytest
 import tampering
 from helpers import cli, command, eventually, ledger_of, record, reports, start_python, verdict
-from tampering import rewrite
+from tampering import MATRIX, require_a_break
 
-from arcaeon_instrument import declare_break
 from arcaeon_instrument._internal.proof.witnesses.publishing import witnesses_named
-
-
-def lines(change):
-    return lambda store, name, where: rewrite(ledger_of(store, name), change)
-
-
-def remint_and_pin_again(store, name, where):
-    tampering.remint_and_resign(store, name)
-    record(store, 5, name)
-    assert command("pin", "--witness", where) == 1
-
-
-def drop_a_generation(newest):
-    def drop(store, name, where):
-        command("rotate")
-        record(store, 1, name)
-        assert command("pin", "--witness", where) == 0
-        tampering.drop(store, f"{name}@2" if newest else name)
-
-    return drop
-
-
-def remake(store, name, where):
-    shutil.rmtree(store)
-    record(store, 20, name)
-    command("pin", "--witness", where)
-
-
-def edit_and_declare(store, name, where):
-    rewrite(ledger_of(store, name), tampering.edited)
-    declare_break(ledger_of(store, name), 3, "an accident")
-
-
-MATRIX = {
-    "edit": lines(tampering.edited),
-    "delete": lines(lambda rows: rows[:2] + rows[3:]),
-    "swap": lines(lambda rows: [rows[0], rows[2], rows[1], *rows[3:]]),
-    "insert": lines(lambda rows: [*rows[:3], rows[2], *rows[3:]]),
-    "prepend": lines(lambda rows: [b'{"op": "older"}\n', *rows]),
-    "truncate": lines(lambda rows: rows[:-1]),
-    "empty": lines(lambda rows: []),
-    "re-mint": lambda store, name, where: tampering.remint(store, name),
-    "re-mint and re-sign": lambda store, name, where: tampering.remint_and_resign(store, name),
-    "re-mint and pin again": remint_and_pin_again,
-    "cut ledger and checkpoints": lambda store, name, where: tampering.cut_both(store, name),
-    "drop the oldest generation": drop_a_generation(newest=False),
-    "drop the newest generation": drop_a_generation(newest=True),
-    "remake the store": remake,
-    "edit and declare": edit_and_declare,
-}
 
 
 @pytest.mark.parametrize("kind", ["server", "pin file"])
 @pytest.mark.parametrize("tamper", MATRIX)
 def test_tampering_is_a_break(store, witness, namespace, tamper, kind):
     where = witness.url if kind == "server" else "pins.jsonl"
-    for _ in range(2):
-        record(store, 2, namespace)
-        assert command("pin", "--witness", where) == 0
-    assert command("verify", "--witness", where, "--require", "witnessed,complete") == 0
-    MATRIX[tamper](store, namespace, where)
-    assert command("verify", "--witness", where) == 1
-    record(store, 9, namespace)
-    command("pin", "--witness", where)
-    assert command("verify", "--witness", where) == 1
+    require_a_break(store, namespace, tamper, where)
 
 
 @pytest.mark.parametrize("tamper", ["re-mint and re-sign", "cut ledger and checkpoints", "remake the store"])

@@ -77,12 +77,12 @@ def key(store: str | None, namespaces: tuple[str, ...], witness: str | None, as_
     required=True,
     envvar="ARCAEON_WITNESS",
     metavar="WHERE",
-    help="A server's URL, a .jsonl pin file, or a trust file.",
+    help="A server's URL, an s3:// URL, a .jsonl pin file, or a trust file.",
 )
 @click.option(
     "--take-over",
     is_flag=True,
-    help="This store replaces, on purpose, the one under which a witness server knows its namespaces.",
+    help="This store replaces, on purpose, the one under which a server or a bucket knows its namespaces.",
 )
 @store_option
 @namespace_option
@@ -198,14 +198,33 @@ def _witnessed_ledgers(store: Store, names: list[LedgerName], witnesses: list[Wi
 @click.option(
     "--through", type=click.IntRange(1), required=True, metavar="N", help="The last generation to remove."
 )
+@click.option(
+    "--archive",
+    metavar="s3://BUCKET/PREFIX",
+    help="Where they are archived. Default: wherever `archive` has copied this store.",
+)
+@click.option("--without-archive", is_flag=True, help="Delete them even if they are not archived.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @by_option
 @store_option
 @json_option
-def retire(namespace: str, through: int, dry_run: bool, by: str, store: str | None, as_json: bool) -> None:
+def retire(
+    namespace: str,
+    through: int,
+    archive: str | None,
+    without_archive: bool,
+    dry_run: bool,
+    by: str,
+    store: str | None,
+    as_json: bool,
+) -> None:
     """Delete the oldest generations of NAMESPACE with their content, and record that in the ledger."""
+    if archive is not None and without_archive:
+        raise click.UsageError("give --archive or --without-archive, but not both")
     opened = open_store(store)
-    retirement = Retirement(opened, LedgerName(checked_namespace(namespace), through))
+    named = None if archive is None else [archive]
+    last = LedgerName(checked_namespace(namespace), through)
+    retirement = Retirement(opened, last, [] if without_archive else named)
     opened.require_original()
     if not dry_run:
         retirement.carry_out(by)
@@ -214,6 +233,9 @@ def retire(namespace: str, through: int, dry_run: bool, by: str, store: str | No
         if broken:
             message += " It was broken."
         result = {"ledger": str(name), "broken": broken, "removed": not dry_run}
+        if url := retirement.archived_in.get(name):
+            message += f" It is archived in {url}."
+            result["archive"] = url
         print_result(result, message, as_json=as_json)
     if not (retirement.generations or as_json):
         say("Those generations are retired already.")

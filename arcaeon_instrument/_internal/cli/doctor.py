@@ -41,6 +41,7 @@ from arcaeon_instrument._internal.proof.anchors import Anchors
 from arcaeon_instrument._internal.proof.notes import BadNote, Checkpoint, Origin
 from arcaeon_instrument._internal.proof.signing import newest_record, signer_for
 from arcaeon_instrument._internal.proof.witnesses import Statement, Witness
+from arcaeon_instrument._internal.proof.witnesses.bucket import BucketWitness
 from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
 from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore
 from arcaeon_instrument._internal.proof.witnesses.publishing import witnesses_named
@@ -351,12 +352,17 @@ def _check_witness(setup: Setup, witness: Witness) -> Iterator[Finding]:
     try:
         statements = witness.statements({str(name): partial(store.checkpoints, name) for name in names})
     except (ArcaeonError, OSError) as error:
-        yield weak(f"{label} could not be asked: {error}.", "Check its address and ARCAEON_WITNESS_KEY.")
+        secret = "its credentials" if isinstance(witness, BucketWitness) else "ARCAEON_WITNESS_KEY"
+        yield weak(f"{label} could not be asked: {error}.", f"Check its address and {secret}.")
         return
     if unchecked := next((each for each in statements if each.unchecked), None):
         yield weak(f"{unchecked.by} {unchecked.unchecked}.", "Run `verify --witness` for the details.")
     else:
         yield ok(f"{label} answers.")
+    if disturbed := next((each for each in statements if each.warning), None):
+        yield weak(f"{label} {disturbed.warning}.", "Find out who did that, and replace their credentials.")
+    if isinstance(witness, BucketWitness):
+        yield _check_bucket_lock(witness)
     late, cut, shared = [], [], []
     for name in names:
         about = [each for each in statements if each.ledger == str(name)]
@@ -384,10 +390,27 @@ def _check_witness(setup: Setup, witness: Witness) -> Iterator[Finding]:
         )
 
 
+def _check_bucket_lock(witness: BucketWitness) -> Finding:
+    label = witness.label
+    try:
+        lock = witness.bucket.new_lock()
+    except (ArcaeonError, OSError) as error:
+        return failed(
+            f"Nothing can be published: {error}.", "Give the bucket Object Lock, and choose a period."
+        )
+    if lock and lock.mode == "compliance":
+        return ok(f"{label} would lock a new record {lock}.")
+    return weak(
+        f"{label} uses governance locks, which privileged users of its account can lift.",
+        "Use compliance mode.",
+    )
+
+
 def _is_on_this_machine(witness: Witness) -> bool:
-    if not isinstance(witness, HostedWitness):
+    if not isinstance(witness, HostedWitness | BucketWitness):
         return isinstance(witness, WitnessStore)
-    host = urlsplit(witness.label).hostname or ""
+    url = witness.bucket.endpoint if isinstance(witness, BucketWitness) else witness.label
+    host = urlsplit(url).hostname or ""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host in ("localhost", socket.gethostname().lower())

@@ -21,13 +21,13 @@ from arcaeon_instrument._internal.cli.output import (
     warn,
 )
 from arcaeon_instrument._internal.holds import Hold, StoreRules
+from arcaeon_instrument._internal.ledger.clock import seconds_in
 from arcaeon_instrument._internal.ledger.entries import Entry, Subject, by_pseudonym, parse_envelope
 from arcaeon_instrument._internal.masking import BUILT_IN, Masker
 from arcaeon_instrument._internal.reading import content_reader, ledgers_of, pseudonym_in
 from arcaeon_instrument._internal.retention.erase import between_erasures, record_and_sign, stored_reason
 from arcaeon_instrument._internal.search.filters import Filter
 from arcaeon_instrument._internal.search.finder import searching
-from arcaeon_instrument._internal.search.times import seconds_in
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Store
 

@@ -41,6 +41,8 @@ _GROUPS = {
         "content-key": "content_key",
         "rotate": "admin",
         "retire": "admin",
+        "archive": "archive",
+        "restore": "archive",
         "export": "database",
         "database": "database",
     },

@@ -24,6 +24,7 @@ from arcaeon_instrument._internal.cli.output import (
     warn,
 )
 from arcaeon_instrument._internal.holds import StoreRules
+from arcaeon_instrument._internal.ledger.clock import seconds_in
 from arcaeon_instrument._internal.ledger.entries import subject_in_envelope
 from arcaeon_instrument._internal.proof import sealing
 from arcaeon_instrument._internal.proof.anchors import Anchors
@@ -39,7 +40,6 @@ from arcaeon_instrument._internal.retention.erase import (
     plans_for,
     stored_reason,
 )
-from arcaeon_instrument._internal.search.times import seconds_in
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument.errors import InvalidInputError

@@ -59,7 +59,7 @@ _MOST_NAMED = 5
     "named",
     multiple=True,
     metavar="WHERE",
-    help="Ask a server's URL, a .jsonl pin file, or the witnesses in a trust file.",
+    help="Ask a server's URL, an s3:// URL, a .jsonl pin file, or the witnesses in a trust file.",
 )
 @click.option(
     "--since", metavar="TIME", help="Leave out generations that had ended by then (ISO 8601; UTC by default)."
@@ -71,6 +71,7 @@ _MOST_NAMED = 5
     help="Fail unless every ledger is all of these.",
 )
 @click.option("--strict", is_flag=True, help="Count anything that cannot be checked as a break.")
+@click.option("--no-archives", is_flag=True, help="Do not download retired generations to check them.")
 @click.option(
     "--replay",
     is_flag=False,
@@ -88,13 +89,14 @@ def verify(
     since: str | None,
     require: tuple[str, ...],
     strict: bool,
+    no_archives: bool,
     replay: str | None,
     as_json: bool,
 ) -> int:
     """Check ledger files or stores. With no PATHS, check the store."""
     if any(is_url(str(path)) for path in paths):
         raise click.UsageError("give a database as --store")
-    verifier = verifier_for(trust, named, namespaces, since, require, strict=strict)
+    verifier = verifier_for(trust, named, namespaces, since, require, strict=strict, archives=not no_archives)
     verifier.workers = usable_cores()
     with closing(ProgressLine()) as progress:
         verifier.progress = progress

@@ -234,6 +234,12 @@ def erased_by(row: Row) -> list[str]:
     return erased
 
 
+def keys_destroyed_by(row: Row) -> list[str]:
+    """Return the ids of the data keys that a row says were destroyed."""
+    keys = row.get("keys")
+    return list(map(str, keys)) if row.get("op") == "erased" and type(keys) is list else []
+
+
 def place_of_envelope(row: Row) -> Place | None:
     """Return where a row's envelope is, or None if the row binds none.
 

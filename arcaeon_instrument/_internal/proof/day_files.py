@@ -211,19 +211,19 @@ class Listed(msgspec.Struct):
     tsr: Anchor | None = None
 
 
-class _Index(msgspec.Struct):
+class Index(msgspec.Struct):
     days: list[Listed]
 
 
 def read_index(shelf: KeyValueStore) -> dict[str, Listed]:
     """Returns the index by date. One that is absent or damaged reads as empty, and is written again."""
     with suppress(ValueError, msgspec.MsgspecError):
-        return {day.date: day for day in msgspec.json.decode(shelf.read(INDEX) or b"", type=_Index).days}
+        return {day.date: day for day in msgspec.json.decode(shelf.read(INDEX) or b"", type=Index).days}
     return {}
 
 
 def write_index(shelf: KeyValueStore, index: dict[str, Listed]) -> None:
-    encoded = msgspec.json.encode(_Index(list(index.values()))) + b"\n"
+    encoded = msgspec.json.encode(Index(list(index.values()))) + b"\n"
     if index and encoded != shelf.read(INDEX):
         shelf.write(INDEX, encoded)
 

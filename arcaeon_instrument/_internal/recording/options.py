@@ -29,6 +29,7 @@ _OFF = ("0", "false", "no", "off")
 # These are all the variables that this package reads. A test compares the list with the source.
 VARIABLES = (
     "ARCAEON_AGENT_VERSION",
+    "ARCAEON_ARCHIVE_EVERY_SECONDS",
     "ARCAEON_BASE_URL",
     "ARCAEON_CALENDARS",
     "ARCAEON_CAPABILITY_VERSION",

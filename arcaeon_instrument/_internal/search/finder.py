@@ -28,6 +28,7 @@ from arcaeon_instrument._internal.reading import (
     ContentReader,
     Namespaces,
     content_reader,
+    is_left_out_of_restore,
     pseudonym_in,
     recovered_ledgers,
 )
@@ -249,7 +250,8 @@ class Search:
                 if fault := broken.get(name) or self._fault_against_checkpoint(name):
                     self._add_break(f"{name}: {fault}")
             except FileNotFoundError:
-                if name.generation > retired_through[name.namespace]:
+                is_retired = name.generation <= retired_through[name.namespace]
+                if not (is_retired or is_left_out_of_restore(self._store, name)):
                     self._add_break(f"{name}: {MISSING_LEDGER}")
 
     def _rows_signed_in(self, name: LedgerName) -> int:

@@ -8,21 +8,9 @@ import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 
+from arcaeon_instrument._internal.ledger.clock import seconds_in
 from arcaeon_instrument.errors import InvalidInputError
 
-_UNITS = {
-    **dict.fromkeys(("s", "sec", "second"), 1),
-    **dict.fromkeys(("m", "min", "minute"), 60),
-    **dict.fromkeys(("h", "hr", "hour"), 3600),
-    **dict.fromkeys(("d", "day"), 86_400),
-    **dict.fromkeys(("w", "week"), 7 * 86_400),
-    # A month and a year are as long as they can be, so that nothing is erased early.
-    "month": 31 * 86_400,
-    **dict.fromkeys(("y", "year"), 366 * 86_400),
-}
-# A unit of one letter has no plural, so "500ms" is not read as minutes.
-_UNITS |= {f"{unit}s": seconds for unit, seconds in _UNITS.items() if len(unit) > 1}
-_AGE = re.compile(r"(\d{1,6}(?:\.\d+)?) ?([a-z]+)(?: ago)?")
 _CLOCK = re.compile(r"(?:^|[ t]| at )(\d{1,2})(?::(\d\d)(?::(\d\d))? ?(am|pm)?| ?(am|pm))$")
 _DAYS = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y", "%d-%b-%Y")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -49,14 +37,6 @@ def zone_named(name: str | tzinfo | None) -> tzinfo | None:
         raise InvalidInputError(
             f"{name!r} is not a time zone; use UTC, local, +02:00 or Europe/Berlin"
         ) from None
-
-
-def seconds_in(age: str) -> float:
-    """Returns the length of an age such as "180d". It refuses "6m", which could be minutes or months."""
-    found = _AGE.fullmatch(age.strip().lower())
-    if not found or found[2] not in _UNITS or found[2] == "m":
-        raise InvalidInputError(f"{age!r} is not an age; write it as 180d, 6 months or 2y")
-    return float(found[1]) * _UNITS[found[2]]
 
 
 def span_of(when: When, zone: tzinfo | None) -> tuple[datetime, datetime]:
@@ -88,9 +68,9 @@ def _read(text: str, now: datetime) -> date:
     text = " ".join(re.sub(r"(?<=\d)(st|nd|rd|th)\b|,|\b(the|of)\b", " ", text.lower()).split())
     if text == "now":
         return now
-    age = _AGE.fullmatch(text.removeprefix("last "))
-    if age and age[2] in _UNITS:
-        return now.astimezone(UTC) - timedelta(seconds=float(age[1]) * _UNITS[age[2]])
+    with suppress(InvalidInputError):
+        age = seconds_in(text.removeprefix("last "), m_is_minutes=True)
+        return now.astimezone(UTC) - timedelta(seconds=age)
     if clock := _CLOCK.search(text):
         hour, half = int(clock[1]), clock[4] or clock[5]
         if half and hour <= 12:

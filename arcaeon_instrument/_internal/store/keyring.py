@@ -26,6 +26,7 @@ from arcaeon_instrument._internal.ledger.encryption import (
 )
 from arcaeon_instrument._internal.store.files import PRIVATE_FILE, read_whole, write_whole
 from arcaeon_instrument._internal.store.protocol import Inbox, PendingSpans, RecordedState, StoreReader
+from arcaeon_instrument._internal.store.rules import RESTORED, WITHOUT_KEYRING
 from arcaeon_instrument.errors import InvalidInputError
 
 CONTENT_KEY_VARIABLE = "ARCAEON_CONTENT_KEY"
@@ -121,8 +122,15 @@ class Ciphers:
         if found is None:
             held = self._content_keys  # These are read first, so that a rotation cannot overtake the record.
             key = self._keyring.find(self._namespace, day, key_id.decode()) if key_id.isalnum() else None
-            found = self._found[key_id] = self._unwrap(key, held) if key else "gone"
+            found = self._found[key_id] = self._unwrap(key, held) if key else self._without_a_data_key
         return found
+
+    @cached_property
+    def _without_a_data_key(self) -> NoCipher:
+        """A store that was restored without its keyring has lost nothing, unless one is expected."""
+        if self._content_keys or self._keyring.public_keys():
+            return "gone"
+        return "encrypted" if self._store.key_values(RESTORED).read(WITHOUT_KEYRING) else "gone"
 
     @cached_property
     def _content_keys(self) -> dict[str, ContentKey]:

@@ -76,6 +76,18 @@ def open_store(location: str | os.PathLike[str] | None = None) -> Store:
     return PostgresStore(f"postgresql://{text[url.end() :].strip()}")
 
 
+def open_keyring(location: str) -> Store:
+    """Return a store in order to read its keyring. The location may also be a copy of that folder alone."""
+    store = open_store(location)
+    if isinstance(store, FolderStore) and not store.keyring().public_keys():
+        store = FolderStore(Path(store.location), is_only_a_keyring=True)
+    if not store.keyring().public_keys():
+        raise InvalidInputError(
+            f"{store.location} has no keyring; name a copy of private/keyring, or a store"
+        )
+    return store
+
+
 def is_url(text: str) -> bool:
     """Return whether this text names a database, and so may hold a password."""
     return bool(_URL.search(text) or _KEYWORDS.search(text) or _MISSPELT_URL.match(text))

@@ -75,7 +75,7 @@ class KeyringReader(Protocol):
 
 
 class Keyring(KeyringReader, Protocol):
-    """A keyring that can be changed. Each change is durable, and can be repeated. Only writers add keys."""
+    """A keyring that can be changed. Each change is durable, and can be repeated."""
 
     @property
     def private_key_file(self) -> Path | None:
@@ -89,6 +89,9 @@ class Keyring(KeyringReader, Protocol):
 
     def give_up_private_key(self) -> None:
         """Remove the store's own private key, and never make another."""
+
+    def add(self, namespace: str, day: str, keys: Sequence[WrappedKey]) -> None:
+        """Store the keys of an archive's copies. Refuse them unless they are wrapped to the current key."""
 
     def close(self, namespace: str, day: str, ids: Collection[str]) -> None:
         """Return once no writer can store another envelope under these keys."""

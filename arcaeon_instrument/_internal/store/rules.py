@@ -34,6 +34,10 @@ LOCAL_COLLECTIONS = ("spool", "access")
 # This one has the size of each day of content that was erased, under the name `NAMESPACE.DAY`. A host whose
 # clock is slow continues that day from there, so that its envelopes do not land where older rows point.
 DAY_ENDS = "day_ends"
+# `restore` notes here what it has left out. The value under `NAMESPACE.first` is the first generation that it
+# was asked for. Anyone who can write to the store can add such a note, so `verify` still expects the rest.
+RESTORED = "restored"
+WITHOUT_KEYRING = "without_keyring"
 
 Opener = Callable[[LedgerName], AbstractContextManager[Snapshot]]
 

@@ -60,7 +60,7 @@ class RowCheck:
         self.ends_of_earlier_calls: set[str] = set()  # These calls began in an earlier generation or block.
         # The next four are the excuses, and the absent content that relies on an erasure.
         self.erasures: dict[str, tuple[int, int]] = {}  # This has the number and line of each key's last row.
-        self.retirements: dict[int, int] = {}  # This maps a row's number to the generation that it retires.
+        self.retirements: dict[int, Row] = {}  # This has the `retired` rows, by their numbers.
         self.last_recovery = 0
         self.claimed_as_erased: dict[str, AbsentContent] = {}
         # These are the holds, periods and removals, each with its line.
@@ -139,7 +139,7 @@ class RowCheck:
         elif op == "run.end" and found.opening and not holds_its_leaf(row):
             self._false_leaf = self._false_leaf or line
         if "artefact" in row and (place := place_of_envelope(row)):
-            state = content.read(place)[0]
+            state = content.read(place, row)[0]
             found.content[state] += 1
             if state != "intact":
                 self._take_absent(state, place, line, content)
@@ -170,7 +170,7 @@ class RowCheck:
         elif op == "recovered":
             self._take_recovery(row)
         elif op == "retired" and type(row.get("generation")) is int:
-            self.retirements[self.number] = row["generation"]
+            self.retirements[self.number] = row
             if row.get("broken"):
                 found.retired_broken.append(row["generation"])
         elif op == "key":

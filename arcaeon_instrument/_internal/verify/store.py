@@ -4,34 +4,37 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from arcaeon_instrument._internal.archive.download import downloaded
 from arcaeon_instrument._internal.holds import breaches, rows_that_keep
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
 from arcaeon_instrument._internal.ledger.entries import key_fingerprint
 from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
-from arcaeon_instrument._internal.proof.notes import Origin
+from arcaeon_instrument._internal.proof.notes import BadNote, Checkpoint, Origin
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.proof.witnesses import Statement, Witness
 from arcaeon_instrument._internal.reading import (
     MISSING_LEDGER,
     exists,
+    is_left_out_of_restore,
     ledgers_of,
     opening_of,
     unfinished_erasures,
 )
+from arcaeon_instrument._internal.store.bucket import Bucket, Disturbances
 from arcaeon_instrument._internal.store.folder import store_around
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.store.queries import first_row
-from arcaeon_instrument._internal.verify.ledger import LedgerCheck, Source, no_content
+from arcaeon_instrument._internal.verify.ledger import Doubt, LedgerCheck, Source, no_content
 from arcaeon_instrument._internal.verify.results import OTHER_FILES, LedgerReport
 from arcaeon_instrument._internal.verify.seals import SealCheck
-from arcaeon_instrument._internal.verify.signatures import Evidence
+from arcaeon_instrument._internal.verify.signatures import Claim, Evidence
 from arcaeon_instrument._internal.verify.witnesses import WitnessAnswers, seconds_at
 from arcaeon_instrument.errors import InvalidInputError
 
@@ -40,6 +43,7 @@ REQUIREMENTS = ("signed", "witnessed", "complete")
 # A rotation opens its next generation within this time.
 _ROTATION_SECONDS = 2
 _MOST_UNRECOGNISED_NAMED = 20
+_LEFT_OUT = "Earlier generations were left out, as was asked."
 
 # A progress function is given a ledger's label, the bytes checked so far, and the bytes in all.
 Progress = Callable[[str, int, int], None]
@@ -57,6 +61,7 @@ class Verifier:
     since: float | None = None  # Generations that had ended by this time are left out.
     require: Collection[str] = ()
     workers: int = 1  # With more than one, long ledgers are checked by forked processes.
+    archives: bool = False  # If this is true, a retired generation is checked where it was archived.
 
     def path(self, path: Path) -> list[LedgerReport]:
         """Checks a store's folder, its `ledgers` folder, or one ledger file."""
@@ -138,6 +143,7 @@ class _StoreCheck:
         self._answers = WitnessAnswers((), {})
         self._checks: dict[LedgerName, LedgerCheck] = {}
         self._rechecks: dict[LedgerName, LedgerCheck] = {}
+        self._archived_erasures: dict[str, list[Row]] = defaultdict(list)
 
     def knows(self, name: LedgerName) -> bool:
         """Any ledger may lie in a folder called `ledgers`. One other trace of it shows a real store."""
@@ -165,12 +171,10 @@ class _StoreCheck:
                 self._judge_ending(name, check)
         for name in left_out:
             if name.next() in self._checks:
-                self._checks[name.next()].report.notes.append(
-                    "Earlier generations were left out, as was asked."
-                )
+                self._checks[name.next()].report.notes.append(_LEFT_OUT)
         # 4. Settle what only another ledger can show or explain.
-        self._judge_store_ids()
         self._settle_generations()
+        self._judge_store_ids()
         self._settle_erasures()
         self._judge_holds()
         # 5. Report what belongs to no ledger here.
@@ -234,9 +238,7 @@ class _StoreCheck:
 
     def _check(self, name: LedgerName, label: str | None = None, *, with_content: bool = True) -> LedgerCheck:
         store = self._store
-        evidence = self._verifier.witness_evidence(self._answers, str(name), opening_of(store, name))
-        evidence.claims += self._seals.claims.get(name, ())
-        evidence.add_successor(name, opening_of(store, name.next()))
+        evidence = self._evidence_about(name, opening_of(store, name))
         source = Source.in_store(store, name)._replace(label=label or str(name))
         if not with_content:
             source = source._replace(content=no_content)
@@ -253,6 +255,14 @@ class _StoreCheck:
             # The ledger may have been retired while it was being checked. Nothing else can be said about it.
             return LedgerCheck(source, Evidence(faults=[MISSING_LEDGER]), strict=self._strict)
         return check
+
+    def _evidence_about(self, name: LedgerName, opening: Row) -> Evidence:
+        evidence = self._verifier.witness_evidence(self._answers, str(name), opening)
+        evidence.claims += self._seals.claims.get(name, ())
+        successor = self._checks.get(name.next())  # It may have come from an archive.
+        archived_opening = successor.report.findings.opening if successor else {}
+        evidence.add_successor(name, opening_of(self._store, name.next()) or archived_opening)
+        return evidence
 
     def _judge_searchability(self, name: LedgerName, check: LedgerCheck) -> None:
         """Sound rows are not enough if a search would pass over some of them."""
@@ -298,21 +308,28 @@ class _StoreCheck:
 
     def _settle_generations(self) -> None:
         """Works from the newest generation back, for retirements, ends of calls, and damage that was seen."""
-        # For each namespace, this has each retired generation, and the doubt about the row that retired it.
-        retirements: dict[str, list[tuple[int, str | None]]] = defaultdict(list)
-        for name, check in sorted(self._checks.items(), reverse=True):
+        # For each namespace, this has each `retired` row, and the doubt about it.
+        retirements: dict[str, list[tuple[Row, Doubt | None]]] = defaultdict(list)
+        waiting = sorted(self._checks)
+        while waiting:
+            name = waiting.pop()
+            check = self._checks[name]
+            excuses = [
+                each for each in retirements[name.namespace] if each[0]["generation"] >= name.generation
+            ]
+            if check.report.is_missing and excuses:
+                archived = self._settle_retired(name, check, excuses)
+                if archived is None:
+                    continue
+                check = self._checks[name] = archived
+                waiting += self._expect_predecessor(name, check)
             report = check.report
-            doubts = [doubt for through, doubt in retirements[name.namespace] if through >= name.generation]
-            if report.is_missing and doubts:
-                report.faults.clear()
-                check.leave_unchecked("retired")
-                if None not in doubts:
-                    check.leave_unchecked(f"retirement_{doubts[0]}")
-                continue
+            if report.is_missing and is_left_out_of_restore(self._store, name):
+                report.notes.append("The store says that `restore --since` left it out; if so, give --since.")
             # `retire` signs its rows before it removes anything, so an unsigned one excuses nothing.
             retirements[name.namespace] += (
-                (generation, check.doubt_about(number))
-                for number, generation in check.rows.retirements.items()
+                (row, check.doubt_about(number))
+                for number, row in check.rows.retirements.items()
                 if number <= report.attestation.signed_through
             )
             if earlier := self._checks.get(LedgerName(name.namespace, name.generation - 1)):
@@ -320,10 +337,69 @@ class _StoreCheck:
                     if not earlier.report.findings.unfinished.pop(call, None):
                         earlier.rows.ends_of_earlier_calls.add(call)  # The call began earlier still.
                 self._judge_damage(earlier, report.findings.opening)
+        self._checks = dict(sorted(self._checks.items()))
+
+    def _settle_retired(
+        self, name: LedgerName, missing: LedgerCheck, excuses: list[tuple[Row, Doubt | None]]
+    ) -> LedgerCheck | None:
+        """Returns the check of an absent generation's archived copy, or else notes its retirement."""
+        missing.report.faults.clear()
+        for row, doubt in excuses if self._verifier.archives else ():
+            is_usable = doubt is None and row["generation"] == name.generation and "archive" in row
+            if is_usable and (archived := self._check_in_archive(name, row, missing.report.notes)):
+                return archived
+        missing.leave_unchecked("retired")
+        if all(doubt for _, doubt in excuses):
+            missing.leave_unchecked(f"retirement_{excuses[0][1]}")
+        return None
+
+    def _check_in_archive(self, name: LedgerName, retired: Row, notes: list[str]) -> LedgerCheck | None:
+        """Checks a generation as if it were here. If it cannot be fetched, `notes` is told why."""
+        store, disturbances = self._store, Disturbances()
+        with ExitStack() as stack:
+            try:
+                named, size, root = Checkpoint.in_note(str(retired.get("checkpoint")))
+                origin = Origin.parse(named)
+                if origin is None or origin.ledger != name:
+                    raise BadNote("its `retired` row has the checkpoint of another ledger")
+                bucket = Bucket(retired["archive"])
+                generation = stack.enter_context(downloaded(bucket, origin, disturbances))
+            except (BadNote, InvalidInputError, OSError) as error:
+                notes.append(f"It was archived, but could not be fetched: {error}.")
+                return None
+            if not generation.row_count:
+                notes.append(f"It was archived in {bucket.url}, which no longer has its first rows.")
+                return None
+            evidence = self._evidence_about(name, generation.opening)
+            evidence.add_claim(Claim(size, root, "the row that retires it"))
+            evidence.notes.append(f"It has been retired, and was checked in {bucket.url}.")
+            evidence.notes += (f"Warning: {bucket.url} {phrase}." for phrase in disturbances.phrases())
+            later_erasures = self._archived_erasures[name.namespace]
+            content = partial(generation.content_reader, store, later_erasures)
+            source = Source(str(name), generation.rows, generation.checkpoints, content, name)
+            # An archive's content can be read only in order, so workers cannot share it.
+            check = replace(self._verifier, workers=1).run(source, evidence)
+            later_erasures += (row for _, row in generation.erasures)
+            return check
+
+    def _expect_predecessor(self, name: LedgerName, check: LedgerCheck) -> list[LedgerName]:
+        """Adds the generation before an archived one, unless `since` leaves it out. Returns what is new."""
+        earlier = LedgerName(name.namespace, name.generation - 1)
+        if not earlier.generation or earlier in self._checks:
+            return []
+        if self._left_out({earlier}, {name: check.report.findings.opening}):
+            check.report.notes.append(_LEFT_OUT)
+            return []
+        self._checks[earlier] = self._check(earlier)
+        return [earlier]
+
+    def _generations(self) -> dict[str, list[LedgerName]]:
+        """Returns each namespace's generations, including those that were found only in an archive."""
+        return _by_namespace(list({*self._store.ledgers(), *self._checks}))
 
     def _settle_erasures(self) -> None:
         """Content counts as erased only if a later row of its namespace says so, and that row was checked."""
-        generations = _by_namespace(self._store.ledgers())
+        generations = self._generations()
         for name, check in reversed(self._checks.items()):
             own_and_later = [each for each in generations[name.namespace] if each >= name]
             self._settle_absent_content(name, check, own_and_later)
@@ -384,7 +460,7 @@ class _StoreCheck:
             for name, check in self._checks.items()
             if check.report.findings.erasures or check.rows.retirements
         }
-        generations = _by_namespace(self._store.ledgers()) if removing else {}
+        generations = self._generations() if removing else {}
         for namespace in removing:
             rows = (row for name in generations[namespace] for row in self._retention_rows(name))
             for name, breach in breaches(self._store, rows):

@@ -46,7 +46,7 @@ class WitnessAnswers:
 
     def statements(self) -> list[Statement]:
         each_ledger = (said for answer in self._answers for said in answer.by_ledger.values())
-        return [statement for said in each_ledger for statement in said if not statement.unchecked]
+        return [each for said in each_ledger for each in said if not (each.unchecked or _is_aside(each))]
 
     def saw_growth_after(self, ledger: str, moment: float) -> bool:
         """Says whether a witness saw the ledger with more rows after that moment than before it."""
@@ -86,6 +86,10 @@ def _ask(witness: Witness, checkpoints: dict[str, Opener]) -> _Answer:
     return _Answer(witness.label, witness.trust, by_ledger)
 
 
+def _is_aside(statement: Statement) -> bool:
+    return bool(statement.warning or statement.remark)
+
+
 def _add_history(evidence: Evidence, statements: list[Statement], trust: TrustFile | None) -> None:
     history = WitnessHistory(trust, is_live=True)
     evidence.histories.append(history)
@@ -95,6 +99,10 @@ def _add_history(evidence: Evidence, statements: list[Statement], trust: TrustFi
         elif said.unchecked:
             evidence.bounds.append("witness_unavailable")
             evidence.notes.append(f"{said.by} {said.unchecked}.")
+        elif _is_aside(said):
+            evidence.notes.append(
+                f"{'Warning: ' if said.warning else ''}{said.by} {said.warning or said.remark}."
+            )
         else:
             history.sightings.append(Sighting(said.by, said.size, said.time))
             if said.root is None:

@@ -6,6 +6,7 @@ it for `Statement`s. The other modules are:
 - `pins`: Arcaeon's pins, the pin file, and the Arcaeon-compatible functions;
 - `c2sp`: the client for any C2SP witness, and a quorum of them;
 - `hosted`: the client for our own server, and for servers that have only Arcaeon's pin API;
+- `bucket`: a bucket with Object Lock;
 - `publishing`: choosing a witness from what the user named, and publishing a ledger to it.
 """
 
@@ -56,10 +57,12 @@ class Statement(NamedTuple):
     """The witness `by` says that a ledger had `size` rows, with this Merkle root or this chain value.
 
     `store` is the id of the store that published it, and `time` is when the witness saw it, where these are
-    known. Two kinds of statement vouch for nothing, and hold a phrase that can follow the witness's name:
+    known. Four kinds of statement vouch for nothing, and hold a phrase that can follow the witness's name:
 
     - With `objection`, the witness contradicts the ledger. That is a break.
     - With `unchecked`, what the witness holds could not be learnt. The ledger is then not fully verified.
+    - With `warning`, somebody has tried to change the witness. The verdict does not depend on that.
+    - With `remark`, the reader learns what the witness's word rests on.
     """
 
     by: str
@@ -71,6 +74,8 @@ class Statement(NamedTuple):
     time: float | None = None
     objection: str | None = None
     unchecked: str | None = None
+    warning: str | None = None
+    remark: str | None = None
 
 
 class Ahead(Exception):

@@ -14,13 +14,15 @@ from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.proof.notes import BadNote, Note, Signature
 from arcaeon_instrument._internal.proof.signing import newest_record
 from arcaeon_instrument._internal.proof.witnesses import TWO_STORES_ADVICE, Ahead, Offer, Witness
+from arcaeon_instrument._internal.proof.witnesses.bucket import BucketWitness
 from arcaeon_instrument._internal.proof.witnesses.c2sp import WitnessQuorum
 from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
 from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore
+from arcaeon_instrument._internal.store.bucket import Bucket
 from arcaeon_instrument._internal.store.protocol import Overtaken, Store
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, WitnessError, WitnessRefusedError
 
-# A user names a witness by a server's URL, the path of a pin file or of a trust file, or an object.
+# A user names a witness by the URL of a server or a bucket, the path of a pin or trust file, or an object.
 Named = str | os.PathLike[str] | Witness
 
 _MOST_ATTEMPTS = 8
@@ -34,11 +36,13 @@ def witnesses_named(named: Named | Iterable[Named]) -> list[Witness]:
 
 
 def _witness_named(named: object) -> Witness:
-    if isinstance(named, WitnessStore | HostedWitness | WitnessQuorum):
+    if isinstance(named, WitnessStore | HostedWitness | WitnessQuorum | BucketWitness):
         return named
     if not isinstance(named, str | os.PathLike):
         kinds = "a URL, a path, or this package's WitnessStore, HostedWitness or WitnessQuorum"
         raise InvalidTypeError(f"a witness is {kinds}, not {type(named).__module__}.{type(named).__name__}")
+    if isinstance(named, str) and named.startswith("s3://"):
+        return BucketWitness(Bucket(named))
     if isinstance(named, str) and re.match(r"\w\w+://", named):
         return HostedWitness(named)
     path = Path(named).expanduser()
@@ -46,7 +50,8 @@ def _witness_named(named: object) -> Witness:
         return WitnessStore(path)
     if not path.is_file():
         raise InvalidInputError(
-            f"{path} is not a witness: name an http(s):// URL, a pin file ending in .jsonl, or a trust file"
+            f"{path} is not a witness: name an http(s):// or s3:// URL, a pin file ending in .jsonl, "
+            "or a trust file"
         )
     return WitnessQuorum(path)
 

@@ -109,6 +109,14 @@ class FolderKeyring:
         self.private_key_file.unlink(missing_ok=True)
         sync_folder(self._layout.private)
 
+    def add(self, namespace: str, day: str, keys: Sequence[WrappedKey]) -> None:
+        layout = self._layout
+        with layout.writing(namespace), closing(_open_for_adding(layout, namespace, day)) as file:
+            if {key.wrapped_to for key in keys} - {_current_public_key(layout)}:
+                raise changed_meanwhile(str(layout.root))
+            file.append(_encode_lines(keys))
+            file.sync()
+
     def close(self, namespace: str, day: str, ids: Collection[str]) -> None:
         self._rewrite(namespace, day, lambda key: key)
 
@@ -337,7 +345,7 @@ class KeyWriter:
             return DataKey(stored, spare.cipher)
         if not self.may_wait:
             raise WouldBlock
-        file = self._file = self._file or self._open(day)
+        file = self._file = self._file or _open_for_adding(self._layout, self._namespace, day)
         # The namespace's folder exists by now, so a rotation that changes this key will wait for this writer.
         public_key = _current_public_key(self._layout)
         key = new_data_key(public_key, subjects)
@@ -348,22 +356,22 @@ class KeyWriter:
         self._batch = min(self._batch * 2, _MOST_SPARE_KEYS)
         return key
 
-    def _open(self, day: str) -> AppendFile:
-        layout = self._layout
-        path = layout.keys_of_day(self._namespace, day)
-        _make_folders(layout, path.parent)
-        file = AppendFile(path, create_mode=PRIVATE_FILE)
-        try:
-            # Whoever made or replaced the file may have died before its name was durable.
-            sync_folder(path.parent)
-            if not file.size:
-                for folder in (layout.data_keys, layout.keyring, layout.private):
-                    sync_folder(folder)
-            end_line(file)
-        except BaseException:
-            file.close()
-            raise
-        return file
+
+def _open_for_adding(layout: Layout, namespace: str, day: str) -> AppendFile:
+    path = layout.keys_of_day(namespace, day)
+    _make_folders(layout, path.parent)
+    file = AppendFile(path, create_mode=PRIVATE_FILE)
+    try:
+        # Whoever made or replaced the file may have died before its name was durable.
+        sync_folder(path.parent)
+        if not file.size:
+            for folder in (layout.data_keys, layout.keyring, layout.private):
+                sync_folder(folder)
+        end_line(file)
+    except BaseException:
+        file.close()
+        raise
+    return file
 
 
 def end_line(file: AppendFile) -> None:

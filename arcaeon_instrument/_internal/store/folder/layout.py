@@ -74,7 +74,7 @@ class _Saved(msgspec.Struct):
 class Layout:
     """The paths of one store, and the small files that say which ledgers and keys it has."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, keyring: Path | None = None) -> None:
         self.root = root
         self.ledgers = root / "ledgers"
         self.private = root / "private"
@@ -90,7 +90,7 @@ class Layout:
         self._inbox_key = self.private / "inbox.key"
         self.content_key = self.private / "content.key"
         self.content_key_note = self.private / "content-key.txt"  # This says that the key is kept elsewhere.
-        self.keyring = self.private / "keyring"
+        self.keyring = keyring or self.private / "keyring"
         self.public_keys = self.keyring / "content.pub"
         self.data_keys = self.keyring / "keys"
         self.cache = root / "cache"

@@ -101,8 +101,9 @@ class FolderStore:
 
     makes_keys = True
 
-    def __init__(self, root: Path) -> None:
-        self._layout = Layout(Path(os.path.realpath(root)))  # The process may change its directory later.
+    def __init__(self, root: Path, *, is_only_a_keyring: bool = False) -> None:
+        root = Path(os.path.realpath(root))  # The process may change its directory later.
+        self._layout = Layout(root, keyring=root if is_only_a_keyring else None)
         self.location = self.address = os.fspath(self._layout.root)
         self._keyring = keyring.FolderKeyring(self._layout)
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from arcaeon_instrument._internal.ledger.encryption import WrappedKey
 from arcaeon_instrument._internal.store.keyring import changed_meanwhile
 from arcaeon_instrument._internal.store.postgres.connection import Database, NoSchema
@@ -19,6 +21,19 @@ _UPDATE = f"""
     UPDATE arcaeon.keyring SET wrapped_to = new.wrapped_to, wrapped = new.wrapped
     FROM unnest(%s::text[], %s::text[], %s::bytea[]) AS new (id, wrapped_to, wrapped)
     WHERE {_OF_DAY} AND keyring.id = new.id
+"""
+
+# The lock on the public key makes a rotation wait. If the answer is lost, the statement can be sent again.
+_ADD = f"""
+    WITH accepted AS (
+        SELECT new.* FROM json_to_recordset(%s::json)
+            AS new (id text, subjects text[], wrapped_to text, wrapped text)
+        WHERE wrapped_to = (SELECT keys[1] FROM arcaeon.public_keys FOR SHARE)
+    ), added AS (
+        INSERT INTO arcaeon.keyring (namespace, day, {_COLUMNS})
+        SELECT %s, %s, id, subjects, wrapped_to, decode(wrapped, 'base64') FROM accepted
+        ON CONFLICT DO NOTHING
+    ) SELECT count(*) FROM accepted
 """
 
 
@@ -58,6 +73,13 @@ class TableKeyring:
 
     def give_up_private_key(self) -> None:
         """Do nothing, because a database never holds a private key."""
+
+    def add(self, namespace: str, day: str, keys: Sequence[WrappedKey]) -> None:
+        for at in range(0, len(keys), _CHANGED_AT_ONCE):
+            some = keys[at : at + _CHANGED_AT_ONCE]
+            added = msgspec.json.encode(some).decode()
+            if self._database.rows(_ADD, added, namespace, day)[0][0] != len(some):
+                raise changed_meanwhile(self._database.location)
 
     def close(self, namespace: str, day: str, ids: Collection[str]) -> None:
         query = f"UPDATE arcaeon.keyring SET is_closed = true WHERE {_OF_DAY} AND id = ANY(%s)"
