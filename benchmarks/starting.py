@@ -1,7 +1,9 @@
 """What an application pays before its first tool call, and for spans that are not about tools."""
 
 import os
+import resource
 import statistics
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from timing import interleaved, report, whole_process
 
 from arcaeon_instrument import instrument
 
-ROUNDS = 15
+ROUNDS = 9
 SDK = "importing the OpenTelemetry SDK"
 OURS = "importing and calling instrument()"
 SPANS = {
@@ -20,6 +22,12 @@ SPANS = {
     "psycopg": (SpanKind.CLIENT, {"db.system": "postgresql", "db.statement": "SELECT 1"}),
     "fastapi": (SpanKind.SERVER, {"http.request.method": "GET", "http.route": "/orders"}),
 }
+
+
+def processor_seconds() -> float:
+    """Return the processor time of the children so far. Other work on the machine changes that little."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def starting(folder: Path) -> None:
@@ -35,9 +43,11 @@ def starting(folder: Path) -> None:
     measured: dict[str, list[tuple[float, float]]] = {name: [] for name in programs}
     for _ in range(ROUNDS):
         for name, program in programs.items():
-            measured[name].append(whole_process("-c", program))
+            before = processor_seconds()
+            _, megabytes = whole_process("-c", program)
+            measured[name].append((processor_seconds() - before, megabytes))
     seconds = {name: statistics.median(each[0] for each in runs) for name, runs in measured.items()}
-    print("As a whole process:")
+    print("Processor time of a whole process:")
     for name in programs:
         print(f"  {name}: {seconds[name] * 1000:.0f} ms")
     print(f"  peak memory with instrument(): {measured[OURS][-1][1]:.0f} MB")
@@ -65,7 +75,8 @@ def unsampled_spans(folder: Path) -> None:
 
     print("A span that the sampler drops:")
     for library in SPANS:
-        times = interleaved({"without": one_span(plain, library), "with": one_span(watched, library)}, 500)
+        contenders = {"without": one_span(plain, library), "with": one_span(watched, library)}
+        times = interleaved(contenders, 500, clock=time.thread_time)
         print(f"  {library}: {times['without']:.1f} microseconds without us, {times['with']:.1f} with us")
         ratio = times["with"] / times["without"]
         report(f"{library} with us against without", ratio, "at most 1.5", ratio <= 1.5)

@@ -14,17 +14,20 @@ BLOCKS = 15
 
 
 def interleaved(
-    contenders: dict[str, Callable[[], object]], repeats: int, settle: Callable[[], object] = lambda: None
+    contenders: dict[str, Callable[[], object]],
+    repeats: int,
+    settle: Callable[[], object] = lambda: None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Returns each one's median time for a call, in microseconds. `settle` runs between blocks, untimed."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for block in range(BLOCKS + 1):
         for name, call in contenders.items():
-            started = time.perf_counter()
+            started = clock()
             for _ in range(repeats):
                 call()
             if block:  # The first block only warms up.
-                times[name].append((time.perf_counter() - started) / repeats * 1e6)
+                times[name].append((clock() - started) / repeats * 1e6)
             settle()
     return {name: statistics.median(samples) for name, samples in times.items()}
 
