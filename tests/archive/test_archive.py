@@ -17,11 +17,13 @@ from helpers import (
     calls,
     cli,
     command,
+    content_of,
     eventually,
     ledger_of,
     raw_bytes,
     record,
     rows,
+    run_python,
     start_python,
     stored_bytes,
 )
@@ -301,6 +303,23 @@ def test_cost_follows_the_new_rows(store, url, requests, recorder):
     exporter.shutdown()
 
 
+def test_a_program_that_ends_at_once_is_archived(store, url):
+    code = """
+        import sys
+        from arcaeon_instrument import ArchiveExporter, Recorder, record_tool
+
+        recorder = Recorder("billing", store=sys.argv[1])
+        ArchiveExporter(recorder, sys.argv[2], lock_for="1d")
+        record_tool(abs, recorder=recorder)(-1)
+
+        # A loaded machine may need longer for the last round than a program usually waits.
+        from arcaeon_instrument._internal.exporters import periodic
+        periodic.SHUTDOWN_SECONDS = 100
+    """
+    run_python(code, store, url)
+    assert restore(url, "--keyring", store)["ok"] and calls("restored") == calls(store)
+
+
 def test_an_agent_goes_on_while_its_bucket_refuses(s3, recorder, caplog):
     exporter = ArchiveExporter(recorder, "s3://no-such-bucket", lock_for="1d")
     tool = record_tool(abs, recorder=recorder)
@@ -421,3 +440,12 @@ def test_an_archive_that_cannot_be_asked_leaves_a_generation_unchecked(store, ur
     assert done.returncode == 3 and "could not be fetched" in done.stdout
     assert command("rotate") == 0 and command("retire", "billing", "--through", 3) == 1
     assert command("retire", "billing", "--through", 3, "--without-archive") == 0
+
+
+def test_a_destroyed_key_does_not_excuse_the_content_of_someone_else(store):
+    record_for(store, "ann", "bob")
+    erase("bob")
+    (destroyed,) = next(row["keys"] for row in rows(store) if row["op"] == "erased")
+    path = content_of(store)
+    path.write_bytes(b'{"key":"' + destroyed.encode() + path.read_bytes()[40:])
+    assert verify_store(store).ledgers[0]["content"]["missing"] == 1

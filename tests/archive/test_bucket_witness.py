@@ -46,8 +46,18 @@ def test_deleting_and_overwriting_hides_nothing(store, s3, where, tamper):
     assert "billing: verified." in printed and "delete marker" in printed and "contradicting" in printed
     assert "delete marker" in command("doctor", "--witness", where, output=True)
     tampering.MATRIX[tamper](store, "billing", where)
-    command("pin", "--witness", where, "--take-over")
-    assert command("verify", "--witness", where) != 0
+    assert command("verify", "--witness", where) == 1
+
+
+def test_a_delete_marker_alone_vouches_for_nothing(store, s3, url, where):
+    record(store)
+    assert command("pin", "--witness", where) == 0
+    shutil.rmtree(store)
+    record(store)
+    assert command("pin", "--witness", f"{url}-2?lock-for=1d") == 0
+    (version,) = s3.versions(f"{url}-2")
+    s3.client.delete_object(Bucket=version["Bucket"], Key=version["Key"].replace("-2/", "/", 1))
+    assert "replaced" in verify_store(store, witness=where).first_break
 
 
 def test_two_witnessings_that_contradict_each_other_are_a_break(store, s3, where):
@@ -92,7 +102,8 @@ def test_nothing_is_published_without_a_lock(store, s3, url):
     plain = f"s3://{s3.new_bucket(locked=False)}?lock-for=1d"
     assert "lock-for" in cli("pin", "--witness", url).stderr and command("pin", "--witness", plain) == 1
     assert not s3.versions(url) and not s3.versions(plain)
-    assert command("doctor", "--witness", url) == 1 and command("doctor", "--witness", plain) == 1
+    assert "no default retention" in command("doctor", "--witness", url, output=True)
+    assert command("doctor", "--witness", plain) == 1
 
 
 def test_a_record_without_a_live_lock_does_not_rule_out_a_cut(store, s3, url):

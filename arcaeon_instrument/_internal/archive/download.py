@@ -5,7 +5,7 @@ locked first. This module checks only the hash chain. Whoever uses the rows chec
 checkpoints.
 """
 
-import shutil
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,7 +17,7 @@ import msgspec
 
 from arcaeon_instrument._internal.archive import segments
 from arcaeon_instrument._internal.archive.segments import CHECKPOINT, ENVELOPE, ROW
-from arcaeon_instrument._internal.ledger.canonical import Row, digest_bytes
+from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row, digest_bytes
 from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
 from arcaeon_instrument._internal.ledger.encryption import KEY_ID
 from arcaeon_instrument._internal.ledger.entries import Place, place_of_envelope
@@ -38,6 +38,8 @@ class ArchivedEnvelope(NamedTuple):
     place: Place
     line: bytes
 
+
+_DIGEST = re.compile(rf"{RAW_BYTES}:[0-9a-f]{{64}}")
 
 _decode_binding = msgspec.json.Decoder(tuple[int, Place]).decode
 
@@ -150,7 +152,7 @@ def _usable_place(row: Row) -> Place | None:
 
 
 def _is_usable(place: Place) -> bool:
-    return max(place.offset, place.length) < 1 << 48 and place.digest.isascii()
+    return max(place.offset, place.length) < 1 << 48 and bool(_DIGEST.fullmatch(place.digest))
 
 
 class _ArchivedContent:
@@ -170,13 +172,10 @@ class _ArchivedContent:
 
 @contextmanager
 def downloaded(bucket: Bucket, origin: Origin, disturbances: Disturbances) -> Iterator[Generation]:
-    folder = Path(tempfile.mkdtemp(prefix="arcaeon-"))
-    try:
-        generation = Generation(origin, folder)
+    with tempfile.TemporaryDirectory(prefix="arcaeon-") as folder:
+        generation = Generation(origin, Path(folder))
         generation.fetch(bucket, bucket.objects(segments.segments_folder(origin)), disturbances)
         yield generation
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def what_archive_lacks(bucket: Bucket, store: Store, origin: Origin) -> str | None:

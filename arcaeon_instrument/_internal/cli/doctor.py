@@ -62,7 +62,7 @@ from arcaeon_instrument._internal.store.keyring import (
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.store.rules import SIGNING_KEY_VARIABLE, SUBJECT_KEY_VARIABLE, find_key
 from arcaeon_instrument._internal.verify.witnesses import seconds_at
-from arcaeon_instrument.errors import ArcaeonError, StoreUnavailableError
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, StoreUnavailableError
 
 if TYPE_CHECKING:
     from arcaeon_instrument._internal.store.postgres.store import PostgresStore
@@ -392,12 +392,13 @@ def _check_witness(setup: Setup, witness: Witness) -> Iterator[Finding]:
 
 def _check_bucket_lock(witness: BucketWitness) -> Finding:
     label = witness.label
+    has_object_lock = witness.bucket.has_object_lock()  # The bucket has just answered this.
     try:
         lock = witness.bucket.new_lock()
-    except (ArcaeonError, OSError) as error:
-        return failed(
-            f"Nothing can be published: {error}.", "Give the bucket Object Lock, and choose a period."
-        )
+    except InvalidInputError as error:
+        if has_object_lock:  # The job that publishes may have a period of its own.
+            return weak(f"This host cannot publish: {error}.", "Choose a period, unless a job publishes.")
+        return failed(f"Nothing can be published: {error}.", "Make a bucket with Object Lock.")
     if lock and lock.mode == "compliance":
         return ok(f"{label} would lock a new record {lock}.")
     return weak(

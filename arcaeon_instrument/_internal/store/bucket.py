@@ -7,7 +7,7 @@ versions, and reads one by its id. Names and bytes from a bucket are input like 
 
 import re
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from hashlib import md5
@@ -168,7 +168,7 @@ class Bucket:
     def _lock_configuration(self) -> dict[str, Any]:
         if self._configuration is None:
             absent = "ObjectLockConfigurationNotFoundError"
-            answer = self._request("get_object_lock_configuration", expected=absent)
+            answer = self._request("get_object_lock_configuration", expected=[absent])
             self._configuration = answer.get("ObjectLockConfiguration", {})
         return self._configuration
 
@@ -181,7 +181,7 @@ class Bucket:
             locking = {"ObjectLockMode": lock.mode.upper(), "ObjectLockRetainUntilDate": lock.until}
         answer = self._request(
             "put_object",
-            expected="PreconditionFailed",
+            expected=["PreconditionFailed", "ConditionalRequestConflict"],
             Key=self._prefix + name,
             Body=data,
             # Object Lock requires a checksum, and this is the one that every provider knows.
@@ -242,8 +242,10 @@ class Bucket:
                 raise BucketError(f"{self.url} gave only a part of a listing, and no way to get the rest")
             after, size = following, _PAGE
 
-    def _request(self, operation: str, *, expected: str = "", **parameters: object) -> dict[str, Any]:
-        """Return the answer to one request. It is empty if the request failed with the `expected` code."""
+    def _request(
+        self, operation: str, *, expected: Sequence[str] = (), **parameters: object
+    ) -> dict[str, Any]:
+        """Return the answer to one request. It is empty if the request failed with an `expected` code."""
         with self._own_errors(expected):
             self._client = self._client or _new_client()
             answer: dict[str, Any] = getattr(self._client, operation)(Bucket=self._name, **parameters)
@@ -251,14 +253,14 @@ class Bucket:
         return {}
 
     @contextmanager
-    def _own_errors(self, expected: str = "") -> Iterator[None]:
+    def _own_errors(self, expected: Sequence[str] = ()) -> Iterator[None]:
         with forks.postponed():
             from botocore.exceptions import BotoCoreError, ClientError
 
         try:
             yield
         except ClientError as error:
-            if not expected or error.response.get("Error", {}).get("Code") != expected:
+            if error.response.get("Error", {}).get("Code") not in expected:
                 raise BucketError(f"{self.url} refused: {error}") from None
         except (BotoCoreError, ValueError) as error:
             raise BucketError(f"{self.url} could not be used: {error}") from None

@@ -22,6 +22,7 @@ from arcaeon_instrument._internal.proof.witnesses import (
     Offer,
     OpenCheckpoints,
     Statement,
+    stored_origin,
 )
 from arcaeon_instrument._internal.store.bucket import (
     COUNTDOWN,
@@ -87,12 +88,16 @@ class BucketWitness:
             origin, (_, size, root) = parsed
             ledger = str(origin.ledger)
             disturbances.setdefault(ledger, Disturbances()).look_at(stored)
-            # A name that has lost its versions still says what was seen.
-            stored_at = stored.versions[0].stored_at if stored.versions else None
-            seen.append(Statement(self.label, ledger, size, root, store=origin.store, time=stored_at))
             newest.setdefault(origin, stored)
+            # A delete marker alone vouches for nothing. It is not locked, and can be put under any name.
+            for first in stored.versions[:1]:
+                seen.append(
+                    Statement(self.label, ledger, size, root, store=origin.store, time=first.stored_at)
+                )
+        asked = filter(None, (Origin.parse(stored_origin(each) or "") for each in ledgers.values()))
+        wanted = {(origin.store, origin.ledger.namespace) for origin in asked}
         for origin, stored in newest.items():
-            if str(origin.ledger) in ledgers:
+            if (origin.store, origin.ledger.namespace) in wanted:
                 remarks += self._judge_lock(str(origin.ledger), stored)
         for ledger, found in disturbances.items():
             remarks += (Statement(self.label, ledger, 0, warning=phrase) for phrase in found.phrases())
@@ -115,7 +120,8 @@ class BucketWitness:
             yield Statement(self.label, ledger, 0, remark=remark)
 
     def _newest_in(self, folder: str) -> Checkpoint | None:
-        names = (_parse(stored.name) for stored in self.bucket.objects(folder, first_page=4))
+        listed = self.bucket.objects(folder, first_page=4)
+        names = (_parse(stored.name) for stored in listed if stored.versions)
         return next((checkpoint for _, checkpoint in filter(None, names)), None)
 
 
