@@ -3,21 +3,26 @@
 import asyncio
 import inspect
 import pickle
+import queue
+import socket
 import subprocess
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Annotated
 
+import anyio
 import cloudpickle
 import httpx
 import pytest
-from fastapi import BackgroundTasks, Depends, FastAPI
+import uvicorn
+import uvloop
+from fastapi import BackgroundTasks, Depends, FastAPI, Request
 from fastapi.responses import StreamingResponse
 from helpers import calls, cli, command, only_call, rows, stored_bytes
 
@@ -116,40 +121,50 @@ def test_generators_that_take_turns_keep_their_values_to_themselves(store, act, 
     assert_filed_as_expected(store, 10)
 
 
-def test_async_generators_give_their_values_to_their_own_tasks_and_threads(store, act):
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("people", [["ann"], ["ann", "bob"]])
+def test_async_generators_give_their_values_to_their_own_tasks_and_threads(store, act, run, people):
     async def later(who):
         await asyncio.sleep(0)
         act(who)
+
+    async def in_every_way(who):
+        await asyncio.gather(later(who), asyncio.to_thread(act, who))
+        await anyio.to_thread.run_sync(act, who)
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(later(who), asyncio.get_running_loop()))
+        thread = threading.Thread(target=copy_context().run, args=(act, who), daemon=True)
+        thread.start()
+        thread.join()
 
     async def stream(who):
         with context(subject=who):
             for _ in range(2):
                 background = asyncio.create_task(later(who))
                 yield
-                await asyncio.gather(background, later(who), asyncio.to_thread(act, who))
+                await background
+                await in_every_way(who)
 
     async def main():
-        for steps in [stream("ann"), stream("bob")] * 3:
+        for steps in [stream(who) for who in people] * 3:
             await anext(steps, None)
-            await asyncio.gather(later(None), asyncio.to_thread(act, None))
+            await in_every_way(None)
 
-    asyncio.run(main())
-    assert_filed_as_expected(store, 24)
+    run(main())
+    assert_filed_as_expected(store, 27 * len(people))
 
 
-def test_a_thread_that_could_belong_to_either_generator_gets_no_values_and_a_warning(store, act):
-    def stream(who):
-        with context(subject=who):
+def test_work_that_could_belong_to_a_generator_or_to_its_reader_gets_no_values_and_a_warning(store, act):
+    def stream():
+        with context(subject="ann"):
             yield
-            thread = threading.Thread(target=copy_context().run, args=(act, None))
+
+    for _ in stream():
+        copy = copy_context()
+        thread = threading.Thread(target=lambda copy=copy: copy.run(act, None))
+        with pytest.warns(UserWarning, match="generator"):
             thread.start()
             thread.join()
-
-    streams = [stream("ann"), stream("bob")]
-    with pytest.warns(UserWarning, match="take turns"):
-        for steps in streams * 2:
-            next(steps, None)
-    assert_filed_as_expected(store, 2)
+    assert_filed_as_expected(store, 1)
 
 
 def test_runs_in_generators_that_take_turns_count_their_own_calls(store, recorder, act):
@@ -428,6 +443,24 @@ def test_a_shared_pool_works_for_whoever_submitted_the_work(store, recorder, act
     assert [run["tool_calls"] for run in find_runs(store)] == [4] * 3
 
 
+def test_a_tool_in_a_daemon_thread_gives_its_values_to_the_threads_that_it_would_elsewhere(
+    store, recorder, act
+):
+    @context(subject="ann")
+    @record_tool(recorder=recorder)
+    def fan_out():
+        plain = threading.Thread(target=act, args=("ann",))
+        made_as_daemon = threading.Thread(target=act, args=(None,), daemon=True)
+        set_as_daemon = threading.Thread(target=act, args=(None,))
+        set_as_daemon.daemon = True
+        for thread in (plain, made_as_daemon, set_as_daemon):
+            thread.start()
+            thread.join()
+
+    anyio.run(anyio.to_thread.run_sync, fan_out)  # FastAPI runs a `def` handler in this way.
+    assert_filed_as_expected(store, 3)
+
+
 @pytest.mark.parametrize("daemon", [True, False])
 def test_a_thread_that_outlives_its_tool_does_not_keep_its_values(store, recorder, act, daemon):
     next_request = threading.Event()
@@ -437,6 +470,119 @@ def test_a_thread_that_outlives_its_tool_does_not_keep_its_values(store, recorde
     next_request.set()
     worker.join()
     assert_filed_as_expected(store, 1)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("is_started_by_a_tool", [False, True])
+def test_a_task_that_serves_a_queue_keeps_only_what_its_requests_share(
+    store, recorder, act, run, is_started_by_a_tool
+):
+    jobs = asyncio.Queue()
+
+    async def worker():
+        with context(principal="agent://worker"):
+            while True:
+                act(await jobs.get())
+                jobs.task_done()
+
+    async def first_request():
+        task = asyncio.create_task(worker())
+        await jobs.put("ann")
+        await jobs.join()
+        # The first request is still under way while the other one is served.
+        await asyncio.create_task(serve_another(), context=Context())
+        task.cancel()
+
+    async def serve_another():
+        with context(subject="bob", namespace="tenant"):
+            await jobs.put(None)
+        await jobs.join()
+
+    async def main():
+        with context(subject="ann", namespace="tenant", on_behalf_of="ann's clerk"):
+            await (record_tool(first_request, recorder=recorder) if is_started_by_a_tool else first_request)()
+
+    with pytest.warns(UserWarning, match="several requests"):
+        run(main())
+    assert_filed_as_expected(store, 2)
+    _, last = calls(store, tool="act", namespace="tenant", principal="agent://worker")
+    assert (last["on_behalf_of"], last["parent"]) == (None, None)
+
+
+@pytest.mark.parametrize("in_a_pool", [False, True])
+def test_a_thread_that_serves_a_queue_does_not_give_its_values_to_other_requests(
+    store, recorder, act, in_a_pool
+):
+    jobs = queue.Queue()
+
+    def worker():
+        for expected in iter(jobs.get, "stop"):
+            act(expected)
+            jobs.task_done()
+
+    @record_tool(recorder=recorder)
+    def first_request():
+        pool.submit(worker) if in_a_pool else threading.Thread(target=worker).start()
+        jobs.put("ann")
+        jobs.join()
+        Context().run(context(subject="bob")(jobs.put), None)
+        jobs.join()
+        jobs.put("stop")
+
+    with pytest.warns(UserWarning, match="several requests"), ThreadPoolExecutor(1) as pool:
+        context(subject="ann")(first_request)()
+    assert_filed_as_expected(store, 2)
+
+
+def test_work_that_borrows_from_a_shared_queue_keeps_its_values(store, act):
+    connections = queue.Queue()
+    connections.put("connection")
+
+    def job(who):
+        connection = connections.get()
+        act(who)
+        connections.put(connection)
+
+    with ThreadPoolExecutor(1) as pool:
+        for who in ("ann", "bob", "eve"):
+            with context(subject=who):
+                job(who)
+                pool.submit(job, who).result()
+    assert_filed_as_expected(store, 6)
+
+
+def test_a_tool_that_waits_for_another_request_keeps_its_values(store, recorder, act):
+    answers = queue.Queue()
+    with context(subject="manager"):
+        answers.put("yes")
+
+    @record_tool(recorder=recorder)
+    def ask():
+        answers.get()
+        act("ann")
+
+    with context(subject="ann"), ThreadPoolExecutor(1) as pool:
+        pool.submit(ask).result()
+    assert_filed_as_expected(store, 1)
+
+
+def test_a_task_that_outlives_its_request_and_serves_nobody_else_keeps_its_values(store, act):
+    messages = asyncio.Queue()
+
+    async def conversation():
+        for _ in range(2):
+            act(await messages.get())
+
+    async def main():
+        with context(subject="ann"):
+            task = asyncio.create_task(conversation())
+        messages.put_nowait("ann")
+        with context(subject="ann", on_behalf_of="clerk"):
+            messages.put_nowait("ann")
+        await task
+
+    asyncio.run(main())
+    assert_filed_as_expected(store, 2)
 
 
 WORKERS = """
@@ -456,10 +602,15 @@ def try_to_wire():
     except DeniedError:
         pass
 
+def serve(jobs):
+    act("eve")
+    act(jobs.get())
+
 if __name__ == "__main__":
+    def hide(text): return text.replace("ticket-123", "")
     method, rule = sys.argv[1:]
     open("policy.toml", "w").write('version = "1"\\n[[allow]]\\nprincipals = "*"\\ntools = "act"\\n')
-    redact = re.compile(r"ticket-\\d+") if rule == "pattern" else lambda text: text.replace("ticket-123", "")
+    redact = {"pattern": re.compile(r"ticket-\\d+"), "lambda": lambda text: hide(text), "hidden": hide}[rule]
     instrument("billing", store="elsewhere", policy="policy.toml", redact=redact)
     os.remove("policy.toml")
     start = multiprocessing.get_context(method)
@@ -476,30 +627,55 @@ if __name__ == "__main__":
                 executor.submit(act, "bob").result()
             executor.submit(act, None).result()
         with context(subject="eve"):
-            process = start.Process(target=act, args=("eve",))
+            jobs = start.Queue()
+            process = start.Process(target=serve, args=(jobs,))
             process.start()
+            daemon = start.Process(target=act, args=(None,), daemon=True)
+            daemon.start()
+        jobs.put(None)
         process.join()
+        daemon.join()
 """
 
 
 def run_workers(*arguments):
     Path("program.py").write_text(WORKERS)
-    return subprocess.run([sys.executable, "program.py", *arguments], check=True, capture_output=True).stderr
+    program = [sys.executable, "program.py", *arguments]
+    return subprocess.run(program, check=True, capture_output=True, timeout=120).stderr
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_worker_process_has_the_store_the_policy_and_the_values_of_each_job(method):
     run_workers(method, "pattern")
-    assert_filed_as_expected("elsewhere", 5)
+    assert_filed_as_expected("elsewhere", 7)
     assert calls("elsewhere")[0]["arguments"]["note"] == "[masked:custom]"
     assert [call["status"] for call in calls("elsewhere", tool="wire")] == ["denied"]
     assert not Path("wired").exists()
 
 
-def test_a_worker_that_cannot_be_given_a_masking_rule_keeps_no_content():
-    assert b"will record no arguments" in run_workers("spawn", "function")
+@pytest.mark.parametrize("rule", [pytest.param("lambda", marks=pytest.mark.extended), "hidden"])
+def test_a_worker_that_cannot_be_given_a_masking_rule_keeps_no_content(rule):
+    assert b"will record no arguments" in run_workers("spawn", rule)
     assert len(calls("elsewhere", subject="ann")) == 1
     assert b"ticket-123" not in stored_bytes("elsewhere")
+
+
+AFTERWARDS = """
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+if __name__ == "__main__":
+    import arcaeon_instrument
+    arcaeon_instrument.instrument()
+    arcaeon_instrument.uninstrument()
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        print(pool.submit(eval, "'arcaeon_instrument' in __import__('sys').modules").result())
+"""
+
+
+def test_after_uninstrument_a_spawned_worker_does_not_load_this_package():
+    Path("program.py").write_text(AFTERWARDS)
+    assert subprocess.check_output([sys.executable, "program.py"], text=True) == "False\n"
 
 
 def test_a_recorded_function_is_never_pickled_without_its_decorator(act):
@@ -550,6 +726,31 @@ def test_a_request_that_starts_in_the_context_of_another_takes_nothing_from_it(s
         asyncio.run(wrapped({"type": "http", "who": "ann"}, None, None))
     assert_filed_as_expected(store, 2)
     assert len(calls(store, principal="agent://service")) == 2
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_a_large_request_leaves_no_values_on_its_connection(store, act, run):
+    app = FastAPI()
+
+    @app.post("/")
+    async def upload(request: Request, who: str | None = None):
+        with context(subject=who):
+            await request.body()
+            act(who)
+
+    async def main(listener):
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_keep_alive=60))
+        serving = asyncio.create_task(server.serve([listener]))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
+            await client.post(url, params={"who": "ann"}, content=bytes(2_000_000))
+            await client.post(url)
+        server.should_exit = True
+        await serving
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        run(main(listener))
+    assert_filed_as_expected(store, 2)
 
 
 def test_a_dependency_that_cannot_pass_its_values_on_gets_one_warning(store, act):

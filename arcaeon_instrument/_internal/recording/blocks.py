@@ -34,17 +34,9 @@ class Block:
     """A stretch of code with its own values. `own` holds those that it sets."""
 
     __slots__ = (
-        *(
-            "approver_has_decided",
-            "declared",
-            "depth",
-            "example",
-            "first_call",
-            "is_fixed",
-            "is_resumed",
-            "is_strict",
-        ),
-        *("forks", "is_invocation", "lasts_for", "outer", "own", "pinned", "run", "tie"),
+        *("approver_has_decided", "declared", "depth", "disowned", "example", "first_call", "forks"),
+        *("is_fixed", "is_invocation", "is_resumed", "is_strict", "lasts_for", "outer", "own", "pinned"),
+        *("place", "run", "tie"),
     )
 
     def __init__(self, own: Scope, outer: "Block | None", *, run: Any = None) -> None:
@@ -63,6 +55,8 @@ class Block:
         self.first_call: Any = None  # The scope and the start of a call inside, which may have other values.
         self.tie: _Tie | None = None
         self.lasts_for: Any = None  # The block stops applying when this execution ends.
+        self.place: tuple[int, int] | None = None  # The thread and task that entered this `context()`.
+        self.disowned: Block | None = outer.disowned if outer else None  # See `keep_only_shared`.
         self.forks = forks.depth
         if outer and self.depth > _MOST_DEPTH:
             self.pinned = own.over(outer.scope)._replace(approver=own.approver or outer.approver_of_calls)
@@ -136,7 +130,7 @@ class Block:
 
 
 class DoubtfulBlock(Block):
-    """This stands in for the block of one of several generators, when nothing shows which of them it is."""
+    """This stands in for a generator's block, when the code may belong to the generator or to its reader."""
 
     __slots__ = ()
 
@@ -161,7 +155,11 @@ def current_block(*known: Block | None, ambient: Block | None = None) -> Block:
         ambient = ROOT
     fixed = None
     for block in (*known, *visible):
-        if block and block.forks >= _least_forks and (fixed is None or block.is_within(fixed)):
+        if block is None or block.forks < _least_forks:
+            continue
+        if ambient.disowned and ambient.disowned.is_within(block):
+            continue
+        if fixed is None or block.is_within(fixed):
             fixed = block
     if fixed is None or ambient.is_within(fixed):
         return ambient
@@ -199,17 +197,37 @@ def _overlay(later: Scope, fixed: Block, ambient: Block) -> Block:
     return Block(later, fixed)
 
 
+def keep_only_shared(shared_part: Callable[[Scope], Scope]) -> bool:
+    """Reduce the values that this task, thread or process inherited. Return False if that changes nothing.
+
+    The values of each `context()` that it entered by itself stay.
+    """
+    inherited, own, here = current_block(), EMPTY, place()
+    while inherited.outer and inherited.place == here and inherited.forks == forks.depth:
+        inherited, own = inherited.outer, own.over(inherited.own)
+    scope = inherited.scope
+    shared = shared_part(scope)
+    if shared == scope:
+        return False
+    kept = Block(shared._replace(approver=None), ROOT)
+    # The host's own context still leads to the starter's run, and still has the starter's metadata.
+    kept.disowned, kept.declared = inherited.disowned or inherited, inherited.declared
+    block = Block(own, kept)
+    block.place = here
+    _entered.set(block)
+    return True
+
+
 # Entering and leaving
 
 
 class _Tie:
     """What ties a block to the generator that entered it."""
 
-    def __init__(self, frame: FrameType, earlier: Block, *, has_rival: bool) -> None:
+    def __init__(self, frame: FrameType, earlier: Block) -> None:
         self.frame: FrameType | None = frame  # This is None once the block has been left.
-        self.place = _place()
+        self.place = place()
         self.earlier = earlier  # The consumer's block.
-        self.has_rival = has_rival  # Another generator was waiting in the same thread and task.
 
 
 class Entered:
@@ -220,9 +238,7 @@ class Entered:
     def __init__(self, block: Block, caller: FrameType) -> None:
         self.block = block
         if frame := _generator_that_enters(caller):
-            found = _entered.get()
-            has_rival = found.tie is not None and found is not entered_block()
-            block.tie = _Tie(frame, _without_ties(found), has_rival=has_rival)
+            block.tie = _Tie(frame, _without_ties(_entered.get()))
             self._shadowed = _by_frame.get(frame)
             _by_frame[frame] = block
             for listener in tie_listeners:
@@ -286,11 +302,8 @@ def entered_block() -> Block:
         block = meant
     is_doubtful = False
     while block.tie and block is not tied:
-        if block.tie.place != _place():
-            # A thread or a task has a copy of the context, which the generator has most likely made.
-            if not block.tie.has_rival:
-                break
-            is_doubtful = True
+        # Another thread or task has a copy of the context, and nobody saw which side made that copy.
+        is_doubtful = is_doubtful or block.tie.place != place()
         block = block.tie.earlier
     if tied:
         return block if block.is_within(tied) else tied
@@ -298,12 +311,12 @@ def entered_block() -> Block:
 
 
 def _without_ties(block: Block) -> Block:
-    while block.tie and block.tie.place == _place():
+    while block.tie and block.tie.place == place():
         block = block.tie.earlier
     return block
 
 
-def _place() -> tuple[int, int]:
+def place() -> tuple[int, int]:
     """Name the current thread and task, which share one context with every generator that they step."""
     asyncio = sys.modules.get("asyncio")
     loop = asyncio and hasattr(asyncio, "current_task") and asyncio._get_running_loop()
@@ -337,13 +350,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
 
 
-def begin_job(block: Block) -> None:
-    """Give a worker process its next job's values. A fork left it inside the request that started it."""
+def forget_parent() -> None:
+    """Drop every block. A fork has left this process inside the request that happened to start it."""
     global _least_forks
     _least_forks = forks.depth
     _by_frame.clear()
     _handed.clear()
-    _entered.set(block)
+    _entered.set(ROOT)
 
 
 def pin_in(copy: Context) -> None:

@@ -22,6 +22,7 @@ from arcaeon_instrument._internal.recording.blocks import (
     Entered,
     current_block,
     entered_block,
+    place,
     reset_block,
     set_block,
     warn_once,
@@ -62,8 +63,7 @@ class Context:
         self._entered[block] = Entered(block, sys._getframe(1))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        own = self._entered.pop(entered_block(), None) if len(self._entered) > 1 else None
-        entered = own or self._entered.popitem()[1]
+        entered = self._entered.pop(entered_block(), None) or self._entered.popitem()[1]
         if not entered.leave() and not isinstance(error, GeneratorExit):
             warn_once(
                 "context() was entered in one context and left in another, as happens in a FastAPI "
@@ -112,7 +112,9 @@ class Context:
         return decorated
 
     def _new_block(self) -> Block:
-        return Block(self._scope, current_block())
+        block = Block(self._scope, current_block())
+        block.place = place()
+        return block
 
 
 class _Steps:

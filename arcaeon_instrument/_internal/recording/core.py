@@ -264,9 +264,9 @@ def _scope_of(execution: Execution, request: Request) -> Scope:
     around = current_block(parent.block if parent else None, request.block, ambient=request.ambient)
     if type(around) is DoubtfulBlock:
         warn_once(
-            "Several generators take turns here, each inside its own context(), and one has started a task "
-            "or a thread. Its calls cannot be given their values. Put @context(...) on the generator's "
-            "function instead, or use ContextMiddleware."
+            "A generator has a `with context(...)` block, and a call was made in a thread or a callback that "
+            "either the generator or its reader may have started. So the call did not get those values. Put "
+            "@context(...) on the generator's function instead, or use ContextMiddleware."
         )
     block = execution.block = around.fix(request.scope)
     if request.block or parent:

@@ -315,12 +315,7 @@ def portable(recorder: Recorder) -> Callable[[], Recorder]:
     try:
         pickled_rules = pickle.dumps(rules.added)
     except Exception as error:
-        logger.warning(
-            "A spawned worker will record no arguments and no results, because a function in redact= cannot "
-            "be sent to it (%s). Define that function at the top level of a module.",
-            error,
-        )
-        options, pickled_rules = options._replace(content=False), pickle.dumps(())
+        options, pickled_rules = _without_content(options, error), pickle.dumps(())
     where = (recorder.namespace, recorder.store.address)
     return partial(_rebuilt, *where, options, pickled_rules, policy.text if policy else None, recorder.prices)
 
@@ -331,10 +326,21 @@ def _rebuilt(
     recorder = Recorder.__new__(Recorder)  # The environment and the policy's file may have changed since.
     recorder.namespace, recorder.prices, recorder.store = namespace, prices, open_store(address)
     call_policy = None if policy is None else CallPolicy(policy, "of the parent process")
-    recorder.internal = RecorderCore(
-        namespace, recorder.store, options, Rules(pickle.loads(rules)), call_policy
-    )
+    try:
+        added = pickle.loads(rules)
+    except Exception as error:  # A function under `if __name__ == "__main__"` exists only in the parent.
+        options, added = _without_content(options, error), ()
+    recorder.internal = RecorderCore(namespace, recorder.store, options, Rules(added), call_policy)
     return recorder
+
+
+def _without_content(options: Options, error: Exception) -> Options:
+    logger.warning(
+        "A spawned worker will record no arguments and no results, because a function in redact= cannot "
+        "be sent to it (%s). Define that function at the top level of a module.",
+        error,
+    )
+    return options._replace(content=False)
 
 
 def _check_via(via: str) -> None:

@@ -3,13 +3,20 @@
 Python gives a pool's worker no context, or that of whichever request happened to start the worker. So the
 methods that take work are wrapped, and each piece of work runs with the values of the code that submitted
 it. Only this package's own state is carried, and no other library's context variable is touched.
+
+An application's own worker has the same problem if a request starts it. So queues are wrapped too, and a
+worker that takes from one keeps only the values that all the requests which fill it have in common.
 """
 
+import inspect
+import os
+import sys
 import threading
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
 from functools import partial, wraps
-from types import MethodType, ModuleType
+from types import FrameType, MethodType, ModuleType
 from typing import Any
 
 import wrapt
@@ -26,6 +33,8 @@ carried: list[ContextVar[Any]] = []  # An adapter adds the variables that a pool
 set_up_for_children: object = None  # Unpickling this makes a spawned process record as this one does.
 
 _POOL_METHODS = ("apply_async", "_map_async", "imap", "imap_unordered")  # The others go through these.
+_PLAIN_THREADS = (threading.Thread, threading.Timer)  # A subclass is often a server or a pool.
+_INHERITS_DAEMON = "_arcaeon_inherits_daemon"
 _installed: dict[str, object] = {}
 _starting_worker = threading.local()
 
@@ -35,11 +44,20 @@ def install() -> None:
     if "pools" in _installed or not _is_first("pools"):
         return
     _wrap(threading.Thread, "start", _start_thread)
+    _watch_daemons()
     for module, name, methods, wrapper in (
         ("concurrent.futures.thread", "ThreadPoolExecutor", ["submit"], _submit_to_thread),
         ("concurrent.futures.process", "ProcessPoolExecutor", ["submit"], _submit_to_process),
         ("multiprocessing.pool", "Pool", _POOL_METHODS, _submit_to_pool),
         ("multiprocessing.process", "BaseProcess", ["start"], _start_process),
+        ("queue", "Queue", ["put"], _put),
+        ("queue", "Queue", ["get"], _get),
+        ("asyncio.queues", "Queue", ["put_nowait"], _put),  # `put` and `get` go through these two.
+        ("asyncio.queues", "Queue", ["get_nowait"], _get),
+        ("multiprocessing.queues", "Queue", ["get"], _get_from_process),
+        ("multiprocessing.queues", "SimpleQueue", ["get"], _get_from_process),
+        ("asyncio.selector_events", "_SelectorSocketTransport", ["pause_reading"], _pause_reading),
+        ("asyncio.selector_events", "_SelectorSocketTransport", ["resume_reading"], _resume_reading),
     ):
         for method in methods:
             wrapt.register_post_import_hook(partial(_wrap_in, name, method, wrapper), module)
@@ -51,7 +69,9 @@ def _is_first(step: str) -> bool:
 
 
 def _wrap_in(name: str, method: str, wrapper: Wrapper, module: ModuleType) -> None:
-    _wrap(getattr(module, name), method, wrapper)
+    # Another release may lack the class, and gevent puts a compiled one in the place of `queue.Queue`.
+    with suppress(AttributeError, TypeError):
+        _wrap(getattr(module, name), method, wrapper)
 
 
 def _wrap(owner: type, method: str, wrapper: Wrapper) -> None:
@@ -82,6 +102,7 @@ class _InThread:
         self._function = function
         self._handover = Handover(untied(*_here()))
         self._values: dict[ContextVar[Any], Any] = {current_execution: enclosing(), current_run: None}
+        self._values[_taken_from] = ()
         self._values.update((variable, variable.get()) for variable in carried)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,12 +133,35 @@ def _for_any_request(submit: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_for_one_request(worker: Any) -> bool:
     """Say whether a new thread or process works for its starter. One that serves a queue is a daemon."""
-    return not (worker.daemon or getattr(_starting_worker, "is_shared", False))
+    is_meant_as_daemon = worker.daemon and _INHERITS_DAEMON not in vars(worker)
+    return not (is_meant_as_daemon or getattr(_starting_worker, "is_shared", False))
+
+
+def _watch_daemons() -> None:
+    """Mark each thread that is a daemon only because its maker is one, as a web server's threads are."""
+    flag = inspect.getattr_static(threading.Thread, "daemon")
+
+    def make(init: Wrapper, thread: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(thread, *args, **kwargs)
+        if kwargs.get("daemon") is None and type(thread) in _PLAIN_THREADS and thread.daemon:
+            vars(thread)[_INHERITS_DAEMON] = True
+
+    def set_flag(thread: Any, value: bool) -> None:
+        flag.fset(thread, value)
+        vars(thread).pop(_INHERITS_DAEMON, None)
+
+    _wrap(threading.Thread, "__init__", make)
+    threading.Thread.daemon = flag.setter(set_flag)
 
 
 def _start_thread(start: Wrapper, thread: Any) -> Any:
     """Make a thread that a tool starts part of that tool's call."""
-    is_plain = type(thread) in (threading.Thread, threading.Timer)  # A subclass is often a server or a pool.
+    if blocks.may_be_misread():
+        target = getattr(thread, "_target", None)
+        copy = getattr(target.func if isinstance(target, partial) else target, "__self__", None)
+        if isinstance(copy, Context):
+            blocks.pin_in(copy)
+    is_plain = type(thread) in _PLAIN_THREADS
     if is_plain and _is_for_one_request(thread) and thread.ident is None and (execution := enclosing()):
         lent = Block(EMPTY, current_block(execution.block))
         lent.lasts_for, lent.run = execution, None  # The thread may go on to serve other requests.
@@ -139,24 +183,168 @@ def _start_thread(start: Wrapper, thread: Any) -> Any:
 # Tasks
 
 
-def _watch_tasks() -> None:
-    """From now on, tell each new task whether a generator or its consumer has started it."""
-    if "tasks" not in _installed and _is_first("tasks"):
-        hook = partial(_wrap_in, "BaseEventLoop", "create_task", _create_task)
-        wrapt.register_post_import_hook(hook, "asyncio.base_events")
+def _watch_copies() -> None:
+    """From now on, note in each copy of the context whether a generator or its reader has made it."""
+    if "copies" not in _installed and _is_first("copies"):
+        for module, name in (("asyncio.base_events", "BaseEventLoop"), ("uvloop", "Loop")):
+            for method in ("create_task", "call_soon_threadsafe"):
+                wrapt.register_post_import_hook(partial(_wrap_in, name, method, _schedule), module)
+        wrapt.register_post_import_hook(_wrap_run_sync, "anyio.to_thread")
 
 
-def _create_task(create: Wrapper, loop: object, /, *args: Any, **kwargs: Any) -> Any:
+def _schedule(schedule: Wrapper, loop: object, /, *args: Any, **kwargs: Any) -> Any:
     if blocks.may_be_misread():
         if kwargs.get("context") is None:
             copy = copy_context()  # A task factory need not accept the keyword `context`.
             blocks.pin_in(copy)
-            return copy.run(create, loop, *args, **kwargs)
-        blocks.pin_in(kwargs["context"])
-    return create(loop, *args, **kwargs)
+            return copy.run(schedule, loop, *args, **kwargs)
+        if schedule.__name__ == "create_task":  # The context that a callback is given is seldom a new copy.
+            blocks.pin_in(kwargs["context"])
+    return schedule(loop, *args, **kwargs)
 
 
-blocks.tie_listeners.append(_watch_tasks)
+def _wrap_run_sync(module: Any) -> None:
+    """AnyIO has threads of its own, in which Starlette and FastAPI run all blocking code."""
+    original = module.run_sync
+
+    @wraps(original)
+    async def run_sync(*args: Any, **kwargs: Any) -> Any:
+        token = blocks.set_block(untied(blocks.entered_block()))
+        try:
+            return await original(*args, **kwargs)
+        finally:
+            blocks.reset_block(token)
+
+    module.run_sync = run_sync
+
+
+blocks.tie_listeners.append(_watch_copies)
+
+
+def _pause_reading(pause: Wrapper, transport: object) -> Any:
+    vars(transport)["_arcaeon"] = untied(blocks.entered_block())
+    return pause(transport)
+
+
+def _resume_reading(resume: Wrapper, transport: object) -> Any:
+    """Give a connection back the values that it had when it paused.
+
+    asyncio goes on reading in the context of the code that resumes it. That is a request which reads a large
+    body, and every later request on the connection would inherit its values.
+    """
+    token = blocks.set_block(vars(transport).pop("_arcaeon", ROOT))
+    try:
+        return resume(transport)
+    finally:
+        blocks.reset_block(token)
+
+
+# Queues
+
+
+class _Producers:
+    """What the requests that have put items in one queue have in common."""
+
+    __slots__ = ("_differing", "_first")
+
+    def __init__(self) -> None:
+        self._first: dict[None, Scope] = {}  # Threads may add at once, and `setdefault` needs no lock.
+        self._differing: set[str] = set()
+
+    def add(self, scope: Scope) -> None:
+        first = self._first.setdefault(None, scope)
+        if first != scope:
+            self._differing.update(_fields_that_differ(first, scope))
+
+    def shared_part(self, scope: Scope) -> Scope:
+        """Return the values of `scope` that every producer had too."""
+        first = self._first.get(None, scope)
+        differing = self._differing.union(_fields_that_differ(first, scope))
+        return scope._replace(**dict.fromkeys(differing))
+
+
+def _fields_that_differ(one: Scope, other: Scope) -> list[str]:
+    return [name for name, own, theirs in zip(Scope._fields, one, other, strict=True) if own != theirs]
+
+
+# These are the last few queues that the current code has taken from.
+_taken_from: ContextVar[tuple[_Producers, ...]] = ContextVar("arcaeon_taken_from", default=())
+_PLUMBING = frozenset({"asyncio", "queue", "arcaeon_instrument"})
+_STARTERS = frozenset({"threading", "multiprocessing", "concurrent"})
+
+
+def _producers_of(queue: object) -> _Producers:
+    producers: _Producers = vars(queue).get("_arcaeon") or vars(queue).setdefault("_arcaeon", _Producers())
+    return producers
+
+
+def _put(put: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
+    block = current_block()
+    if block is not ROOT and any(scope := block.scope):
+        producers = _producers_of(queue)
+        if producers not in _taken_from.get():  # Giving back a borrowed connection submits no work.
+            producers.add(scope)
+    return put(queue, *args, **kwargs)
+
+
+def _get(get: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
+    item = get(queue, *args, **kwargs)
+    if current_block() is not ROOT:
+        producers, earlier = _producers_of(queue), _taken_from.get()
+        if producers not in earlier:
+            _taken_from.set((producers, *earlier[:7]))
+        if _starter_of(sys._getframe(1)):
+            _serve_others(producers.shared_part)
+    return item
+
+
+def _get_from_process(get: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
+    item = get(queue, *args, **kwargs)
+    if _starter_of(sys._getframe(1)) == "multiprocessing":
+        _serve_others(lambda _: EMPTY)  # Nothing shows which request an item from another process is for.
+    return item
+
+
+def _starter_of(caller: FrameType) -> str | None:
+    """Return the package that started this task, thread or process, if its own function is the caller.
+
+    A worker's loop is in that function. Code further in, such as a pool of connections, serves its caller.
+    """
+    frame: FrameType | None = caller
+    while frame and _package_of(frame) in _PLUMBING:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    is_async = frame.f_code.co_flags & inspect.CO_COROUTINE
+    frame = frame.f_back
+    while frame and frame.f_globals.get("__package__") == __package__:  # `@context(...)` adds such frames.
+        frame = frame.f_back
+    if is_async:
+        is_awaited = frame and frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+        return None if is_awaited else "asyncio"
+    return _package_of(frame) if frame and _package_of(frame) in _STARTERS else None
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _serve_others(shared_part: Callable[[Scope], Scope]) -> None:
+    if blocks.keep_only_shared(shared_part):
+        _leave_call_and_run()
+        with suppress(UserWarning):  # If warnings are errors, the item that was just taken must not be lost.
+            blocks.warn_once(
+                "A task, thread or process that was started inside context() takes work from a queue that "
+                "may serve several requests. So its calls no longer get the values of the request that "
+                "started it. Put the values in each item, and use context() for each item."
+            )
+
+
+def _leave_call_and_run() -> None:
+    current_execution.set(None)
+    current_run.set(None)
+    for variable in carried:
+        variable.set(None)
 
 
 # Processes
@@ -168,32 +356,35 @@ def _scope_for_process() -> Scope:
 
 
 class _InProcess:
-    """Work that is pickled, and runs with the values of the code that made this object."""
+    """Work that is pickled, and runs with the values of `scope`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], scope: Scope) -> None:
         self._function = function
-        self._scope = _scope_for_process()
+        self._scope = scope
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        blocks.begin_job(Block(self._scope, ROOT))
-        open_runs.clear()  # Only the process that owns a run can count a call in it.
-        by_span.clear()
-        current_execution.set(None)
-        current_run.set(None)
-        for variable in carried:
-            variable.set(None)
-        return self._function(*args, **kwargs)
+        token = blocks.set_block(Block(self._scope, ROOT))
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            blocks.reset_block(token)
+
+
+def _in_process(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Work without values is sent as it is, so that its worker need not import this package."""
+    scope = _scope_for_process()
+    return _InProcess(function, scope) if any(scope) else function
 
 
 def _submit_to_process(submit: Wrapper, pool: object, /, *args: Any, **kwargs: Any) -> Any:
     if args and callable(args[0]):
-        args = (_InProcess(args[0]), *args[1:])
+        args = (_in_process(args[0]), *args[1:])
     return _for_any_request(submit, pool, *args, **kwargs)
 
 
 def _submit_to_pool(submit: Wrapper, pool: object, /, *args: Any, **kwargs: Any) -> Any:
     has_threads = any(base.__name__ == "ThreadPool" for base in type(pool).__mro__)
-    carry = _InThread if has_threads else _InProcess
+    carry = _InThread if has_threads else _in_process
     if args:
         args = (carry(args[0]), *args[1:])
     elif "func" in kwargs:
@@ -219,8 +410,26 @@ def _inherit(_: object, scope: Scope) -> None:
 def _start_process(start: Wrapper, process: Any) -> Any:
     is_plain = type(process).__module__ == "multiprocessing.context"
     is_for_one_request = is_plain and _is_for_one_request(process)
-    process._arcaeon = _Inheritance(_scope_for_process() if is_for_one_request else EMPTY)
+    scope = _scope_for_process() if is_for_one_request else EMPTY
+    if set_up_for_children or any(scope):
+        process._arcaeon = _Inheritance(scope)
+    _starting_worker.forks_a_worker = not is_for_one_request
     try:
         return start(process)
     finally:
-        del process._arcaeon
+        _starting_worker.forks_a_worker = False
+        vars(process).pop("_arcaeon", None)
+
+
+def _after_fork() -> None:
+    """Take a worker out of the request that happened to start it."""
+    if getattr(_starting_worker, "forks_a_worker", False):
+        _starting_worker.forks_a_worker = _starting_worker.is_shared = False
+        blocks.forget_parent()
+        open_runs.clear()  # Only the process that owns a run can count a call in it.
+        by_span.clear()
+        _leave_call_and_run()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
