@@ -46,7 +46,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/ready $(WEED)
+bench: .venv-bench/ready $(WEED) $(if $(filter frameworks,$(or $(ONLY),frameworks)),$(ENVIRONMENTS:%=build/frameworks/%/ready))
 	.venv-bench/bin/python benchmarks/run.py $(ONLY)
 
 clean:

@@ -13,6 +13,7 @@ from timing import sync_time
 PARTS = (
     "calls",
     "starting",
+    "frameworks",
     "masking",
     "crowding",
     "verifying",

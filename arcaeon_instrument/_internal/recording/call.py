@@ -532,6 +532,13 @@ class RunHandle:
         if self._own:
             self._own.end_after(error)
 
+    async def __aenter__(self) -> Self:
+        self._entered = Entered(Block(EMPTY, self.block, run=self.run), sys._getframe(1))
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
     def _stop_counting(self) -> None:
         if self._counted_inside:
             self.run.counted_inside.remove(self._counted_inside.pop())
