@@ -107,6 +107,19 @@ def test_a_moved_hook_point_gives_a_gap_and_one_warning(source, store, tmp_path,
     assert old in state.problem
 
 
+def test_a_package_with_other_uses_is_reported_only_when_it_runs_tools(source, store, monkeypatch):
+    source.write_text(FRAMEWORK.replace("run_tool", "call_tool"))
+    framework = attaching.FRAMEWORKS[0]._replace(entry="toolkit:Agent.call_tool")
+    monkeypatch.setattr(attaching, "FRAMEWORKS", (framework,))
+    instrument("billing", store=store)
+    with warnings.catch_warnings(action="error"):
+        agent = import_module("toolkit").Agent()
+    assert gap_reasons(store) == []
+    with pytest.warns(UserWarning, match="Toolkit are not recorded"):
+        assert agent.call_tool("refund", 5) == "refund 5"
+    assert gap_reasons(store) == ["hooks_moved"]
+
+
 def test_the_programs_own_module_of_the_same_name_is_left_alone(source, store):
     source.write_text("OWN = True")
     instrument("billing", store=store)

@@ -78,3 +78,10 @@ def refund(refunded):
         return f"refunded {cents}"
 
     return refund
+
+
+@pytest.fixture(autouse=True)
+def report_partial_features(request):
+    """Put each `partly` mark into the report, from which the README's table is checked."""
+    for mark in request.node.iter_markers("partly"):
+        request.node.user_properties.append(("partly", mark.args[0]))

@@ -495,6 +495,15 @@ def test_a_run_from_hooks_counts_its_calls_tokens_and_cost(store):
     assert found.items() >= wanted.items()
 
 
+def test_a_run_is_also_an_async_context_manager(store, recorder):
+    async def invoke():
+        async with recorder.start_run("support", via="kit"), recorder.call("refund", {}, via="kit"):
+            pass
+
+    asyncio.run(invoke())
+    assert [(run["status"], run["tool_calls"]) for run in find_runs(store)] == [("ok", 1)]
+
+
 def test_an_invocation_inside_a_run_joins_it(store, recorder):
     with pytest.raises(KeyError), recorder.start_run("support", via="kit"):
         with recorder.start_run("helper", via="kit") as inner:

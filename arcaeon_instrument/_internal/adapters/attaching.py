@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import wrapt
 
 from arcaeon_instrument._internal import forks
-from arcaeon_instrument._internal.adapters.hooks import Adapter, report_blind_spot
+from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, report_blind_spot
 from arcaeon_instrument._internal.recording.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -28,6 +28,9 @@ class Framework(NamedTuple):
     package: str  # The adapter attaches once this has been imported.
     adapter: str  # This is a module beside this one.
     marker: str = ""  # An attribute of `package` that a program's own module of the same name would lack.
+    # Most programs that import some packages run no tools with them. If the adapter cannot attach to such a
+    # package, that is reported only once the program calls this function.
+    entry: str = ""
 
 
 FRAMEWORKS = (
@@ -46,7 +49,13 @@ FRAMEWORKS = (
     Framework("Agno", "agno", "agno", "agno"),
     Framework("DSPy", "dspy", "dspy", "dspy"),
     Framework("Haystack", "haystack-ai", "haystack", "haystack", marker="Pipeline"),
-    Framework("Anthropic's tool runner", "anthropic", "anthropic", "anthropic"),
+    Framework(
+        "Anthropic's tool runner",
+        "anthropic",
+        "anthropic",
+        "anthropic",
+        entry="anthropic.lib.tools._beta_runner:BaseToolRunner.__init__",
+    ),
 )
 
 
@@ -113,7 +122,26 @@ class _Attacher:
                 f"them. arcaeon-instrument cannot attach to {release} ({problem}). "
                 "Install versions of the two that work together."
             )
-            report_blind_spot(recorder, "hooks_moved", message)
+            if not self._report_on_entry(framework, message):
+                report_blind_spot(recorder, "hooks_moved", message)
+
+    def _report_on_entry(self, framework: Framework, message: str) -> bool:
+        """Have `message` reported when the framework's entry is called. Return False if it has none."""
+        if framework in self.adapters:
+            return True
+        watcher = Adapter()
+
+        def report(hooked: Intercepted) -> object:
+            report_blind_spot(hooked.recorder, "hooks_moved", message)
+            return hooked.proceed()
+
+        try:
+            watcher.wrap(framework.entry)(report)
+        except (ImportError, AttributeError, ValueError):
+            return False
+        with self._lock:
+            self.adapters.setdefault(framework, watcher).switch_to(self.recorder)
+        return True
 
 
 _attacher = _Attacher()
