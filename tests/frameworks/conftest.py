@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
 
 import pytest
 from helpers import ALLOW_SMALL_REFUNDS, NO_TELEMETRY, PROJECT, connected
@@ -85,3 +86,19 @@ def report_partial_features(request):
     """Put each `partly` mark into the report, from which the README's table is checked."""
     for mark in request.node.iter_markers("partly"):
         request.node.user_properties.append(("partly", mark.args[0]))
+
+
+@pytest.fixture(params=["traced first", "recorded first"])
+def recording_and_tracing(request, recorder):
+    """Return a function that attaches the adapters and the user's own instrumentor, in each order."""
+    with ExitStack() as stack:
+
+        def attach(instrumentor):
+            if request.param == "recorded first":
+                stack.enter_context(connected(recorder))
+            instrumentor.instrument(skip_dep_check=True)
+            stack.callback(instrumentor.uninstrument)
+            if request.param == "traced first":
+                stack.enter_context(connected(recorder))
+
+        yield attach

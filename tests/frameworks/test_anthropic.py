@@ -7,6 +7,7 @@ import anthropic
 import httpx2
 import pytest
 from anthropic.lib.tools import ToolError, _beta_session_runner
+from anthropic.lib.tools._toolsets._runnable import BetaRunnableToolset
 from helpers import connected, fields_of_calls, outline_of_runs
 
 from arcaeon_instrument.testing import AdapterConformance
@@ -119,3 +120,23 @@ def test_the_session_runners_tools_are_recorded_and_stopped(store, recording, re
         asyncio.run(_beta_session_runner.run_runnable_tool(tool, {"cents": 500}))
     assert refunded == [5]
     assert fields_of_calls(store, "status") == [("ok",), ("denied",)]
+
+
+def test_a_toolsets_members_are_recorded_and_stopped(store, recording, refund, refunded):
+    class Browser(BetaRunnableToolset):
+        toolset_name = "browser"
+
+        def to_dict(self):
+            return {"type": "browser_toolset_20260801"}
+
+        def call(self, context, name, input):
+            return refund(**input)
+
+    requests = asks(*[("click", {"cents": cents}) for cents in (5, 500, 6)])
+    model = Scripted([{**block, "toolset_name": "browser"} for block in requests])
+    runner_of(model, [Browser()]).until_done()
+    assert refunded == [5]
+    assert "`maximum` 100" in str(model.told[1])
+    assert fields_of_calls(store, "tool", "status") == [
+        ("click", each) for each in ("ok", "denied", "not_run")
+    ]

@@ -8,6 +8,7 @@ from itertools import cycle
 import dspy
 import pytest
 from helpers import connected, fields_of_calls, outline_of_runs, respond, web_server
+from openinference.instrumentation.dspy import DSPyInstrumentor
 
 from arcaeon_instrument import DeniedError
 from arcaeon_instrument.testing import AdapterConformance
@@ -69,3 +70,11 @@ def test_a_request_that_the_application_executes_is_one_call(store, recording, r
         dspy.ToolCalls.ToolCall(name="refund", args={"cents": 500}).execute(functions)
     assert refunded == [5]
     assert fields_of_calls(store, "status") == [("ok",), ("denied",)]
+
+
+def test_openinference_adds_no_call_and_no_run(store, recording_and_tracing, refund):
+    recording_and_tracing(DSPyInstrumentor())
+    with scripted_model(("refund", {"cents": 5})):
+        dspy.ReAct("task -> answer", [refund])(task="Go.")
+    assert fields_of_calls(store, "via", "result") == [("dspy", "refunded 5")]
+    assert outline_of_runs(store) == [("ok", 1, 220)]

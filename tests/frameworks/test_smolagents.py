@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 from helpers import calls, connected, fields_of_calls, outline_of_runs, rows
+from openinference.instrumentation.smolagents import SmolagentsInstrumentor
 from smolagents import ChatMessage, CodeAgent, Model, Tool, ToolCallingAgent, tool
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
 from smolagents.memory import ActionStep
@@ -116,3 +117,14 @@ def test_a_remote_executor_leaves_a_gap_and_a_warning(store, recording):
     with pytest.warns(UserWarning, match="policy is not being enforced"):
         CodeAgent([], Scripted("final_answer(1)"), executor=Elsewhere(), **QUIET).run("Go.")
     assert "gap" in [row["op"] for row in rows(store)]
+
+
+def test_openinference_adds_no_call_and_no_run(store, recording_and_tracing, refund):
+    recording_and_tracing(SmolagentsInstrumentor())
+    ToolCallingAgent([tool(refund)], Scripted([("refund", {"cents": 5})]), **QUIET).run("Go.")
+    CodeAgent([tool(refund)], Scripted("refund(6)", "final_answer(1)"), **QUIET).run("Go.")
+    assert fields_of_calls(store, "via", "result") == [
+        ("smolagents", "refunded 5"),
+        ("smolagents", "refunded 6"),
+    ]
+    assert outline_of_runs(store) == [("ok", 1, 220)] * 2

@@ -85,7 +85,7 @@ def _details_of(tool: object) -> dict[str, Any]:
 @contextmanager
 def _announce(hooked: Intercepted) -> Iterator[Any]:
     asked = hooked["tool_use"]
-    with Announcement([asked.name, f"{asked.toolset_name}.{asked.name}"]), hooked.proceed() as span:
+    with Announcement([asked.name]), hooked.proceed() as span:
         yield span
 
 
@@ -174,5 +174,8 @@ def _skip_the_rest(hooked: Intercepted, answer: Any) -> None:
         return
     for asked, told in zip(invocation.asked, answer["content"], strict=True):
         if asked.id not in invocation.recorded:
-            is_known = asked.name in hooked.instance._runnable_tools()
+            runner = hooked.instance
+            is_known = (
+                asked.toolset_name in runner._toolsets_by_family or asked.name in runner._runnable_tools()
+            )
             _request_of(hooked, asked).skip("refused" if is_known else "unknown_tool", told["content"])

@@ -1,6 +1,7 @@
 """The adapter for DSPy. Its callbacks cannot stop a tool, because it ignores their errors."""
 
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, require
@@ -56,7 +57,11 @@ def _announce(hooked: Intercepted) -> Announcement:
             ToolRequest(hooked.recorder, VIA, *request).skip("unknown_tool")
     if invocation := AgentRun.find(VIA):
         invocation.expect(requests)
-    return Announcement([name for name, _, _ in requests])
+    return Announcement([span for name, _, _ in requests for span in _span_names(name)])
+
+
+def _span_names(tool: str) -> list[str]:
+    return [tool, f"{tool}.__call__", f"{tool}.acall"]  # OpenInference adds the method's name.
 
 
 class _ToolCall(ToolHook):
@@ -75,6 +80,9 @@ class _ToolCall(ToolHook):
         return self.call_of(
             tool, tool.name, arguments, invocation and invocation.take_id(tool.name, arguments)
         )
+
+    def spans(self) -> AbstractContextManager[object]:
+        return Announcement(_span_names(self.hooked.instance.name))
 
     def call_of(self, tool: Any, name: str, arguments: Any, request_id: object) -> Call:
         properties = getattr(tool, "args", None)

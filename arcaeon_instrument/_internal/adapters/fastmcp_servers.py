@@ -44,8 +44,9 @@ class _ServerCall(mcp_servers.ServedCall):
     async def proceed(self) -> Any:
         if not isinstance(self._tool, FastMCPProviderTool):
             return await self._handle()
+        # Each level of mounting has its own spans, also the levels that record no call.
         inner_name = self._tool._original_name
-        with Announcement([inner_name, f"delegate {inner_name}"]):  # These spans show this same call.
+        with Announcement([inner_name, f"delegate {inner_name}"]):
             return await self._handle()
 
     def refuse(self, refusal: Exception) -> Any:

@@ -25,7 +25,7 @@ Values = Mapping[ContextVar[Any], Any]
 _RANDOM_ID_LENGTH = 20  # The ids of the large providers are random, and longer than this.
 
 _invocation: ContextVar["Invocation | None"] = ContextVar("arcaeon_invocation", default=None)
-carried.append(_invocation)  # A framework may run its tools in a thread pool.
+carried.extend([_invocation, announcement])  # A framework may run its tools in a thread pool.
 
 
 def _set(values: Values) -> Values:

@@ -29,6 +29,7 @@ def _around_run(hooked: Intercepted) -> Any:
         report_blind_spot(hooked.recorder, "unsupported_host", message)
     invocation = AgentRun(hooked, VIA)
     invocation.model = getattr(agent.model, "model_id", None)
+    invocation.announce([*agent.tools, *agent.managed_agents])
     return invocation.around(hooked.proceed)
 
 

@@ -6,7 +6,7 @@ them, an adapter is written once for both forms of each function.
 
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from inspect import isasyncgen, iscoroutine, isgenerator
@@ -19,7 +19,12 @@ from arcaeon_instrument._internal.adapters.provider_tools import Step, details_o
 from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import error_text
 from arcaeon_instrument._internal.recording.call import Call
-from arcaeon_instrument._internal.recording.dedup import are_equal, innermost_function
+from arcaeon_instrument._internal.recording.dedup import (
+    Announcement,
+    announcement,
+    are_equal,
+    innermost_function,
+)
 from arcaeon_instrument._internal.recording.execution import enclosing
 
 _current_hook: ContextVar["ToolHook | None"] = ContextVar("arcaeon_tool_hook", default=None)
@@ -41,6 +46,10 @@ class AgentRun(Invocation):
     def find(cls, via: str) -> Self | None:
         found = Invocation.current(via)
         return found if isinstance(found, cls) else None
+
+    def announce(self, span_names: Iterable[str]) -> None:
+        """Say that the adapter records the calls for which spans with these names start in this run."""
+        self._values = {**self._values, announcement: Announcement(list(span_names))}
 
     def look_at(self, output: Any) -> None:
         """Take note of the agent's result, or of an item that it streams. A subclass may override this."""
@@ -209,6 +218,10 @@ class ToolHook:
     def proceed(self) -> Any:
         return self.hooked.proceed()
 
+    def spans(self) -> AbstractContextManager[object]:
+        """Return an `Announcement` of the spans inside the call that show it under another name."""
+        return nullcontext()
+
     def refuse(self, refusal: Exception) -> Any:
         """Return or raise what tells the model that the tool must not run."""
         raise refusal
@@ -259,7 +272,7 @@ class ToolHook:
         try:
             with call:
                 has_started = True
-                with self._running(call):
+                with self._running(call), self.spans():
                     value = self.proceed()
                 return self._finish(call, value)
         except REFUSALS as refusal:
@@ -275,7 +288,7 @@ class ToolHook:
         try:
             async with call:
                 has_started = True
-                with self._running(call):
+                with self._running(call), self.spans():
                     value = await self.proceed()
                 return self._finish(call, value)
         except REFUSALS as refusal:

@@ -44,7 +44,7 @@ from arcaeon_instrument._internal.recording.options import (
     resolve_options,
     warn_of_unknown_variables,
 )
-from arcaeon_instrument._internal.recording.runs import OwnRun, Run, Step, innermost_run
+from arcaeon_instrument._internal.recording.runs import OwnRun, Run, Step, counting_listeners, innermost_run
 from arcaeon_instrument._internal.recording.scope import EMPTY, METADATA_KEYS, scope_in
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, InvalidTypeError, RecordingError
@@ -265,6 +265,8 @@ class Recorder:
         block.is_invocation = True
         if resumes:
             block.resume(scope_of(self.internal, resumes.run or resumes))
+        for listener in counting_listeners if counts_usage else ():
+            listener()
         execution = enclosing()
         if outer := innermost_run(execution.run if execution else None):
             return RunHandle(self.internal, self.prices, outer, None, block, counts_usage)

@@ -190,6 +190,7 @@ def _run_from_environment() -> Run | None:
 open_runs: dict[Run, None] = {}
 current_run: ContextVar[Run | None] = ContextVar("arcaeon_run", default=None)
 host_runs: list[Callable[[], Run | None]] = []  # Each function returns the run that its framework is in.
+counting_listeners: list[Callable[[], None]] = []  # Each is told when an adapter begins to count tokens.
 _process_run = _run_from_environment()
 
 

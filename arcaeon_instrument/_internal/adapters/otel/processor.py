@@ -55,7 +55,14 @@ from arcaeon_instrument._internal.recording.execution import (
     still_running,
 )
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
-from arcaeon_instrument._internal.recording.runs import OwnRun, Run, host_runs, innermost_run, open_runs
+from arcaeon_instrument._internal.recording.runs import (
+    OwnRun,
+    Run,
+    counting_listeners,
+    host_runs,
+    innermost_run,
+    open_runs,
+)
 from arcaeon_instrument._internal.recording.scope import Scope
 
 if TYPE_CHECKING:
@@ -362,6 +369,8 @@ class LiveNode(Node):
 
     def count_usage(self) -> None:
         """Add the ended span's tokens to its run. An agent that did nothing still gets a run here."""
+        if self.has_tokens_inside and (self.run is None or self.run.is_over):
+            return  # An adapter inside this span has recorded the run.
         is_idle_agent = self.span.role == "agent" and self.run is None and self.agent() is self
         if not (self.span.usage or self.span.role == "model" or is_idle_agent):
             return
@@ -449,5 +458,13 @@ def _run_of_current_span() -> Run | None:
     return next((each.run for each in (node, *node.ancestors()) if each.run), None)
 
 
+def _leave_tokens_to_adapter() -> None:
+    """Keep the spans around an adapter's invocation from counting its tokens again."""
+    if open_nodes and (node := open_nodes.get(get_current_span().get_span_context().span_id)):
+        for each in (node, *node.ancestors()):
+            each.has_tokens_inside = True
+
+
 _span_locks = _SpanLocks()
+counting_listeners.append(_leave_tokens_to_adapter)
 host_runs.append(_run_of_current_span)
