@@ -19,7 +19,7 @@ from timing import report
 PROJECT = Path(__file__).absolute().parent.parent
 REQUESTS = [("refund", {"cents": cents}) for cents in range(40)]
 SECONDS = 1  # Each agent runs for about this long, and for at least `LEAST_ROUNDS`.
-LEAST_ROUNDS = 7
+LEAST_ROUNDS = 5
 
 
 def run(folder: Path) -> None:
@@ -91,18 +91,14 @@ def _measure_here(name: str, store: str) -> None:
 
     one_turn(recorder)  # This only warms up.
     gc.disable()  # One full collection takes longer than a whole turn.
-    with_adapter: list[float] = []
-    without: list[float] = []
+    differences: list[float] = []
     started = time.process_time()
-    while len(without) < LEAST_ROUNDS or time.process_time() - started < SECONDS:
-        with_adapter.append(one_turn(recorder))
-        without.append(one_turn(None))
+    while len(differences) < LEAST_ROUNDS or time.process_time() - started < SECONDS:
+        differences.append(one_turn(recorder) - one_turn(None))
     recorded = sum(1 for _ in find_calls(store, status="ok"))
-    if recorded != (len(without) + 1) * len(REQUESTS):
-        raise RuntimeError(f"{name} recorded {recorded} calls in {len(without) + 1} turns")
-    # Other programs only ever make a turn slower, so the lower quartile is steadier than the median.
-    added = statistics.quantiles(with_adapter)[0] - statistics.quantiles(without)[0]
-    print(added / len(REQUESTS) * 1e6, "async" if tests.is_async else "sync")
+    if recorded != (len(differences) + 1) * len(REQUESTS):
+        raise RuntimeError(f"{name} recorded {recorded} calls in {len(differences) + 1} turns")
+    print(statistics.median(differences) / len(REQUESTS) * 1e6, "async" if tests.is_async else "sync")
 
 
 if __name__ == "__main__":
