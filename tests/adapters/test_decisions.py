@@ -66,6 +66,7 @@ def test_each_of_several_requests_gets_its_own_decision(store, instrumented, mod
     for call in calls(store)[3:]:
         assert paused.pop(call["resumes"])["tool_call_id"] == call["tool_call_id"]
         assert (call["status"] == "ok") == (call["decision"]["verdict"] == "approved")
+        assert call["model"] == "scripted"
     assert not paused
 
 

@@ -25,7 +25,7 @@ from arcaeon_instrument._internal.recording.notes import (
     scope_of,
 )
 from arcaeon_instrument._internal.recording.options import Price
-from arcaeon_instrument._internal.recording.rows import Yielded
+from arcaeon_instrument._internal.recording.rows import Yielded, is_plain_id
 from arcaeon_instrument._internal.recording.runs import OwnRun, Run, amount, is_count
 from arcaeon_instrument._internal.recording.scope import EMPTY
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError, RecordingError
@@ -216,6 +216,8 @@ class Call:
             execution.owner = self._leader or self
         if self._resumes and not request.resumes:
             request.resumes = resumption_of(self._core, self._resumes)
+            request.model = request.model or self._resumes.model
+            request.provider = request.provider or self._resumes.provider
             if not execution.block:
                 self._resume_invocation(self._resumes)
         self._execution = execution
@@ -410,6 +412,9 @@ class Call:
         execution = self.execution
         paused = paused_with(execution.scope, execution.start, execution.id)
         paused.is_asked = not execution.paused_inside
+        # A name that is not a plain id counts as content, and a note holds none.
+        names = (self.request.model, self.request.provider)
+        paused.model, paused.provider = (str(name) if is_plain_id(name) else None for name in names)
         invocation = self._invocation()
         if invocation and not invocation.scope.is_about(execution.scope):
             paused.run = paused_invocation(invocation)

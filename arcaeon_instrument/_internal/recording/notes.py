@@ -61,6 +61,8 @@ class PausedCall(msgspec.Struct, kw_only=True, omit_defaults=True):
     # many of its first attributes do.
     shares: tuple[bool, int] | None = None
     is_asked: bool = True  # This is false if the question is about a call inside this one.
+    model: str | None = None  # No model asks again for the call that resumes, so it takes these two.
+    provider: str | None = None
     run: "PausedCall | None" = None  # The values of the call's run are here, if they are not the same.
     # The last two are never saved.
     scope: Any = None  # This is the `Scope`, in the process that paused the call or has read it back.
