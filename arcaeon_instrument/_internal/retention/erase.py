@@ -374,6 +374,10 @@ def finish_erasures(store: Store) -> dict[str, ErasurePlan]:
         return {}
     with store.sealing():
         waiting = dict(unfinished_erasures(store))
+        saved = store.key_values("erasures")
+        for name in saved.names():
+            if name.endswith(".draft") and name not in waiting:  # A crash tore it, and it may hold a reason.
+                saved.remove(name)
         for namespace in {plan.namespace for plan in waiting.values()}:
             named = {name: plan for name, plan in waiting.items() if plan.namespace == namespace}
             _record(store, namespace, {name: plan for name, plan in named.items() if not plan.has_rows})
