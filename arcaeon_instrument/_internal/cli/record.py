@@ -24,6 +24,7 @@ from arcaeon_instrument._internal.cli.output import (
     warn,
 )
 from arcaeon_instrument._internal.cli.serving import address_options, listening, require_extra
+from arcaeon_instrument._internal.recording import workers
 from arcaeon_instrument._internal.recording.options import default_namespace, from_environment
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.store.folder import store_around
@@ -56,6 +57,7 @@ def hook(
     store: str | None, namespace: str | None, principal: str | None, policy: Path | None, timeout: float
 ) -> None:
     """Record the Claude Code hook event on standard input. Exit code 2 stops its tool."""
+    workers.never_install()
     # By default, Claude Code runs the tool when it has to end a slow hook. So the hook ends itself first.
     deadline = threading.Timer(timeout, _give_up, [timeout])
     deadline.daemon = True

@@ -19,8 +19,7 @@ from functools import partial, wraps
 from types import FrameType, MethodType, ModuleType
 from typing import Any
 
-import wrapt
-
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.recording import blocks
 from arcaeon_instrument._internal.recording.blocks import ROOT, Block, Handover, current_block, untied
 from arcaeon_instrument._internal.recording.execution import by_span, current_execution, enclosing
@@ -60,7 +59,18 @@ def install() -> None:
         ("asyncio.selector_events", "_SelectorSocketTransport", ["resume_reading"], _resume_reading),
     ):
         for method in methods:
-            wrapt.register_post_import_hook(partial(_wrap_in, name, method, wrapper), module)
+            _when_imported(partial(_wrap_in, name, method, wrapper), module)
+
+
+def never_install() -> None:
+    """Say that this process runs no tool, so that it is spared the wrappers and the time to import wrapt."""
+    _is_first("pools")
+
+
+def _when_imported(hook: Callable[[ModuleType], object], module: str) -> None:
+    with forks.postponed():
+        from wrapt import register_post_import_hook
+    register_post_import_hook(hook, module)
 
 
 def _is_first(step: str) -> bool:
@@ -188,8 +198,8 @@ def _watch_copies() -> None:
     if "copies" not in _installed and _is_first("copies"):
         for module, name in (("asyncio.base_events", "BaseEventLoop"), ("uvloop", "Loop")):
             for method in ("create_task", "call_soon_threadsafe"):
-                wrapt.register_post_import_hook(partial(_wrap_in, name, method, _schedule), module)
-        wrapt.register_post_import_hook(_wrap_run_sync, "anyio.to_thread")
+                _when_imported(partial(_wrap_in, name, method, _schedule), module)
+        _when_imported(_wrap_run_sync, "anyio.to_thread")
 
 
 def _schedule(schedule: Wrapper, loop: object, /, *args: Any, **kwargs: Any) -> Any:
