@@ -228,19 +228,23 @@ def test_an_erasure_that_is_cut_short_can_be_finished_and_a_finished_one_lasts(p
         (key,) = {
             json.loads(line)["key"] for line in content_of(power.root / "store").read_bytes().split()[-2:]
         }
+        # The key's id stays, in the `erased` row. The key itself has to go.
+        (file,) = power.root.glob("store/private/keyring/keys/billing/*")
+        (wrapped,) = {json.loads(line)["wrapped"] for line in file.read_text().split() if key in line}
         power.before_sync = lambda: cuts.extend(
             power.cut(f"cut-{len(cuts)}", rng) for _ in range(scale(1, 30))
         )
         erase(power.root / "store")
         power.before_sync = lambda: None
         assert erased not in stored_bytes(power.cut("finished"))
-        assert key.encode() not in raw_bytes("finished/store/private")
+        assert wrapped.encode() not in raw_bytes("finished")
     assert len(cuts) > 5
     for disk in cuts:
         assert verdict(disk / "store").ok is not False, disk
         erase(disk / "store")
         assert erased not in stored_bytes(disk), disk
-        assert key.encode() not in raw_bytes(disk / "store" / "private"), disk
+        assert wrapped.encode() not in raw_bytes(disk), disk
+        assert not raw_bytes(disk / "store" / "private" / "spool" / "erasures"), disk
         assert_sound(disk / "store", agent.effects, may_have_a_hole=True)
 
 
