@@ -6,11 +6,11 @@ import subprocess
 import psycopg
 import pytest
 from databases import Relay, new_user, sql
-from helpers import calls, cli, record, verdict
+from helpers import calls, cli, command, record, verdict
 
 from arcaeon_instrument import Recorder, RecordingError, context, record_tool
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.encryption import ContentKey, Encrypter, new_data_key
+from arcaeon_instrument._internal.ledger.encryption import ContentKey, Encrypter, clear_header, new_data_key
 from arcaeon_instrument._internal.ledger.entries import Entry, encode_entry
 from arcaeon_instrument._internal.store.opening import open_store
 
@@ -139,3 +139,18 @@ def test_the_database_stores_no_envelope_that_lacks_a_key_of_its_own_namespace_a
         sql(agent, "SELECT FROM arcaeon.keyring")
     assert len(sql(url, KEYS)) == 3
     assert append(body, line, sound)
+
+
+def test_no_data_key_serves_two_generations(url, key):
+    """An erasure cannot see a retired generation's envelopes, so it would take their key for unneeded."""
+    encrypt_to(url, key)
+    with Recorder("billing") as recorder:
+        call(recorder, "ann")
+        assert command("rotate") == 0
+        for writer in recorder.internal.writers:
+            writer.checkpoint()  # This is how a running agent usually learns of the new generation.
+        call(recorder, "ann")
+    (_, _, retired_line), *_ = open_store(url).stored_lines("billing")
+    assert command("retire", "billing", "--through", 1) == 0
+    assert command("erase", "--call", calls(url)[0]["call"], "--reason", "held a password") == 0
+    assert (clear_header(retired_line).key,) in sql(url, "SELECT id FROM arcaeon.keyring")

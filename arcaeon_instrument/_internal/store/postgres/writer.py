@@ -133,9 +133,14 @@ class _Attempt(NamedTuple):
 
 
 class _DataKeys:
-    """A writer's data keys. A new key is sent with its first envelope, and stored in the same transaction."""
+    """A writer's data keys. A new key is sent with its first envelope, and stored in the same transaction.
 
-    def __init__(self, public_keys: list[str], location: str) -> None:
+    They serve only one generation. An erasure destroys a key that no stored envelope needs, and it cannot see
+    the envelopes of a generation that has been retired to an archive.
+    """
+
+    def __init__(self, ledger: LedgerName, public_keys: list[str], location: str) -> None:
+        self.ledger = ledger
         self._public_keys = public_keys
         self._location = location
         self._new: list[WrappedKey] = []
@@ -272,7 +277,9 @@ class _Appender:
             return True
         # Unless the append succeeds, the writer looks at the ledger again, and starts with no data keys. The
         # old ones may have been erased, and the new ones may not have been stored.
-        keys = self._keys or _DataKeys(self._public_keys, self._database.location)
+        keys = self._keys
+        if keys is None or keys.ledger != after.name:
+            keys = _DataKeys(after.name, self._public_keys, self._database.location)
         self._keys = None
         self._end = None
         ts = clock.now()
