@@ -432,6 +432,14 @@ def test_no_key_file_is_overwritten_or_brought_back(store, key_outside, monkeypa
     assert raw_bytes(".") == before
 
 
+def test_the_key_is_not_moved_onto_itself_when_private_is_a_link(store, tmp_path):
+    note_each(store, "a")
+    volume = shutil.move(store / "private", tmp_path / "volume")
+    (store / "private").symlink_to(volume)
+    assert "outside the store" in cli("content-key", "new", "--out", volume / "content.key").stderr
+    assert [call["content"] for call in calls(store)] == ["intact"]
+
+
 def test_after_a_lost_key_new_content_is_readable_and_the_old_is_missing(store, key_outside, monkeypatch):
     note_each(store, "a")
     key_outside.unlink()

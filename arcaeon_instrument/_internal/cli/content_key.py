@@ -94,7 +94,9 @@ def _current_key(store: Store) -> str:
 
 
 def _require_outside(store: Store, out: Path) -> None:
-    if store.keyring().private_key_file and out.is_relative_to(store.location):
+    kept_at = store.keyring().private_key_file
+    # `private` may be a link to another volume. A key that was written over the store's own would be deleted.
+    if kept_at and (out.is_relative_to(store.location) or out.is_relative_to(kept_at.parent.resolve())):
         raise click.UsageError("--out must be outside the store, or the agent could read the key")
     if not out.parent.is_dir():
         raise click.UsageError(f"there is no folder {out.parent}")
