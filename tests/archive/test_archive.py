@@ -29,10 +29,12 @@ from helpers import (
 )
 
 from arcaeon_instrument import ArchiveExporter, BucketError, Recorder, context, record_tool, verify_store
-from arcaeon_instrument._internal.archive import segments
+from arcaeon_instrument._internal.archive import segments, upload
 from arcaeon_instrument._internal.archive.upload import Archiver
 from arcaeon_instrument._internal.ledger.canonical import chain_body
 from arcaeon_instrument._internal.ledger.chain import seal
+from arcaeon_instrument._internal.ledger.encryption import clear_header
+from arcaeon_instrument._internal.retention.erase import Selection, carry_out, plans_for
 from arcaeon_instrument._internal.store.bucket import Bucket
 from arcaeon_instrument._internal.store.opening import open_store
 
@@ -201,6 +203,33 @@ def test_format_1_is_encrypted_on_the_way_and_an_erasure_destroys_those_keys(sto
     )  # The archive does not hear of this, so only the loss of the keys can hide the content.
     assert restore(url, "--keyring", store, out="later")["left_out"]
     assert b"customer-812" in stored_bytes("restored") and b"customer-812" not in stored_bytes("later")
+
+
+@pytest.mark.parametrize("erased", ["before the keys are stored", "after that, with an earlier plan"])
+def test_an_erasure_beside_the_archiver_leaves_no_key_to_format_1(
+    store, s3, url, tmp_path, monkeypatch, erased
+):
+    shutil.copytree(DATA / "format-1", tmp_path, dirs_exist_ok=True)
+    opened = open_store(store)
+    plans = plans_for(opened, Selection(["customer-812"]))
+    places = {place.digest.rpartition(":")[2] for plan in plans for place in plan.places}
+    encrypt = upload._LateEncrypter.encrypt
+
+    def encrypt_and_erase(self, row, place, envelope):
+        line = encrypt(self, row, place, envelope)
+        if plans and clear_header(line).digest in places:
+            carry_out(opened, [plans.pop() for _ in range(len(plans))])
+        return line
+
+    if erased.startswith("before"):
+        monkeypatch.setattr(upload._LateEncrypter, "encrypt", encrypt_and_erase)
+    assert archive(url) == 0
+    carry_out(opened, plans)
+
+    headers = [clear_header(line.removeprefix(b"e ")) for line in everything_in(s3, url).splitlines()]
+    keys = raw_bytes(store / "private" / "keyring")
+    readable = {header.digest for header in headers if header and header.key.encode() in keys}
+    assert places and readable and readable.isdisjoint(places)
 
 
 def test_a_database_is_archived_like_a_folder(s3, url, monkeypatch):

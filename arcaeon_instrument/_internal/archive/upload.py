@@ -44,7 +44,7 @@ from arcaeon_instrument._internal.proof.notes import Checkpoint, Note, Origin
 from arcaeon_instrument._internal.proof.signing import newest_record
 from arcaeon_instrument._internal.proof.witnesses import Ahead, Offer
 from arcaeon_instrument._internal.proof.witnesses.bucket import BucketWitness
-from arcaeon_instrument._internal.reading import is_line_for, opening_of
+from arcaeon_instrument._internal.reading import is_line_for, opening_of, unfinished_erasures
 from arcaeon_instrument._internal.store.bucket import Bucket
 from arcaeon_instrument._internal.store.keyring import key_to_wrap_to
 from arcaeon_instrument._internal.store.protocol import Content, Snapshot, Store
@@ -304,7 +304,10 @@ class _SegmentBuilder:
         if self._segment.size > if_over:
             segment, self._segment = self._segment, _Segment()
             segment.end = Position(self._walk.line, self._length, self._checkpoints_length, self._walk.chain)
-            self._encrypter.store_keys()
+            if erased := self._encrypter.store_keys():
+                segment.lines = [line for line in segment.lines if line.removeprefix(ENVELOPE) not in erased]
+                segment.envelopes -= len(erased)
+                segment.envelopes_gone += len(erased)
             yield segment
 
 
@@ -326,6 +329,7 @@ class _LateEncrypter:
         self._store, self._namespace, self._dry_run = store, namespace, dry_run
         self._encrypter = Encrypter(self._new_key)
         self._unstored: dict[str, list[WrappedKey]] = defaultdict(list)
+        self._lines: dict[Place, bytes] = {}  # These were encrypted under the keys that are not stored yet.
         self._public_key: str | None = None
 
     def encrypt(self, row: Row, place: Place, envelope: bytes) -> bytes:
@@ -336,15 +340,35 @@ class _LateEncrypter:
         if call and named and not subjects:
             subjects = self._pseudonyms(named)
         header = ClearHeader("", sha256(envelope).hexdigest(), call, subjects, str(row.get("op")))
-        return self._encrypter.encrypt(envelope, header, place.day, frozenset(subjects))
+        line = self._lines[place] = self._encrypter.encrypt(envelope, header, place.day, frozenset(subjects))
+        return line
 
-    def store_keys(self) -> None:
-        """Make the new keys durable. Later envelopes get others, since an erasure may destroy these."""
-        for day, keys in () if self._dry_run else self._unstored.items():
-            self._store.keyring().add(self._namespace, day, keys)
+    def store_keys(self) -> set[bytes]:
+        """Make the new keys durable. Later envelopes get others, since an erasure may destroy these.
+
+        Return the lines that must not be uploaded. They were erased before their keys could be found.
+        """
+        erased = set[bytes]()
+        if self._unstored and not self._dry_run:
+            with self._store.sealing():  # Any erasure that begins after this block finds the keys.
+                erased = {self._lines[place] for place in self._erased_meanwhile()}
+                for day, keys in self._unstored.items():
+                    self._store.keyring().add(self._namespace, day, keys)
         self._unstored.clear()
+        self._lines.clear()
         self._encrypter.forget()
         self._public_key = None
+        return erased
+
+    def _erased_meanwhile(self) -> Iterator[Place]:
+        plans = [plan for _, plan in unfinished_erasures(self._store) if plan.namespace == self._namespace]
+        days = {day for plan in plans for day in plan.days}
+        digests = {place.digest for plan in plans for place in plan.places}
+        with self._store.content(self._namespace) as content:  # The builder's own reader may have old bytes.
+            for place in self._lines:
+                is_there = content and digest_bytes(content.read(place) or b"") == place.digest
+                if not is_there or place.day in days or place.digest in digests:
+                    yield place
 
     def _pseudonyms(self, subjects: list[str]) -> list[str]:
         """Return the pseudonyms for a call whose writer had no subject key."""

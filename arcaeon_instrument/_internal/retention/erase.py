@@ -251,15 +251,23 @@ def _find(
         by_call[call].calls += 1
         by_call[call].unfinished += call not in ended
 
-    # A subject's key may have outlived its envelopes here, and still open their copies.
-    keyring = store.keyring()
-    for day in keyring.days(namespace) if by_name else ():
-        for key in keyring.keys(namespace, day):
-            named = by_name.keys() & (key.subjects or ())
-            if named and not any(each in held_subjects for each in key.subjects or ()):
-                by_name[min(named)].keys.setdefault(day, set()).add(key.id)
+    _add_keys_of_subjects(store, namespace, plans, held_subjects)
     _settle_keys(store, namespace, plans)
     return plans, len(shared)
+
+
+def _add_keys_of_subjects(
+    store: Store, namespace: str, plans: list[ErasurePlan], held_subjects: Collection[str]
+) -> None:
+    """A subject's key may have no envelope here, and still open copies in an archive or a backup."""
+    by_alias = {plan.pseudonym: plan for plan in plans if plan.pseudonym}
+    keyring, planned = store.keyring(), _keys_of(plans)
+    for day in keyring.days(namespace) if by_alias else ():
+        for key in keyring.keys(namespace, day):
+            named = by_alias.keys() & (key.subjects or ())
+            is_held = any(each in held_subjects for each in key.subjects or ())
+            if named and not is_held and key.id not in planned.get(day, ()):
+                by_alias[min(named)].keys.setdefault(day, set()).add(key.id)
 
 
 def _add_envelope(plan: ErasurePlan, stored: StoredLine) -> None:
@@ -335,6 +343,10 @@ def carry_out(store: Store, plans: list[ErasurePlan]) -> list[ErasurePlan]:
         for plan in plans:
             if plan.holds is not None and rules.of(plan.namespace).holds.keys() - set(plan.holds):
                 raise InvalidInputError(f"nothing was erased, because {plan.namespace} has just got a hold")
+        # An archiver may have added keys since step 1. Once a plan is saved, it leaves those envelopes out.
+        for namespace in {plan.namespace for plan in plans}:
+            own = [plan for plan in plans if plan.namespace == namespace]
+            _add_keys_of_subjects(store, namespace, own, rules.of(namespace).by_pseudonym)
         for name, plan in named.items():
             store.key_values("erasures").write(name, msgspec.json.encode(plan))
     finished = finish_erasures(store)
