@@ -5,6 +5,7 @@ A capability, which is added to each run, sees the run and the model's replies. 
 `wrap_tool_execute`. The adapter does not listen to events, since that would make every model call stream.
 """
 
+from contextlib import aclosing
 from typing import Any
 
 from pydantic_ai import (
@@ -221,11 +222,27 @@ def _function_of(tool: Any) -> Any:
 
 @adapter.wrap(f"{_MANAGER}.resolve_deferred_tool_calls", "requests")
 def _on_deferral(hooked: Intercepted) -> Any:
-    manager, requests = hooked.instance, hooked["requests"]
+    _record_pauses(hooked.recorder, hooked.instance, hooked["requests"])
+    return hooked.proceed()
+
+
+@adapter.wrap("pydantic_ai._tool_execution:_ToolCallProcessor._finalize_deferred")
+async def _on_end_of_step(hooked: Intercepted) -> Any:
+    """See the pauses of `run_stream`, which has its result before this step, and so resolves nothing."""
+    step = hooked.instance
+    has_ended = step.final_result is not None
+    async with aclosing(hooked.proceed()) as events:
+        async for event in events:
+            yield event
+    if has_ended and isinstance(step.final_result.output, DeferredToolRequests):
+        _record_pauses(hooked.recorder, step.tool_manager, step.final_result.output)
+
+
+@never_raises
+def _record_pauses(recorder: Recorder, manager: Any, requests: Any) -> None:
     for part in (*requests.approvals, *requests.calls):
         if not _paused_inside.pop((manager.ctx.run_id, part.tool_call_id), False):
-            _request(hooked.recorder, manager, part).new_call().pause()
-    return hooked.proceed()
+            _request(recorder, manager, part).new_call().pause()
 
 
 @never_raises
