@@ -453,6 +453,28 @@ class AdapterConformance:
             "The resumption is a new call of the same subject, and is `ok` only if the tool ran.",
         )
 
+    @_needs("approvals")
+    def test_each_tenant_resumes_its_own_pause(self, ledger: _Ledger) -> None:
+        tools = {"refund": self._in_own_mode(_refund([]))}
+        recorder = ledger.recorder()
+        waiting = {}
+        for tenant in ("tenant-a", "tenant-b"):
+            with context(namespace=tenant):
+                waiting[tenant] = self.run_until_approval(recorder, tools, ("refund", {"cents": 5}))
+        with context(approver="manager"):
+            waiting["tenant-a"](True)
+        _expect(
+            ledger.calls("namespace", "status"),
+            [("tenant-a", "paused"), ("tenant-b", "paused"), ("tenant-a", "ok")],
+            "A resumed call is in its own tenant's ledger, even if another tenant has an equal request.",
+        )
+        if "runs" not in self.lacks:
+            _expect(
+                [(run["namespace"], run["status"]) for run in find_runs(ledger.store)],
+                [("tenant-a", "paused"), ("tenant-b", "paused"), ("tenant-a", "ok")],
+                "A resumed run is in its own tenant's ledger. Pass `resumes` to `start_run`.",
+            )
+
     # Once
 
     def test_record_tool_on_the_function_adds_no_call(self, ledger: _Ledger) -> None:

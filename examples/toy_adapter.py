@@ -1,5 +1,7 @@
 """A complete adapter for the framework in `toy_framework.py`: `Agent(..., hooks=LedgerHooks(recorder))`."""
 
+from contextlib import contextmanager
+
 from toy_framework import Hooks, Session, Stopped
 
 from arcaeon_instrument import declare_framework
@@ -26,8 +28,14 @@ class LedgerHooks(Hooks):
             resumes=resumes,
         )
 
-    def around_run(self, agent):
-        return self.recorder.start_run(agent.name, via="toy")
+    @contextmanager
+    def around_run(self, agent, decided):
+        paused = self.recorder.find_pause(f"toy/{decided[0]}") if decided else None
+        self.is_waiting = False
+        with self.recorder.start_run(agent.name, via="toy", resumes=paused) as run:
+            yield
+            if self.is_waiting:
+                run.end("paused")
 
     def before_tool(self, request):
         try:
@@ -48,6 +56,7 @@ class LedgerHooks(Hooks):
 
     def on_approval_needed(self, request):
         self.describe(request).pause()
+        self.is_waiting = True
 
     def on_decision(self, request, approved):
         paused = self.recorder.find_pause(f"toy/{request.id}")

@@ -40,7 +40,7 @@ class Request:
 class Hooks:
     """Override any of these. The hooks of a request run in the same thread as its tool."""
 
-    def around_run(self, agent):
+    def around_run(self, agent, decided):
         return nullcontext()
 
     def before_tool(self, request):
@@ -66,7 +66,7 @@ class Agent:
 
     def run(self, requests, decisions=None):
         """Serve one turn of a model's requests, and return the answers. `decisions` maps ids to booleans."""
-        with self.hooks.around_run(self), ThreadPoolExecutor() as pool:
+        with self.hooks.around_run(self, list(decisions or ())), ThreadPoolExecutor() as pool:
             jobs = [pool.submit(copy_context().run, self._serve, each, decisions or {}) for each in requests]
             return [job.result() for job in jobs]
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from decryption import decrypted, reencrypted
 
-from arcaeon_instrument import ArcaeonError, Recorder, context, find_calls, find_runs, record_tool
+from arcaeon_instrument import ArcaeonError, Recorder, find_calls, find_runs, record_tool
 from arcaeon_instrument._internal.cli.main import commands
 from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.store.opening import open_store
@@ -98,25 +98,6 @@ def connected(recorder):
         yield
     finally:
         switch_to(None, [])
-
-
-def check_a_resumed_run_stays_in_its_ledger(adapter, store):
-    """Pause a tenant's run through a kit's `run_until_approval`, and resume it with no context."""
-
-    async def refund(cents: int) -> str:
-        """Refunds an amount."""
-        return "refunded"
-
-    with context(namespace="tenant-a"):
-        resume = adapter.run_until_approval(
-            Recorder("billing", store=store), {"refund": refund}, ("refund", {"cents": 5})
-        )
-    resume(True)
-    assert fields_of_calls(store, "namespace", "status") == [("tenant-a", "paused"), ("tenant-a", "ok")]
-    assert [(run["namespace"], run["status"]) for run in find_runs(store)] == [
-        ("tenant-a", "paused"),
-        ("tenant-a", "ok"),
-    ]
 
 
 def check_a_cancellation(store, invoke):

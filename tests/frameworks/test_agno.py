@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 from agno.agent import Agent
+from agno.db.in_memory import InMemoryDb
 from agno.metrics import MessageMetrics
 from agno.models.base import Model
 from agno.models.response import ModelResponse
@@ -14,6 +15,7 @@ from agno.team import Team
 from agno.tools import tool
 from helpers import calls, connected, fields_of_calls, outline_of_runs
 
+from arcaeon_instrument import context, find_runs
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -164,3 +166,28 @@ def test_a_members_calls_are_inside_the_delegation(store, recording, refund):
         ("refund", "ok", calls(store)[0]["call"]),
     ]
     assert outline_of_runs(store) == [("ok", 2, 440)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("verdict", ["approved", "rejected"])
+def test_a_team_is_continued_by_its_id_in_its_tenants_ledger(
+    store, recording, refund, refunded, verdict, stream
+):
+    guarded = tool(requires_confirmation=True)(refund)
+    clerk = agent_of([guarded], ("refund", {"cents": 5}), name="clerk", id="clerk")
+    delegation = ("delegate_task_to_member", {"member_id": "clerk", "task": "Refund."})
+    team = Team(members=[clerk], model=Scripted(requests=[delegation]), db=InMemoryDb(), telemetry=False)
+    with context(namespace="tenant-a", subject="customer-812"):
+        paused = list(team.run("Go.", stream=True))[-1] if stream else team.run("Go.")
+    (requirement,) = paused.requirements
+    requirement.confirm() if verdict == "approved" else requirement.reject()
+    with context(approver="manager"):
+        team.continue_run(
+            run_id=paused.run_id, session_id=paused.session_id, requirements=[requirement], stream=False
+        )
+    assert refunded == ([5] if verdict == "approved" else [])
+    assert set(fields_of_calls(store, "namespace", "subject")) == {("tenant-a", "customer-812")}
+    refunds = [(call["status"], call["decision"]["verdict"]) for call in calls(store, tool="refund")]
+    assert refunds == [("paused", verdict), ("ok" if refunded else "not_run", verdict)]
+    runs = [(run["namespace"], run["status"]) for run in find_runs(store)]
+    assert runs == [("tenant-a", "paused"), ("tenant-a", "ok")]

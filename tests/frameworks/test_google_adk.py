@@ -13,7 +13,6 @@ from google.genai import types
 from helpers import (
     ALLOW_SMALL_REFUNDS,
     check_a_cancellation,
-    check_a_resumed_run_stays_in_its_ledger,
     connected,
     fields_of_calls,
 )
@@ -175,10 +174,6 @@ def test_a_tool_that_is_a_node_of_a_workflow(store, tmp_path, cents, status):
     events = send(runner_of(Workflow(name="desk", edges=[("START", choose, FunctionTool(refund))])))
     assert ("refunded" in str(events[-1].output)) == (status == "ok")
     assert fields_of_calls(store, "tool", "via", "status") == [("refund", "google-adk", status)]
-
-
-def test_a_resumed_run_stays_in_its_tenants_ledger(store):
-    check_a_resumed_run_stays_in_its_ledger(TestGoogleADK(), store)
 
 
 def test_a_cancelled_run(store, instrumented):

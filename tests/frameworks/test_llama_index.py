@@ -13,7 +13,7 @@ from llama_index.core.tools import FunctionTool
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
 from pydantic import BaseModel
 
-from arcaeon_instrument import DeniedError, context
+from arcaeon_instrument import DeniedError, context, find_runs
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -78,7 +78,7 @@ def test_waiting_for_a_person_is_a_pause_and_an_answer(store, recording, is_rest
     agent = agent_of([refund], [("refund", {"cents": 5})])
 
     async def main():
-        with context(subject="customer-812"):
+        with context(subject="customer-812", namespace="tenant-a"):
             handler = agent.run("Go.")
         async for event in handler.stream_events():
             if isinstance(event, InputRequiredEvent):
@@ -103,6 +103,7 @@ def test_waiting_for_a_person_is_a_pause_and_an_answer(store, recording, is_rest
         paused["call"],
         "they said yes",
     )
+    assert {run["namespace"] for run in find_runs(store)} == {"tenant-a"}
 
 
 def test_predict_and_call_is_recorded_and_stopped(store, recording, refund, refunded):

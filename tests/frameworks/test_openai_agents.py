@@ -15,7 +15,6 @@ from agents.tool_context import ToolContext
 from helpers import (
     ALLOW_SMALL_REFUNDS,
     check_a_cancellation,
-    check_a_resumed_run_stays_in_its_ledger,
     connected,
     fields_of_calls,
 )
@@ -259,10 +258,6 @@ def test_a_failure_on_a_local_mcp_server_is_an_error(store):
     assert fields_of_calls(store, "tool", "via", "status") == [("charge", "openai-agents", "error")]
 
 
-def test_a_resumed_run_stays_in_its_tenants_ledger(store):
-    check_a_resumed_run_stays_in_its_ledger(TestOpenAIAgents(), store)
-
-
 @pytest.mark.parametrize(("prefix", "status"), [("ok_", "ok"), ("", "denied")])
 def test_the_patch_tool(store, instrumented, prefix, status):
     deleted = []
@@ -306,3 +301,33 @@ def test_a_cancelled_run(store, instrumented):
     check_a_cancellation(
         store, lambda wait: Runner.run(agent_that_sends(asks(("ok_wait", {})), [function_tool(wait)]), "Go.")
     )
+
+
+def test_equal_requests_with_long_numbered_ids_stay_with_their_tenants(store, instrumented):
+    def new_agent():
+        asked = function_call("ok_cancel_the_plan", {"cents": 5}, call_id="functions.ok_cancel_the_plan:0")
+        tool = function_tool(refund, name_override="ok_cancel_the_plan", needs_approval=True)
+        return agent_that_sends([asked], [tool])
+
+    async def stream(agent, given):
+        result = Runner.run_streamed(agent, given)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    waiting = []
+    for tenant in ("tenant-a", "tenant-b"):
+        agent = new_agent()
+        with context(namespace=tenant):
+            waiting.append((agent, asyncio.run(stream(agent, "Go.")).to_state().to_string()))
+    agent, saved = waiting[0]
+    state = asyncio.run(RunState.from_string(agent, saved))
+    with context(approver="manager"):
+        state.approve(state.get_interruptions()[0])
+    asyncio.run(stream(agent, asyncio.run(RunState.from_string(agent, state.to_string()))))
+    found = fields_of_calls(store, "namespace", "status", "decision")
+    assert [(tenant, status, decision and decision["approver"]) for tenant, status, decision in found] == [
+        ("tenant-a", "paused", "manager"),
+        ("tenant-b", "paused", None),
+        ("tenant-a", "ok", "manager"),
+    ]

@@ -6,7 +6,6 @@ import pytest
 from helpers import (
     ALLOW_SMALL_REFUNDS,
     check_a_cancellation,
-    check_a_resumed_run_stays_in_its_ledger,
     connected,
     fields_of_calls,
 )
@@ -32,7 +31,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as StreamingModel
 from pydantic_ai.usage import RequestUsage
 
-from arcaeon_instrument import find_runs, instrument
+from arcaeon_instrument import context, find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -183,9 +182,36 @@ def test_a_providers_tool_whose_result_comes_in_the_next_reply(store, instrument
     ]
 
 
-def test_a_resumed_run_stays_in_its_tenants_ledger(store):
-    check_a_resumed_run_stays_in_its_ledger(TestPydanticAI(), store)
-
-
 def test_a_cancelled_run(store, instrumented):
     check_a_cancellation(store, lambda wait: agent_that_sends(asks(("ok_wait", {})), [wait]).run("Go."))
+
+
+def test_a_streamed_run_pauses_and_is_resumed_for_its_tenant(store, instrumented):
+    def ask() -> str:
+        raise ApprovalRequired
+
+    tools = [Tool(refund, requires_approval=True), ask, Tool(refund, name="look")]
+    agent = Agent(StreamingModel(), tools=tools, output_type=[str, DeferredToolRequests])
+
+    async def stream(*prompt, **options):
+        async with agent.run_stream(*prompt, **options) as result:
+            return await result.get_output(), result.all_messages()
+
+    with context(namespace="tenant-a", subject="customer-812"):
+        waiting, history = asyncio.run(stream("Go."))
+    answers = {part.tool_call_id: part.tool_name == "refund" for part in waiting.approvals}
+    with context(approver="manager"):
+        asyncio.run(
+            stream(message_history=history, deferred_tool_results=DeferredToolResults(approvals=answers))
+        )
+    assert sorted(fields_of_calls(store, "tool", "status", subject="customer-812")) == [
+        ("ask", "not_run"),
+        ("ask", "paused"),
+        ("look", "ok"),
+        ("refund", "ok"),
+        ("refund", "paused"),
+    ]
+    assert [(run["namespace"], run["status"], run["tool_calls"]) for run in find_runs(store)] == [
+        ("tenant-a", "paused", 3),
+        ("tenant-a", "ok", 2),
+    ]

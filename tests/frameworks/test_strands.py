@@ -6,7 +6,6 @@ import pytest
 from helpers import (
     ALLOW_SMALL_REFUNDS,
     check_a_cancellation,
-    check_a_resumed_run_stays_in_its_ledger,
     connected,
     fields_of_calls,
 )
@@ -137,10 +136,6 @@ def test_a_direct_call(store, instrumented):
     agent = agent_that_asks([], [refund])
     agent.tool.refund(cents=5)
     assert fields_of_calls(store, "via", "arguments", "result") == [("strands", {"cents": 5}, "refunded 5")]
-
-
-def test_a_resumed_run_stays_in_its_tenants_ledger(store):
-    check_a_resumed_run_stays_in_its_ledger(TestStrands(), store)
 
 
 def test_a_cancelled_run(store, instrumented):

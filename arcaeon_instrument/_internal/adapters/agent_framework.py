@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agent_framework import Content, ResponseStream
+from agent_framework import Content, Message, ResponseStream
 from agent_framework._tools import _FunctionArgumentValidationError
 
 from arcaeon_instrument._internal.adapters.hooks import (
@@ -23,7 +23,7 @@ from arcaeon_instrument._internal.adapters.provider_tools import Step
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, end_as_invalid
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import Outcome
-from arcaeon_instrument._internal.recording.notes import save_pauses
+from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
 
 VIA = "agent-framework"
 
@@ -40,16 +40,27 @@ class _Request(ToolRequest):
     refusal: str | None = None
 
 
-@adapter.wrap("agent_framework:Agent.run", "session")
+@adapter.wrap("agent_framework:Agent.run", "messages", "session")
 def _around_run(hooked: Intercepted) -> Any:
     conversation = getattr(hooked["session"], "session_id", None)
-    invocation = AgentRun(hooked, VIA, conversation=conversation)
+    invocation = AgentRun(hooked, VIA, conversation=conversation, resumes=_answered_pause(hooked))
     with invocation.step():
         output = hooked.proceed()
     if isinstance(output, ResponseStream):
         weakref.finalize(output, invocation.close).atexit = False
         return output.with_pull_context_manager(invocation.step).with_cleanup_hook(invocation.close)
     return invocation.end_with(output)
+
+
+@never_raises
+def _answered_pause(hooked: Intercepted) -> PausedCall | None:
+    """Return a pause that the newest message answers. Earlier messages may be a history with old answers."""
+    given = hooked["messages"]
+    newest = given[-1] if given and isinstance(given, list | tuple) else given
+    for content in newest.contents if isinstance(newest, Message) else [newest]:
+        if isinstance(content, Content) and content.type == "function_approval_response":
+            return hooked.recorder.find_pause(_request_of(hooked, content).pause_key)
+    return None
 
 
 # Calls

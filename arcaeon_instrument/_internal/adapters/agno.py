@@ -23,6 +23,7 @@ from arcaeon_instrument._internal.adapters.hooks import (
 from arcaeon_instrument._internal.adapters.invocations import ToolRequest
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, end_as_invalid
 from arcaeon_instrument._internal.recording.call import Call
+from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
 
 VIA = "agno"
 
@@ -37,6 +38,11 @@ _ENDINGS = {"paused": "paused", "cancelled": "cancelled", "error": "error", "com
 
 
 class _AgnoRun(AgentRun):
+    def __init__(self, hooked: Intercepted, resumes: PausedCall | None = None) -> None:
+        self.team = _AgnoRun.find(VIA)  # A member's pause is also a pause of its team.
+        self.paused: PausedCall | None = None
+        super().__init__(hooked, VIA, metadata=hooked["metadata"], resumes=resumes)
+
     def look_at(self, output: Any) -> None:
         """Agno reports how a run ended as a status or as an event, and does not raise."""
         if getattr(output, "parent_run_id", None):
@@ -44,15 +50,24 @@ class _AgnoRun(AgentRun):
         event = str(getattr(output, "event", "")).removeprefix("Team").removeprefix("Run")
         ending = getattr(getattr(output, "status", None), "name", event.lower())
         self.status = _ENDINGS.get(ending, self.status)
+        if ending == "paused" and self.paused:
+            save_pauses(self.recorder.internal, f"{VIA}/{output.run_id}", [self.paused])
 
 
 def _around_run(hooked: Intercepted) -> Any:
-    return _AgnoRun(hooked, VIA, metadata=hooked["metadata"]).around(hooked.proceed)
+    return _AgnoRun(hooked).around(hooked.proceed)
+
+
+def _around_continued_run(hooked: Intercepted) -> Any:
+    run_id = getattr(hooked["run_response"], "run_id", None) or hooked["run_id"]
+    return _AgnoRun(hooked, hooked.recorder.find_pause(f"{VIA}/{run_id}")).around(hooked.proceed)
 
 
 for _owner in ("agno.agent:Agent", "agno.team:Team"):
-    for _method in ("run", "arun", "continue_run", "acontinue_run"):
+    for _method in ("run", "arun"):
         adapter.wrap(f"{_owner}.{_method}")(_around_run)
+    for _method in ("continue_run", "acontinue_run"):
+        adapter.wrap(f"{_owner}.{_method}", "run_response", "run_id")(_around_continued_run)
 
 
 @adapter.wrap("agno.metrics:accumulate_model_metrics", "model_response", "model")
@@ -211,7 +226,12 @@ def _record_pause(hooked: Intercepted, event: Any) -> None:
         return
     waiting = event.tool_executions[0].tool_call_id
     function_call = next(each for each in hooked["function_calls"] if each.call_id == waiting)
-    _request_in(hooked, function_call).new_call().pause()
+    call = _request_in(hooked, function_call).new_call()
+    call.pause()
+    invocation = _AgnoRun.find(VIA)
+    while invocation:
+        invocation.paused = call.paused
+        invocation = invocation.team
 
 
 @adapter.wrap("agno.agent._tools:reject_tool_call", "tool", "functions")

@@ -84,26 +84,31 @@ class _Connection:
     def _in_context(self, function: Any, *arguments: Any) -> Any:
         return self._context.copy().run(function, *arguments)
 
-    def _open_run(self, session: object) -> Invocation:
+    def _open_run(self, session: object, pause_key: str | None = None) -> Invocation:
+        """Return the open run. `pause_key` is of the request that opens it, which may have been deferred."""
         if self._invocation is None:
             if self._queued and not self._is_busy:
                 self._context = self._queued.popleft()
             self._is_busy = True
             self._recorder = adapter.recorder or self._recorder  # `instrument()` may have been called again.
-            self._invocation = self._in_context(Invocation, self._recorder, VIA, "claude")
+            resumes = self._recorder.find_pause(pause_key) if pause_key else None
+            self._invocation = self._in_context(
+                lambda: Invocation(self._recorder, VIA, "claude", resumes=resumes)
+            )
             self._invocation.conversation = session
         return self._invocation
 
     def _request(self, session: object, request_id: str, name: str, arguments: Any) -> _Request:
         if request_id not in self._requests:
+            pause_key = f"{VIA}/{session}/{request_id}"
             self._requests[request_id] = _Request(
                 self._recorder,
                 VIA,
                 name,
                 arguments,
                 request_id,
-                invocation=self._open_run(session),
-                pause_key=f"{VIA}/{session}/{request_id}",
+                invocation=self._open_run(session, pause_key),
+                pause_key=pause_key,
                 **self._about_tool(name),
             )
         return self._requests[request_id]

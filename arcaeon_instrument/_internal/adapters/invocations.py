@@ -65,8 +65,12 @@ class Invocation:
         conversation: object = None,
         pause_key: str | None = None,
         is_resuming: bool = False,
+        resumes: PausedCall | None = None,
     ) -> None:
-        """`pause_key` names the conversation. An invocation that `is_resuming` it gets its earlier values."""
+        """`pause_key` names the conversation. An invocation that `is_resuming` it gets its earlier values.
+
+        If the framework has no name for the conversation, pass one of its paused calls as `resumes`.
+        """
         self.recorder = recorder
         self.via = via
         self.metadata = metadata
@@ -76,7 +80,8 @@ class Invocation:
         self.status: str | None = None  # Set this once the agent has answered, paused or given up.
         self.pause_key = pause_key
         self.newest_calls: list[Call] = []  # These are the calls since the newest reply.
-        resumes = recorder.find_pause(pause_key) if pause_key and is_resuming else None
+        if pause_key and is_resuming:
+            resumes = recorder.find_pause(pause_key)
         self.run = recorder.start_run(
             str(agent or "agent"), via=via, metadata=metadata, counts_usage=True, resumes=resumes
         )
@@ -162,6 +167,7 @@ class ToolRequest(Announcement):
         self.call: Call | None = None  # This is the newest. A framework that retries makes several.
         self.resumes: PausedCall | None = None
         self._invocation = invocation = invocation or Invocation.current(via)
+        self.thread = invocation and invocation.conversation  # The request's id may be unique only in here.
         self.details: dict[str, Any] = {"tool": tool, "arguments": arguments}
         if invocation:
             self.details |= {
@@ -179,10 +185,11 @@ class ToolRequest(Announcement):
         if key:
             return key
         key = f"{self.via}/{self.tool_call_id}"
-        if len(str(self.tool_call_id)) >= _RANDOM_ID_LENGTH:
+        tool = str(self.details["tool"])
+        if len(str(self.tool_call_id).replace(tool, "")) >= _RANDOM_ID_LENGTH:
             return key
-        # Some models number their requests from 0 in every conversation, so such an id is not unique.
-        return f"{key}/{self.details['tool']}/{self.details['arguments']}"
+        # Some models number their requests from 0 in every conversation, as in `functions.refund:0`.
+        return f"{key}/{self.thread}/{tool}/{self.details['arguments']}"
 
     @staticmethod
     def current(via: str) -> "ToolRequest | None":

@@ -4,11 +4,13 @@ LlamaIndex has no hook that can stop a tool, since it ignores the errors of its 
 """
 
 import os
+import re
 from asyncio import CancelledError, Task
 from functools import partial
 from typing import Any
 
 from llama_index.core.tools import ToolOutput
+from workflows import Context
 from workflows.runtime.types.results import StepWorkerStateContextVar, WaitingForEvent
 
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
@@ -147,8 +149,22 @@ def _count(workflow: Any, output: Any) -> None:
         invocation.count_usage(usage, getattr(agent.llm, "model", None), agent.llm.class_name())
 
 
+@never_raises
+def _restored_pause(hooked: Intercepted) -> PausedCall | None:
+    """Return a call that was waiting for a person when the run's context was saved."""
+    args, keywords = hooked.given
+    for given in (*args, *keywords.values()):
+        saved = getattr(given._face, "_init_snapshot", None) if isinstance(given, Context) else None
+        if saved is None or not saved.is_running:
+            continue
+        for waiter in (each for step in saved.workers.values() for each in step.collected_waiters):
+            if key := re.search(rf'"{_PAUSE_KEY}": ?"([0-9a-f]+)"', waiter.event):
+                return hooked.recorder.find_pause(key[1])
+    return None
+
+
 def _around_run(hooked: Intercepted) -> Any:
-    invocation = _WorkflowRun(hooked, VIA)
+    invocation = _WorkflowRun(hooked, VIA, resumes=_restored_pause(hooked))
     with invocation.step():  # The workflow's tasks are made here, and copy the context.
         handler = hooked.proceed()
     invocation.host_run_id = handler.run_id

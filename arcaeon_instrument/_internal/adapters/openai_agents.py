@@ -6,7 +6,11 @@ nor rejections. So this wraps the functions that run a turn, a request and a too
 
 import copy
 import dataclasses
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from agents import ModelBehaviorError, RunState, ToolApprovalItem, ToolCallOutputItem
@@ -39,6 +43,11 @@ _EXECUTOR = f"{_EXECUTION}:_FunctionToolBatchExecutor"
 _ACTIONS = "agents.run_internal.tool_actions"
 _TURNS = "agents.run_internal.turn_resolution"
 
+# The SDK has no name for a run that lasts through a pause, and a request's id can be the same in two
+# customers' runs. So each run gets a random name, which its result and its saved state keep under this key.
+_THREAD = "arcaeon_thread"
+_thread: ContextVar[str | None] = ContextVar(_THREAD, default=None)
+
 adapter = Adapter()
 require("agents:FunctionTool", "params_json_schema", "_is_agent_tool")
 require_in_code(f"{_EXECUTOR}._invoke_tool_and_run_post_invoke", "_invoke_function_tool_with_metadata")
@@ -62,6 +71,7 @@ class _Request(ToolRequest):
         if fields.get("type") == "mcp_approval_request":  # The call that resumes it gives only this id.
             details["pause_key"] = f"{VIA}/{fields['id']}"
         super().__init__(recorder, VIA, name, arguments, fields.get("call_id") or fields.get("id"), **details)
+        self.thread = _thread.get()
 
     def note_answer(self, verdict: str, response: Any = ABSENT) -> bool:
         """Link the request to its pause, and record the decision once. Return whether it is new.
@@ -84,21 +94,30 @@ def _invocation(hooked: Intercepted, config: Any, given: Any) -> Invocation:
     options = config if isinstance(config, dict) else vars(config) if config else {}
     session_id = getattr(hooked["session"], "session_id", None)
     waiting = given.get_interruptions() if isinstance(given, RunState) else None
+    first = _Request(hooked.recorder, waiting[0].raw_item, waiting[0].tool_name) if waiting else None
     invocation = Invocation(
         hooked.recorder,
         VIA,
         hooked["starting_agent"].name,
         metadata=options.get("trace_metadata"),
         conversation=hooked["conversation_id"] or session_id or options.get("group_id"),
-        pause_key=_Request(hooked.recorder, waiting[0].raw_item, waiting[0].tool_name).pause_key
-        if waiting
-        else None,
-        is_resuming=True,
+        resumes=hooked.recorder.find_pause(first.pause_key) if first else None,
     )
-    invocation.pause_key = None  # The SDK has no name for a conversation, so that was a paused request's key.
     if isinstance(given, RunState):  # No model replies before the calls that this resumes.
         invocation.model, invocation.provider = _model_of(hooked["starting_agent"], options.get("model"))
     return invocation
+
+
+@contextmanager
+def _in_thread_of(state: Any) -> Iterator[str]:
+    """Take up the name of a run. An agent that is used as a tool has that of the run around it."""
+    outer = _thread.get()
+    name = getattr(state, _THREAD, None) or outer or os.urandom(16).hex()
+    _thread.set(name)
+    try:
+        yield name
+    finally:
+        _thread.set(outer)
 
 
 def _note_end(invocation: Invocation, around: ToolRequest | None, result: Any) -> None:
@@ -111,8 +130,10 @@ def _note_end(invocation: Invocation, around: ToolRequest | None, result: Any) -
 @adapter.wrap("agents.run:AgentRunner.run", "starting_agent", "input")
 async def _run(hooked: Intercepted) -> Any:
     around = ToolRequest.current(VIA)
-    with _invocation(hooked, hooked["run_config"], hooked["input"]) as invocation:
+    given = hooked["input"]
+    with _in_thread_of(given) as thread, _invocation(hooked, hooked["run_config"], given) as invocation:
         result = await hooked.proceed()
+        setattr(result, _THREAD, thread)
         _note_end(invocation, around, result)
     return result
 
@@ -120,7 +141,9 @@ async def _run(hooked: Intercepted) -> Any:
 @adapter.wrap("agents.run:start_streaming", "starting_agent", "streamed_result", "run_config", "run_state")
 async def _run_streamed(hooked: Intercepted) -> None:
     around = ToolRequest.current(VIA)
-    with _invocation(hooked, hooked["run_config"], hooked["run_state"]) as invocation:
+    given = hooked["run_state"]
+    with _in_thread_of(given) as thread, _invocation(hooked, hooked["run_config"], given) as invocation:
+        setattr(hooked["streamed_result"], _THREAD, thread)
         await hooked.proceed()
         _note_end(invocation, around, hooked["streamed_result"])
 
@@ -340,6 +363,37 @@ def _on_action_error(hooked: Intercepted) -> None:
 
 
 # Approvals
+
+
+@adapter.wrap("agents:RunResult.to_state")
+@adapter.wrap("agents:RunResultStreaming.to_state")
+def _make_state(hooked: Intercepted) -> Any:
+    state = hooked.proceed()
+    if hooked.instance.interruptions:
+        setattr(state, _THREAD, getattr(hooked.instance, _THREAD, None))
+    return state
+
+
+@adapter.wrap("agents:RunState.to_json")
+def _save_state(hooked: Intercepted) -> Any:
+    saved = hooked.proceed()
+    if thread := getattr(hooked.instance, _THREAD, None):
+        saved[_THREAD] = thread
+    return saved
+
+
+@adapter.wrap("agents:RunState.from_json", "state_json")
+async def _load_state(hooked: Intercepted) -> Any:
+    state = await hooked.proceed()
+    setattr(state, _THREAD, hooked["state_json"].get(_THREAD))
+    return state
+
+
+@adapter.wrap("agents:RunState.approve")
+@adapter.wrap("agents:RunState.reject")
+def _answer_in_state(hooked: Intercepted) -> Any:
+    with _in_thread_of(hooked.instance):
+        return hooked.proceed()
 
 
 @adapter.wrap(
