@@ -8,7 +8,7 @@ import pytest
 from google.adk import Agent, Workflow
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
-from google.adk.tools import AgentTool, FunctionTool, ToolContext
+from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, ToolContext
 from google.genai import types
 from helpers import (
     ALLOW_SMALL_REFUNDS,
@@ -17,7 +17,7 @@ from helpers import (
     fields_of_calls,
 )
 
-from arcaeon_instrument import find_runs, instrument
+from arcaeon_instrument import context, find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -181,3 +181,22 @@ def test_a_cancelled_run(store, instrumented):
         store,
         lambda wait: runner_of(agent_that_sends(asks(("ok_wait", {})), [wait])).run_debug("Go.", quiet=True),
     )
+
+
+def test_the_run_that_answers_a_long_running_tool_keeps_its_tenant(store, instrumented):
+    def ask_manager() -> dict:
+        """Opens a ticket."""
+        return {"status": "pending"}
+
+    agent = agent_that_sends(asks(("ask_manager", {})), [LongRunningFunctionTool(ask_manager), refund])
+    runner = runner_of(agent)
+    with context(namespace="tenant-a", subject="customer-812"):
+        (asked,) = (asked for event in send(runner) for asked in event.get_function_calls())
+    agent.model.parts = asks(("refund", {"cents": 5}))
+    answer = types.FunctionResponse(id=asked.id, name=asked.name, response={"status": "approved"})
+    with context(approver="manager"):
+        send(runner, types.Part(function_response=answer))
+    assert fields_of_calls(store, "tool", "namespace", "subject") == [
+        ("ask_manager", "tenant-a", "customer-812"),
+        ("refund", "tenant-a", "customer-812"),
+    ]

@@ -17,6 +17,7 @@ from arcaeon_instrument._internal.adapters.hooks import REFUSALS, Adapter, Inter
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import ABSENT, NO_SCHEMA, Schema, schema_from
+from arcaeon_instrument._internal.recording.notes import save_pauses
 from arcaeon_instrument._internal.recording.recorder import Recorder
 
 VIA = "google-adk"
@@ -40,16 +41,18 @@ _schemas: weakref.WeakKeyDictionary[Any, Schema] = weakref.WeakKeyDictionary()
 @adapter.wrap("google.adk.runners:Runner.run_async", "user_id", "session_id", "new_message", "run_config")
 @adapter.wrap("google.adk.runners:Runner.run_live", "session_id", "run_config")
 async def _run(hooked: Intercepted) -> Any:
+    session = f"{VIA}/{hooked.instance.app_name}/{hooked['user_id']}/{hooked['session_id']}"
+    parts = getattr(hooked["new_message"], "parts", None) or ()
+    answered = [part.function_response.id for part in parts if part.function_response]
     invocation = Invocation(
         hooked.recorder,
         VIA,
         hooked.instance.agent.name,
         metadata=getattr(hooked["run_config"], "custom_metadata", None),
         conversation=hooked["session_id"],
-        pause_key=f"{VIA}/{hooked.instance.app_name}/{hooked['user_id']}/{hooked['session_id']}",
-        is_resuming=any(
-            part.function_response for part in getattr(hooked["new_message"], "parts", None) or ()
-        ),
+        pause_key=session,
+        is_resuming=bool(answered),
+        resumes=hooked.recorder.find_pause(f"{session}/{answered[0]}") if answered else None,
     )
     async with aclosing(invocation.follow(hooked.proceed(), _watch)) as events:
         async for event in events:
@@ -60,6 +63,10 @@ async def _run(hooked: Intercepted) -> Any:
 def _watch(invocation: Invocation, event: Any) -> None:
     if event.long_running_tool_ids:
         invocation.status = "paused"
+        # ADK asks a person in a request with an id of its own, and the answer has only that id.
+        if pauses := [call.paused for call in invocation.newest_calls if call.paused]:
+            for question in event.long_running_tool_ids:
+                save_pauses(invocation.recorder.internal, f"{invocation.pause_key}/{question}", pauses[:1])
     elif event.error_code:
         invocation.status = "error"
     elif event.is_final_response() and not event.get_function_responses():
@@ -167,6 +174,8 @@ async def _execute(request: ToolRequest, tool: Any, context: Any, work: Callable
                 call.skip("invalid_arguments", error)
             else:
                 call.fail(error)
+    if tool.is_long_running and not call.paused:  # The run that brings its answer needs this call's values.
+        save_pauses(request.recorder.internal, request.pause_key, [call.reference()])
     return result
 
 

@@ -69,7 +69,7 @@ class Invocation:
     ) -> None:
         """`pause_key` names the conversation. An invocation that `is_resuming` it gets its earlier values.
 
-        If the framework has no name for the conversation, pass one of its paused calls as `resumes`.
+        If the framework says which paused call is being answered, pass that as `resumes`.
         """
         self.recorder = recorder
         self.via = via
@@ -80,7 +80,7 @@ class Invocation:
         self.status: str | None = None  # Set this once the agent has answered, paused or given up.
         self.pause_key = pause_key
         self.newest_calls: list[Call] = []  # These are the calls since the newest reply.
-        if pause_key and is_resuming:
+        if resumes is None and pause_key and is_resuming:
             resumes = recorder.find_pause(pause_key)
         self.run = recorder.start_run(
             str(agent or "agent"), via=via, metadata=metadata, counts_usage=True, resumes=resumes
