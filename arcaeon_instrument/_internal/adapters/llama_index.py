@@ -97,7 +97,10 @@ class _AgentCall(_SelectedCall):
 async def _around_request(hooked: Intercepted) -> Any:
     event = hooked["ev"]
     invocation = _WorkflowRun.find(VIA)
-    details = {"pause_key": os.urandom(16).hex(), "host_run_id": invocation and invocation.host_run_id}
+    details: dict[str, Any] = {
+        "pause_key": os.urandom(16).hex(),
+        "host_run_id": invocation and invocation.host_run_id,
+    }
     with ToolRequest(
         hooked.recorder, VIA, event.tool_name, event.tool_kwargs, event.tool_id, **details
     ) as request:
