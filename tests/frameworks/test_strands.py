@@ -15,7 +15,7 @@ from strands.models import Model
 from strands.tools.executors import SequentialToolExecutor
 from strands.vended_interventions.hitl import HumanInTheLoop
 
-from arcaeon_instrument import find_runs, instrument
+from arcaeon_instrument import context, find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -142,3 +142,15 @@ def test_a_cancelled_run(store, instrumented):
     check_a_cancellation(
         store, lambda wait: agent_that_asks([("ok_wait", {})], [tool(wait)]).invoke_async("Go.")
     )
+
+
+def test_an_agent_that_is_restored_from_a_snapshot_keeps_its_tenant(store, instrumented):
+    first = agent_that_asks([("refund", {"cents": 5})], [refund], interventions=[HumanInTheLoop()])
+    with context(namespace="tenant-a"):
+        paused = first("Go.")
+    second = agent_that_asks([], [refund], interventions=[HumanInTheLoop()])
+    second.load_snapshot(first.take_snapshot(preset="session"))
+    with context(approver="manager"):
+        answer(second, paused, "yes")
+    assert fields_of_calls(store, "namespace", "status") == [("tenant-a", "paused"), ("tenant-a", "ok")]
+    assert [run["namespace"] for run in find_runs(store)] == ["tenant-a", "tenant-a"]

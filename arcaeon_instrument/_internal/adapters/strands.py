@@ -6,6 +6,7 @@ that change the call. So this wraps the executor's stream of a request, and the 
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from strands.types._events import ToolCancelEvent, ToolInterruptEvent, ToolResultEvent
@@ -36,7 +37,8 @@ _EXECUTOR = "strands.tools.executors._executor"
 adapter = Adapter()
 require(f"{_EXECUTOR}:ExecuteToolContext", "agent", "tool", "tool_use")
 require_in_code(f"{_EXECUTOR}:ToolExecutor._stream", "_make_execute_tool_terminal", "_interrupt_state")
-require("strands.interrupt:_InterruptState", "interrupts", "activated")
+require("strands.interrupt:_InterruptState", "interrupts", "activated", "pending_tool_execution")
+require("strands.types.content:Message", "tracking_id")
 require("strands:Agent", "session_id")
 
 
@@ -52,11 +54,11 @@ async def _run(hooked: Intercepted) -> Any:
         agent.name,
         metadata=hooked["invocation_state"],
         conversation=agent.session_id,
-        pause_key=f"{VIA}/{agent.session_id}/{agent.agent_id}",
+        pause_key=f"{VIA}/{_reply_id(agent)}",
         is_resuming=agent._interrupt_state.activated,
     )
     invocation.model, invocation.provider = _model_of(agent) or (None, None)
-    async with aclosing(invocation.follow(hooked.proceed(), _watch)) as events:
+    async with aclosing(invocation.follow(hooked.proceed(), partial(_watch, agent))) as events:
         async for event in events:
             yield event
 
@@ -70,9 +72,18 @@ def _model_of(agent: Any) -> tuple[object, object]:
     )
 
 
-def _watch(invocation: Invocation, event: Any) -> None:
+def _reply_id(agent: Any) -> object:
+    """Name the reply that is being served. Unlike a session's id, this is unique and survives a snapshot."""
+    pending = agent._interrupt_state.pending_tool_execution
+    messages = [pending.assistant_message] if pending and agent._interrupt_state.activated else agent.messages
+    reply: Any = next((each for each in reversed(messages) if each.get("role") == "assistant"), {})
+    return reply.get("tracking_id") or agent.session_id
+
+
+def _watch(agent: Any, invocation: Invocation, event: Any) -> None:
     if stop_reason := getattr(event.get("result"), "stop_reason", None):
         invocation.status = {"interrupt": "paused", "cancelled": "cancelled"}.get(stop_reason, "ok")
+        invocation.pause_key = f"{VIA}/{_reply_id(agent)}"
 
 
 @adapter.wrap("strands.telemetry.metrics:EventLoopMetrics.update_usage", "usage")
@@ -98,6 +109,7 @@ def _on_usage(hooked: Intercepted) -> None:
 class _Request(ToolRequest):
     def __init__(self, recorder: Recorder, agent: Any, use: Any) -> None:
         super().__init__(recorder, VIA, use["name"], use.get("input"), use.get("toolUseId"))
+        self.thread = _reply_id(agent)
         # The id of an interrupt has that of its request in it. A hook's comes before the tool's own.
         self._answered = [
             each
