@@ -130,7 +130,7 @@ print(*(state.title for state in framework_states() if state.state != "attached"
 @pytest.mark.parametrize(
     ("framework", "modules"),
     [
-        ("crewai", "crewai.tools, strands.tools, langchain_core.tools"),
+        ("crewai", "crewai.tools, strands.tools, mcp.server.fastmcp, langchain_core.tools"),
         (
             "fastmcp",
             "fastmcp.server.middleware, llama_index.core.tools, agent_framework.exceptions, agno.tools, "
