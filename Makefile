@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n auto
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
 WEED := build/seaweedfs/bin/weed
 ENVIRONMENTS := $(basename $(notdir $(wildcard tests/frameworks/environments/*.txt)))
+
+# The tests start thousands of processes. Without bytecode, each would compile everything that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 NEWEST_PYTHON ?= 3.15
 EXTRAS := $(shell sed -n '/^.project.optional-dependencies/,/^dev =/s/^\([a-z]*\) = .*/\1/p' pyproject.toml | grep -vx dev)

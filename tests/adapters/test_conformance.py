@@ -174,6 +174,7 @@ class TestDoesNotNameTheFunction(Toy):
 """
 
 
+@pytest.mark.extended
 def test_the_kit_fails_broken_adapters(tmp_path, monkeypatch):
     (tmp_path / "test_broken.py").write_text(BROKEN_ADAPTERS)
     monkeypatch.setenv("PYTHONPATH", str(PROJECT / "examples"))

@@ -68,6 +68,7 @@ def test_bytes_pass_unchanged_in_both_directions(store):
     assert b"hunter22" not in stored_bytes(store)
 
 
+@pytest.mark.extended
 def test_two_thousand_calls_back_to_back(store):
     assert len(through(*(call("echo", n, n=n) for n in range(2000))).out.splitlines()) == 2000
     assert [(each["arguments"], each["result"]) for each in calls(store)] == [
@@ -128,6 +129,7 @@ def test_a_task_ends_with_its_result_and_a_question_pauses(store):
     assert (task["result"], paused["status"], resumed["resumes"]) == ("done", "paused", paused["call"])
 
 
+@pytest.mark.extended
 def test_a_70_mib_frame_each_way(store):
     proxy = through(call("echo", text="ab " * (70 * 2**20 // 3)))
     assert len(proxy.out) > 70 << 20

@@ -240,4 +240,4 @@ def test_a_trust_file_catches_a_store_that_was_signed_again_or_made_again(store)
     record(store)
     assert verdict(store, trust=trust).ok is False
     record(store, namespace="newer")
-    assert verdict(store, trust=trust, namespace="newer").verified_scope == "bounded_key_not_in_policy"
+    assert verdict(store, trust=trust, namespaces=["newer"]).verified_scope == "bounded_key_not_in_policy"

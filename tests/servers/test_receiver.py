@@ -90,6 +90,7 @@ AGENT = """
 """
 
 
+@pytest.mark.extended
 def test_the_stock_exporter_loses_and_doubles_nothing_when_the_receiver_is_killed(store):
     with Receiver(store) as receiver:
         agent = start_python(AGENT, receiver.url, receiver.key)

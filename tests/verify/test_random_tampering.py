@@ -79,13 +79,14 @@ def judge_store(store, before, about):
     return strictest
 
 
-def test_a_folder(fill, store):
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 150), marks=pytest.mark.extended)])
+def test_a_folder(fill, store, seeds):
     fill(store)
     before, codes = reading_of(store), Counter()
     # These are the calls that the second generation holds: it began after the first day's calls.
     newer = [call for call in before[0] if call["namespace"] == "billing"][5:]
     changes = [*forgeries.STORE_CHANGES, forgeries.edit_the_keyring]
-    for seed in range(150):
+    for seed in seeds:
         changed = shutil.copytree(store, f"changed-{seed}")
         made = forgeries.apply_some(changes, forgeries.Folder(changed), Random(seed))
         codes[judge_store(changed, before, (seed, made))] += 1
@@ -95,7 +96,8 @@ def test_a_folder(fill, store):
             assert all(call in list(map(json.loads, shown.splitlines())) for call in newer), (seed, made)
         shutil.rmtree(changed)
     # Some changes alter no call, such as a blank line. So the rule above was really put to the test.
-    assert codes[0] > 0 and codes[1] > 100
+    assert codes[1] > len(seeds) * 2 / 3
+    assert codes[0] > 0 or len(seeds) < 100
 
 
 @pytest.mark.extended

@@ -72,6 +72,7 @@ def change_something(store, chance):
     path.write_bytes(b"".join(lines))
 
 
+@pytest.mark.extended
 def test_workers_give_the_same_reports_as_one_process(store, blocks):
     fill(store)
     verdicts = Counter()
