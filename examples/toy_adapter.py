@@ -16,17 +16,9 @@ class LedgerHooks(Hooks):
         self.approved = {}
 
     def describe(self, request, resumes=None):
-        return self.recorder.call(
-            request.name,
-            request.arguments,
-            via="toy",
-            function=request.function,
-            schema=request.schema,
-            tool_call_id=request.id,
-            tool_exists=request.function is not None,
-            pause_key=f"toy/{request.id}",
-            resumes=resumes,
-        )
+        tool = {"function": request.function, "schema": request.schema, "tool_exists": bool(request.function)}
+        ids = {"tool_call_id": request.id, "pause_key": f"toy/{request.id}", "resumes": resumes}
+        return self.recorder.call(request.name, request.arguments, via="toy", **tool, **ids)
 
     @contextmanager
     def around_run(self, agent, decided):
