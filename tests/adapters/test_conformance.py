@@ -178,6 +178,7 @@ class TestDoesNotNameTheFunction(Toy):
 def test_the_kit_fails_broken_adapters(tmp_path, monkeypatch):
     (tmp_path / "test_broken.py").write_text(BROKEN_ADAPTERS)
     monkeypatch.setenv("PYTHONPATH", str(PROJECT / "examples"))
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-rfE", "-p", "no:cacheprovider"]
     lines = subprocess.run(command, capture_output=True, text=True, timeout=300).stdout.splitlines()
     failed = {}

@@ -269,7 +269,7 @@ def test_a_changed_call_does_not_look_sound(store, page):
     some_of_everything(store)
     show(page)
     report = Path("report.html")
-    report.write_bytes(report.read_bytes().replace(b"night-shift", b"night-shaft"))
+    report.write_bytes(report.read_bytes().replace(b"night-shift", b"night-shaft", 1))
     assert state_of(page) == "bad"
     # The decision was changed, so both the proposal and the call that carried it out now read falsely.
     expect(page.locator("#calls .badge", has_text="changed")).to_have_count(2)
