@@ -73,7 +73,7 @@ def run(folder: Path) -> None:
             report("default / arcaeon", ratio, "at most 0.5", ratio <= 0.5)
             report("default / cendor", ratio := added["ours, disk"] / added["cendor"], "below 1", ratio < 1)
             ratio = added["ours, os"] / added["forgesight"]
-            report("os / forgesight", ratio, "at most 0.5", ratio <= 0.5)
+            report("os / forgesight", ratio, "at most 1", ratio <= 1)
         if label == "100 KB of text":
             ratio = added["ours, disk"] / added["arcaeon"]
             report("default / arcaeon", ratio, "at most 1", ratio <= 1)

@@ -172,9 +172,9 @@ def is_line_for(place: Place, line: bytes) -> bool:
 
 
 @contextmanager
-def content_reader(store: Store, namespace: str) -> Iterator[ContentReader]:
+def content_reader(store: Store, namespace: str, ciphers: Ciphers | None = None) -> Iterator[ContentReader]:
     with store.content(namespace) as content:
-        yield ContentReader(content, Ciphers(store, namespace))
+        yield ContentReader(content, ciphers or Ciphers(store, namespace))
 
 
 def folder_holds(store: Store, text: bytes) -> bool:

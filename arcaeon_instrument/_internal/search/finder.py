@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar, Unpack
 
 import msgspec
 
+from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.entries import Envelope, parse_envelope, pseudonyms_of
 from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
@@ -44,12 +45,14 @@ from arcaeon_instrument._internal.search.records import (
     values_from,
 )
 from arcaeon_instrument._internal.store import queries
+from arcaeon_instrument._internal.store.keyring import Ciphers
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Index, Store
 from arcaeon_instrument._internal.store.queries import end_of_whole_rows
 from arcaeon_instrument.errors import DamagedLedgerError, InvalidInputError
 
 _MOST_BREAKS = 100
+_NAMESPACES_WITH_KEYS_KEPT = 16
 _CALL_OPS = ("tool.start", "tool.end")
 _POLL_SECONDS = 0.25
 _MOST_FOLLOWED_AT_ONCE = 500
@@ -105,6 +108,8 @@ class Search:
         self.breaks: list[str] = []
         self.missing_content = 0
         self.encrypted_content = 0  # This host has no content key for these envelopes.
+        # Unwrapping a data key takes longer than reading a call, so the keys are kept from page to page.
+        self._ciphers: BoundedDict[str, Ciphers] = BoundedDict(_NAMESPACES_WITH_KEYS_KEPT)
         self._check_ledgers()
 
     def calls(self, wanted: Filter) -> Iterator[RecordedCall]:
@@ -212,7 +217,10 @@ class Search:
         values = [queries.storable(each) for each in values if each]  # A damaged row may have no id.
         in_order = sorted(self._index.rows(column, values), key=lambda found: found[:2])
         for namespace, of_namespace in groupby(in_order, lambda found: found.name.namespace):
-            with content_reader(self._store, namespace) as reader:
+            ciphers = self._ciphers[namespace] = self._ciphers.get(namespace) or Ciphers(
+                self._store, namespace
+            )
+            with content_reader(self._store, namespace, ciphers) as reader:
                 for name, line, text, is_sound in of_namespace:
                     if is_sound and (row := _parsed(text)):
                         key = (namespace, str(row.get("call") or row.get("run")))
