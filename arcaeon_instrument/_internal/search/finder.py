@@ -217,9 +217,8 @@ class Search:
         values = [queries.storable(each) for each in values if each]  # A damaged row may have no id.
         in_order = sorted(self._index.rows(column, values), key=lambda found: found[:2])
         for namespace, of_namespace in groupby(in_order, lambda found: found.name.namespace):
-            ciphers = self._ciphers[namespace] = self._ciphers.get(namespace) or Ciphers(
-                self._store, namespace
-            )
+            ciphers = self._ciphers.get(namespace) or Ciphers(self._store, namespace)
+            self._ciphers[namespace] = ciphers
             with content_reader(self._store, namespace, ciphers) as reader:
                 for name, line, text, is_sound in of_namespace:
                     if is_sound and (row := _parsed(text)):
