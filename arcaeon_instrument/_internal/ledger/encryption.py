@@ -58,12 +58,14 @@ class ContentKey:
 
     def __init__(self, text: str | None = None) -> None:
         """Read a key that matches `PRIVATE_KEY`, or make a new one."""
-        with forks.postponed():  # cryptography imports its backend when it makes its first key.
+        # cryptography imports its backend, and sets up each algorithm under a lock, when they are first used.
+        # A child that was forked meanwhile would wait for that lock for ever.
+        with forks.postponed():
             if text is None:
                 self._key = X25519PrivateKey.generate()
             else:
                 self._key = X25519PrivateKey.from_private_bytes(_bytes_of(text))
-        self.public = f"x25519:{self._key.public_key().public_bytes_raw().hex()}"
+            self.public = f"x25519:{self._key.public_key().public_bytes_raw().hex()}"
 
     def as_text(self) -> str:
         return f"x25519-private:{self._key.private_bytes_raw().hex()}"
@@ -71,7 +73,8 @@ class ContentKey:
     def unwrap(self, key: WrappedKey) -> bytes | None:
         """Return the secret of a data key, or None if its record is damaged."""
         try:
-            secret = _SUITE.decrypt(key.wrapped, self._key, _purpose(key.id))
+            with forks.postponed():
+                secret = _SUITE.decrypt(key.wrapped, self._key, _purpose(key.id))
         except (InvalidTag, ValueError):
             return None
         return secret if len(secret) == 32 else None
@@ -80,13 +83,15 @@ class ContentKey:
 def new_data_key(public_key: str, subjects: list[str] | None) -> DataKey:
     """Make a data key. It is random, because a key that could be derived again could not be destroyed."""
     key_id, secret = os.urandom(16).hex(), os.urandom(32)
-    return DataKey(wrap(key_id, subjects, secret, public_key), AESGCM(secret))
+    with forks.postponed():  # The reason is the same as in `ContentKey`.
+        return DataKey(wrap(key_id, subjects, secret, public_key), AESGCM(secret))
 
 
 def wrap(key_id: str, subjects: list[str] | None, secret: bytes, public_key: str) -> WrappedKey:
-    with forks.postponed():  # The reason is the same as in `ContentKey`.
+    with forks.postponed():
         recipient = X25519PublicKey.from_public_bytes(_bytes_of(public_key))
-    return WrappedKey(key_id, subjects, public_key, _SUITE.encrypt(secret, recipient, _purpose(key_id)))
+        wrapped = _SUITE.encrypt(secret, recipient, _purpose(key_id))
+    return WrappedKey(key_id, subjects, public_key, wrapped)
 
 
 def _purpose(key_id: str) -> bytes:
