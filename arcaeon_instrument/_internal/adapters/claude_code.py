@@ -12,7 +12,6 @@ import hmac
 import json
 import os
 import re
-import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -116,7 +115,7 @@ class _Session:
         self._event = event
         self._notes = recorder.store.key_values("hooks")
         self._prefix = f"{opaque_name(recorder.namespace, event.session_id, length=24)}-"
-        self.lock = Path(tempfile.gettempdir(), f"arcaeon-hook-{self._prefix}lock")
+        self.lock = Path(_temporary_folder(), f"arcaeon-hook-{self._prefix}lock")
 
     def start(self) -> None:
         event = self._event
@@ -269,6 +268,12 @@ class _Session:
         return hmac.new(
             key, b"hook note\n%b\n%b" % (salt.encode(errors="replace"), text), "sha256"
         ).hexdigest()[:24]
+
+
+def _temporary_folder() -> str:
+    """Return what `tempfile` would, which takes longer to import than an event takes to handle."""
+    named = (os.environ.get(name, "") for name in ("TMPDIR", "TEMP", "TMP"))
+    return next(filter(os.path.isdir, named), "/tmp")
 
 
 def _claude_process() -> str:

@@ -1,9 +1,12 @@
 """The `arcaeon-instrument` command: finding a subcommand, and turning errors into messages and exit codes."""
 
+import gc
 import os
 import sys
 from collections import Counter
+from contextlib import suppress
 from importlib import import_module
+from types import ModuleType
 
 import click
 
@@ -52,6 +55,10 @@ _GROUPS = {
 _MODULE_OF = {name: module for group in _GROUPS.values() for name, module in group.items()}
 
 
+def _module_of(command: str) -> ModuleType:
+    return import_module(f"arcaeon_instrument._internal.cli.{_MODULE_OF[command]}")
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULE_OF)
@@ -59,10 +66,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF:
             return None
-        module = import_module(f"arcaeon_instrument._internal.cli.{_MODULE_OF[cmd_name]}")
         command: click.Command = next(
             each
-            for each in vars(module).values()
+            for each in vars(_module_of(cmd_name)).values()
             if isinstance(each, click.Command) and each.name == cmd_name
         )
         return command
@@ -108,6 +114,14 @@ def commands() -> None:
 
 
 def main() -> None:
+    # What the imports make is in use until the process ends, so the garbage collector would search it in
+    # vain, both now and at exit. That was a sixth of the time of a short command.
+    gc.disable()
+    if sys.argv[1:] and sys.argv[1] in _MODULE_OF:
+        with suppress(Exception):  # `_run` meets the same error, and reports it.
+            _module_of(sys.argv[1])
+    gc.freeze()
+    gc.enable()
     if sys.argv[1:2] != ["hook"]:
         sys.exit(_run())
     code = FAILED

@@ -1,14 +1,17 @@
 """What the commands that start a server share."""
 
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import click
 
 from arcaeon_instrument._internal.cli.output import Command, say
 from arcaeon_instrument.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    import socket
 
 
 def address_options(port: int) -> Callable[[Command], Command]:
@@ -27,8 +30,10 @@ def require_extra(extra: str, *modules: str) -> None:
 
 
 @contextmanager
-def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
+def listening(host: str, port: int) -> Iterator[tuple["socket.socket", str]]:
     """Opens the port, prints its URL, and yields the socket with that URL."""
+    import socket
+
     with socket.create_server(
         (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
     ) as listener:

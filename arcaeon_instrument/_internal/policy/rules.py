@@ -7,7 +7,6 @@ for a call from a ledger, whose arguments may have been masked, cut or erased.
 
 import os
 import re
-import tomllib
 import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
@@ -109,6 +108,9 @@ class CallPolicy:
     """Says which calls may run. A call that no rule allows is denied, and `deny` wins over `allow`."""
 
     def __init__(self, text: str, source: str) -> None:
+        with forks.postponed():
+            import tomllib
+
         self.text = text
         self.digest = digest_bytes(text.encode())
         try:

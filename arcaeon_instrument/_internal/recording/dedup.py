@@ -18,14 +18,12 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
-from opentelemetry.trace import INVALID_SPAN, get_current_span
-
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.recording.blocks import Block, current_block
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Request
-from arcaeon_instrument._internal.recording.execution import Execution, enclosing
+from arcaeon_instrument._internal.recording.execution import Execution, current_span, enclosing
 from arcaeon_instrument._internal.recording.runs import innermost_run
 from arcaeon_instrument._internal.recording.scope import EMPTY, Scope, scope_in_span
 
@@ -88,8 +86,7 @@ def new_execution(request: Request, parent: Execution | None) -> Execution:
 
 def _link_to_current_span(execution: Execution, request: Request) -> None:
     """Give `request` the ids and the scope of the current span, and let spans find the execution later."""
-    span = get_current_span()
-    if span is not INVALID_SPAN:
+    if (span := current_span()) is not None:
         ids = span.get_span_context()
         request.trace_id, request.span_id = ids.trace_id, ids.span_id
         request.scope = request.scope.over(_scope_of_span(span))
@@ -357,6 +354,6 @@ def _scope_of_span(span: Any) -> Scope:
 def fix_invocation(declared: Scope, *known: Block | None) -> Block:
     """Return the block of an agent's invocation that starts here. `declared` is from its metadata."""
     execution = enclosing()
-    if (span := get_current_span()) is not INVALID_SPAN:
+    if (span := current_span()) is not None:
         declared = declared.over(_scope_of_span(span))
     return current_block(execution.block if execution else None, *known).fix(declared)

@@ -5,11 +5,10 @@ each ledger. The record writes the start row before the tool runs, and the end r
 """
 
 import os
+import sys
 import time
 from contextvars import ContextVar
 from typing import Any, cast
-
-from opentelemetry.trace import get_current_span
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.interrupts import is_interrupt
@@ -116,12 +115,22 @@ def _block_of_current_call() -> Block | None:
 finders.append(_block_of_current_call)
 
 
+def current_span() -> Any:
+    """Return the current span, or None. Until the program has imported OpenTelemetry, there is none."""
+    trace: Any = sys.modules.get("opentelemetry.trace")
+    if (no_span := getattr(trace, "INVALID_SPAN", None)) is None:  # It may also be only half imported.
+        return None
+    span = trace.get_current_span()
+    return None if span is no_span else span
+
+
 def enclosing(span_id: int | None = None) -> Execution | None:
     """Return the innermost running call around the current code, or around the span `span_id`."""
     found = still_running(current_execution.get())
     if by_span:
         if span_id is None:
-            span_id = get_current_span().get_span_context().span_id
+            span = current_span()
+            span_id = 0 if span is None else span.get_span_context().span_id
         spanned = still_running(by_span.get(span_id))
         if spanned and (found is None or spanned.began_ns > found.began_ns):
             return spanned

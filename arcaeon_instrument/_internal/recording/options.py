@@ -6,14 +6,13 @@ Each option comes from its argument, or else from its environment variable, or e
 import logging
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument.errors import InvalidInputError, InvalidTypeError
 
@@ -103,6 +102,8 @@ def unknown_variables() -> dict[str, str | None]:
     for name in sorted(name for name in os.environ if name[:2].upper() == "AR"):
         if name in VARIABLES or _VARIABLES_OF_OTHERS.fullmatch(name):
             continue
+        with forks.postponed():
+            from difflib import get_close_matches
         prefix, _, rest = name.upper().partition("_")
         if get_close_matches(prefix, ["ARCAEON"], cutoff=0.8):
             meant = get_close_matches(f"ARCAEON_{rest}", VARIABLES, n=1, cutoff=0.8)
@@ -207,6 +208,8 @@ def read_prices(table: PriceTable | None) -> dict[str, Price]:
     """Return the prices by model name, from a mapping or from the path of a TOML file."""
     try:
         if table is not None and not isinstance(table, Mapping):
+            with forks.postponed():
+                import tomllib
             table = tomllib.loads(Path(table).read_text("utf-8-sig"))
         return msgspec.convert(table or {}, dict[str, Price])
     except (OSError, ValueError, msgspec.MsgspecError) as error:

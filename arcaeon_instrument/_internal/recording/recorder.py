@@ -2,13 +2,13 @@
 
 import logging
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.ledger.names import checked_namespace
@@ -313,6 +313,9 @@ class Recorder:
 
 def portable(recorder: Recorder) -> Callable[[], Recorder]:
     """Return a function that can be pickled, and that makes a recorder like this one in another process."""
+    with forks.postponed():
+        import pickle
+
     options, rules, policy = recorder.internal.settings
     try:
         pickled_rules = pickle.dumps(rules.added)
@@ -325,6 +328,9 @@ def portable(recorder: Recorder) -> Callable[[], Recorder]:
 def _rebuilt(
     namespace: str, address: str, options: Options, rules: bytes, policy: str | None, prices: dict[str, Price]
 ) -> Recorder:
+    with forks.postponed():
+        import pickle
+
     recorder = Recorder.__new__(Recorder)  # The environment and the policy's file may have changed since.
     recorder.namespace, recorder.prices, recorder.store = namespace, prices, open_store(address)
     call_policy = None if policy is None else CallPolicy(policy, "of the parent process")

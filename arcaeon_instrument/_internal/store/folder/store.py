@@ -8,8 +8,6 @@ folder.
 import errno
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
@@ -171,6 +169,9 @@ class FolderStore:
         _require_access(layout.keys_of_day(namespace, clock.now()[:10]))
         keyring.check_public_key(layout)
         folder = _require_access(layout.private)
+        with forks.postponed():
+            import shutil
+            import tempfile
         if not shutil.disk_usage(folder).free and not try_a_write:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fspath(folder))
         if try_a_write:
@@ -288,6 +289,8 @@ class FolderStore:
             draft.replace(root)
             sync_folder(root.parent)
         finally:
+            with forks.postponed():
+                import shutil
             shutil.rmtree(draft, ignore_errors=True)
 
 
