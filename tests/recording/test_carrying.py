@@ -472,17 +472,44 @@ def test_a_thread_that_outlives_its_tool_does_not_keep_its_values(store, recorde
     assert_filed_as_expected(store, 1)
 
 
+async def get_in_a_helper(jobs):
+    return await jobs.get()
+
+
+async def get_in_another_task(jobs):
+    (done,), _ = await asyncio.wait([asyncio.create_task(jobs.get())])
+    return done.result()
+
+
+async def get_from_a_generator(jobs):
+    async def each():
+        yield await jobs.get()
+
+    (job,) = [job async for job in each()]
+    return job
+
+
+WAYS_TO_GET = {
+    "directly": lambda jobs: jobs.get(),
+    "with a timeout": lambda jobs: asyncio.wait_for(jobs.get(), 60),
+    "in a helper": get_in_a_helper,
+    "in another task": get_in_another_task,
+    "from a generator": get_from_a_generator,
+}
+
+
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("way", WAYS_TO_GET)
 @pytest.mark.parametrize("is_started_by_a_tool", [False, True])
 def test_a_task_that_serves_a_queue_keeps_only_what_its_requests_share(
-    store, recorder, act, run, is_started_by_a_tool
+    store, recorder, act, run, is_started_by_a_tool, way
 ):
     jobs = asyncio.Queue()
 
     async def worker():
         with context(principal="agent://worker"):
             while True:
-                act(await jobs.get())
+                act(await WAYS_TO_GET[way](jobs))
                 jobs.task_done()
 
     async def first_request():
@@ -509,14 +536,15 @@ def test_a_task_that_serves_a_queue_keeps_only_what_its_requests_share(
     assert (last["on_behalf_of"], last["parent"]) == (None, None)
 
 
+@pytest.mark.parametrize("has_a_helper", [False, True])
 @pytest.mark.parametrize("in_a_pool", [False, True])
 def test_a_thread_that_serves_a_queue_does_not_give_its_values_to_other_requests(
-    store, recorder, act, in_a_pool
+    store, recorder, act, in_a_pool, has_a_helper
 ):
     jobs = queue.Queue()
 
     def worker():
-        for expected in iter(jobs.get, "stop"):
+        for expected in iter((lambda: jobs.get()) if has_a_helper else jobs.get, "stop"):
             act(expected)
             jobs.task_done()
 
@@ -549,6 +577,49 @@ def test_work_that_borrows_from_a_shared_queue_keeps_its_values(store, act):
                 job(who)
                 pool.submit(job, who).result()
     assert_filed_as_expected(store, 6)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("way", WAYS_TO_GET)
+def test_a_task_that_borrows_from_a_pool_that_a_request_filled_keeps_its_values(store, act, run, way):
+    connections = asyncio.Queue()
+
+    async def use_a_connection(who):
+        connection = await WAYS_TO_GET[way](connections)
+        act(who)
+        connections.put_nowait(connection)
+
+    async def job(who):
+        await use_a_connection(who)
+
+    async def main():
+        for who in ("ann", "bob", "eve"):
+            with context(subject=who):
+                connections.put_nowait(f"one more connection for {who}")
+                await asyncio.create_task(job(who))
+
+    run(main())
+    assert_filed_as_expected(store, 3)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_a_job_that_waits_for_a_persons_answer_keeps_its_values(store, act, run):
+    answers = asyncio.Queue()
+
+    async def job():
+        await get_in_a_helper(answers)
+        act("ann")
+
+    async def main():
+        with context(subject="ann"):
+            task = asyncio.create_task(job())
+        with context(on_behalf_of="manager"):
+            answers.put_nowait("yes")
+        await task
+
+    run(main())
+    assert_filed_as_expected(store, 1)
+    assert inspect.iscoroutinefunction(answers.get)
 
 
 def test_a_tool_that_waits_for_another_request_keeps_its_values(store, recorder, act):

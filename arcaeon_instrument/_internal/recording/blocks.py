@@ -140,6 +140,8 @@ ROOT = Block(EMPTY, None)
 _entered: ContextVar[Block] = ContextVar("arcaeon_block", default=ROOT)
 # Each function returns a fixed block that the current code is inside, by a context of its own.
 finders: list[Callable[[], Block | None]] = []
+# This is called before the values are read, for a change that another task could not make in this context.
+pending_change: ContextVar[Callable[[], None] | None] = ContextVar("arcaeon_pending_change", default=None)
 _least_forks = 0  # A pool's worker ignores the blocks from before it was forked.
 
 
@@ -149,6 +151,8 @@ def current_block(*known: Block | None, ambient: Block | None = None) -> Block:
     `known` are fixed blocks that the host says this code belongs to. `ambient` stands in for the current
     context, for something that is being recorded away from where it happened.
     """
+    if change := pending_change.get():
+        change()
     visible = [] if ambient else [block for find in finders if (block := find())]
     ambient = ambient or entered_block()
     if ambient.lasts_for and ambient.lasts_for.ended_ns:
@@ -197,12 +201,12 @@ def _overlay(later: Scope, fixed: Block, ambient: Block) -> Block:
     return Block(later, fixed)
 
 
-def keep_only_shared(shared_part: Callable[[Scope], Scope]) -> bool:
-    """Reduce the values that this task, thread or process inherited. Return False if that changes nothing.
+def keep_only_shared(shared_part: Callable[[Scope], Scope], here: tuple[int, int]) -> bool:
+    """Reduce the values that the worker at the place `here` inherited. Return False if that changes nothing.
 
     The values of each `context()` that it entered by itself stay.
     """
-    inherited, own, here = current_block(), EMPTY, place()
+    inherited, own = current_block(), EMPTY
     while inherited.outer and inherited.place == here and inherited.forks == forks.depth:
         inherited, own = inherited.outer, own.over(inherited.own)
     scope = inherited.scope

@@ -14,7 +14,7 @@ from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.interrupts import is_interrupt
 from arcaeon_instrument._internal.ledger.entries import Entry
 from arcaeon_instrument._internal.recording.background import in_asyncio, waiters
-from arcaeon_instrument._internal.recording.blocks import Block, finders
+from arcaeon_instrument._internal.recording.blocks import Block, finders, pending_change
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, Request
 from arcaeon_instrument._internal.recording.rows import Rows, StartRow
 from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
@@ -126,6 +126,8 @@ def current_span() -> Any:
 
 def enclosing(span_id: int | None = None) -> Execution | None:
     """Return the innermost running call around the current code, or around the span `span_id`."""
+    if change := pending_change.get():
+        change()
     found = still_running(current_execution.get())
     if by_span:
         if span_id is None:

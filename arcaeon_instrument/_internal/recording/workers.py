@@ -16,6 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial, wraps
+from itertools import dropwhile
+from traceback import walk_stack
 from types import FrameType, MethodType, ModuleType
 from typing import Any
 
@@ -44,6 +46,7 @@ def install() -> None:
         return
     _wrap(threading.Thread, "start", _start_thread)
     _watch_daemons()
+    _when_imported(_watch_async_gets, "asyncio.queues")
     for module, name, methods, wrapper in (
         ("concurrent.futures.thread", "ThreadPoolExecutor", ["submit"], _submit_to_thread),
         ("concurrent.futures.process", "ProcessPoolExecutor", ["submit"], _submit_to_process),
@@ -112,7 +115,7 @@ class _InThread:
         self._function = function
         self._handover = Handover(untied(*_here()))
         self._values: dict[ContextVar[Any], Any] = {current_execution: enclosing(), current_run: None}
-        self._values[_taken_from] = ()
+        self._values |= {_taken_from: (), blocks.pending_change: None}
         self._values.update((variable, variable.get()) for variable in carried)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -253,23 +256,27 @@ def _resume_reading(resume: Wrapper, transport: object) -> Any:
 
 
 class _Producers:
-    """What the requests that have put items in one queue have in common."""
+    """The requests that have put items in one queue."""
 
-    __slots__ = ("_differing", "_first")
+    __slots__ = ("_first", "differing", "is_pool")
 
     def __init__(self) -> None:
         self._first: dict[None, Scope] = {}  # Threads may add at once, and `setdefault` needs no lock.
-        self._differing: set[str] = set()
+        self.differing: set[str] = set()  # These are the names of the values that they do not all share.
+        self.is_pool = False  # Code that takes from the queue also gives back, as with connections.
 
     def add(self, scope: Scope) -> None:
         first = self._first.setdefault(None, scope)
         if first != scope:
-            self._differing.update(_fields_that_differ(first, scope))
+            self.differing.update(_fields_that_differ(first, scope))
+
+    def began_with(self, scope: Scope) -> bool:
+        return self._first.get(None) == scope
 
     def shared_part(self, scope: Scope) -> Scope:
         """Return the values of `scope` that every producer had too."""
         first = self._first.get(None, scope)
-        differing = self._differing.union(_fields_that_differ(first, scope))
+        differing = self.differing.union(_fields_that_differ(first, scope))
         return scope._replace(**dict.fromkeys(differing))
 
 
@@ -281,6 +288,41 @@ def _fields_that_differ(one: Scope, other: Scope) -> list[str]:
 _taken_from: ContextVar[tuple[_Producers, ...]] = ContextVar("arcaeon_taken_from", default=())
 _PLUMBING = frozenset({"asyncio", "queue", "arcaeon_instrument"})
 _STARTERS = frozenset({"threading", "multiprocessing", "concurrent"})
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class _Take:
+    """One wait for an item of a queue. Once the item is there, the taker's values may have to change.
+
+    `asyncio.wait` and `wait_for` wait in a task of their own, which cannot change the taker's context. So
+    the change is made when the taker next asks for its values.
+    """
+
+    __slots__ = ("_helpers", "_place", "has_item", "producers")
+
+    def __init__(self, queue: object, caller: FrameType) -> None:
+        self.producers, earlier = _producers_of(queue), _taken_from.get()
+        if self.producers not in earlier:
+            _taken_from.set((self.producers, *earlier[:7]))
+        self.has_item = False
+        self._place = blocks.place()
+        self._helpers = _helpers_below_start(caller)
+        blocks.pending_change.set(self)
+
+    def __call__(self) -> None:
+        if self.has_item:
+            blocks.pending_change.set(None)
+            if self._helpers is not None:
+                _serve_others(self._values_to_keep, self._place)
+
+    def _values_to_keep(self, inherited: Scope) -> Scope:
+        producers = self.producers
+        # A helper function may also borrow a connection, or wait for a person's answer to this request.
+        if self._helpers and (producers.is_pool or not producers.differing):
+            return inherited
+        if self._helpers and enclosing() and not producers.began_with(inherited):
+            return inherited
+        return producers.shared_part(inherited)
 
 
 def _producers_of(queue: object) -> _Producers:
@@ -292,55 +334,79 @@ def _put(put: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
     block = current_block()
     if block is not ROOT and any(scope := block.scope):
         producers = _producers_of(queue)
-        if producers not in _taken_from.get():  # Giving back a borrowed connection submits no work.
+        if producers in _taken_from.get():  # Giving back a borrowed connection submits no work.
+            producers.is_pool = True
+        else:
             producers.add(scope)
     return put(queue, *args, **kwargs)
+
+
+def _watch_async_gets(module: ModuleType) -> None:
+    """Note who asks for an item, before it is known in which task the wait will be."""
+    from wrapt import wrap_function_wrapper  # Its wrapper is still a coroutine function to `inspect`.
+
+    def before_get(get: Wrapper, queue: object, args: Any, kwargs: Any) -> Any:
+        if current_block() is not ROOT:
+            _Take(queue, sys._getframe(1))
+        return get(*args, **kwargs)
+
+    wrap_function_wrapper(module, "Queue.get", before_get)
 
 
 def _get(get: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
     item = get(queue, *args, **kwargs)
     if current_block() is not ROOT:
-        producers, earlier = _producers_of(queue), _taken_from.get()
-        if producers not in earlier:
-            _taken_from.set((producers, *earlier[:7]))
-        if _starter_of(sys._getframe(1)):
-            _serve_others(producers.shared_part)
+        take = blocks.pending_change.get()
+        if not (isinstance(take, _Take) and take.producers is _producers_of(queue)):
+            take = _Take(queue, sys._getframe(1))
+        take.has_item = True
+        take()
     return item
 
 
 def _get_from_process(get: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
     item = get(queue, *args, **kwargs)
-    if _starter_of(sys._getframe(1)) == "multiprocessing":
-        _serve_others(lambda _: EMPTY)  # Nothing shows which request an item from another process is for.
+    # Nothing shows which request an item from another process is for.
+    if _helpers_below_start(sys._getframe(1), frozenset({"multiprocessing"})) == 0:
+        _serve_others(lambda _: EMPTY, blocks.place())
     return item
 
 
-def _starter_of(caller: FrameType) -> str | None:
-    """Return the package that started this task, thread or process, if its own function is the caller.
+def _helpers_below_start(caller: FrameType, starters: frozenset[str] = _STARTERS | {"asyncio"}) -> int | None:
+    """Count the functions between the caller and the one that this task, thread or process was started with.
 
-    A worker's loop is in that function. Code further in, such as a pool of connections, serves its caller.
+    A worker's loop is in that function or in a helper of the same author. So return None if a library's code
+    lies between them, as a pool of connections does, or if no package of `starters` started the function.
     """
-    frame: FrameType | None = caller
-    while frame and _package_of(frame) in _PLUMBING:
-        frame = frame.f_back
-    if frame is None:
-        return None
-    is_async = frame.f_code.co_flags & inspect.CO_COROUTINE
-    frame = frame.f_back
-    while frame and frame.f_globals.get("__package__") == __package__:  # `@context(...)` adds such frames.
-        frame = frame.f_back
-    if is_async:
-        is_awaited = frame and frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
-        return None if is_awaited else "asyncio"
-    return _package_of(frame) if frame and _package_of(frame) in _STARTERS else None
+    frames = (frame for frame, _ in walk_stack(caller))
+    author, count = None, 0
+    for frame in dropwhile(lambda each: _package_of(each) in _PLUMBING, frames):
+        if frame.f_globals.get("__package__") == __package__:  # `@context(...)` adds such frames.
+            continue
+        if author is None:
+            author, is_async = _author_of(frame), frame.f_code.co_flags & _ASYNC
+        elif is_async and not frame.f_code.co_flags & _ASYNC:
+            return count if "asyncio" in starters else None
+        elif _package_of(frame) in _STARTERS:
+            return count if _package_of(frame) in starters else None
+        elif _author_of(frame) != author:
+            return None
+        else:
+            count, is_async = count + 1, frame.f_code.co_flags & _ASYNC
+    return count if author is not None and is_async and "asyncio" in starters else None
 
 
 def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _serve_others(shared_part: Callable[[Scope], Scope]) -> None:
-    if blocks.keep_only_shared(shared_part):
+def _author_of(frame: FrameType) -> str:
+    """Name an installed package. All of the application's other modules count as one."""
+    return _package_of(frame) if "-packages" in frame.f_code.co_filename else ""
+
+
+def _serve_others(values_to_keep: Callable[[Scope], Scope], worker: tuple[int, int]) -> None:
+    if blocks.keep_only_shared(values_to_keep, worker):
         _leave_call_and_run()
         with suppress(UserWarning):  # If warnings are errors, the item that was just taken must not be lost.
             blocks.warn_once(
