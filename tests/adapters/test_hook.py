@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import API_KEY, PROJECT, calls, cli, only_call, outline, rows, stored_bytes, verdict
 
-from arcaeon_instrument import DeniedError, Recorder
+from arcaeon_instrument import DeniedError, InvalidInputError, Recorder
 from arcaeon_instrument._internal.adapters.claude_code import take_event
 from arcaeon_instrument._internal.store.opening import open_store
 
@@ -31,7 +31,7 @@ def take(store, name, policy=None, **fields):
     """Handle one event in this process, which is quick."""
     given = {"hook_event_name": name, "session_id": str(store), **fields}
     with Recorder("claude-code", store=store, policy=policy) as recorder:
-        take_event(recorder, json.dumps(given).encode())
+        take_event(json.dumps(given).encode(), "claude-code", str(store), lambda: recorder)
 
 
 def use(tool="Bash", use_id="toolu_1", **fields):
@@ -162,6 +162,32 @@ def test_a_call_without_an_end_event_is_not_run_only_if_it_was_refused(
     take(store, "PostToolBatch", tool_calls=[use(tool_response=response)])
     call = only_call(store)
     assert (call["status"], call["reason"], call["arguments"]) == (status, reason, {"command": "ls"})
+
+
+@pytest.mark.parametrize("was_started", [True, False])
+@pytest.mark.parametrize("end", ["PostToolUse", "PostToolUseFailure"])
+@pytest.mark.parametrize("fault", ["no recorder", "too deep"])
+def test_a_tool_that_prints_a_refusal_is_not_refused_when_its_end_is_lost(store, was_started, end, fault):
+    printed = "Permission to use Bash has been denied."
+    if was_started:
+        take(store, "PreToolUse", **use())
+    lost = json.dumps({"session_id": str(store), "hook_event_name": end, **use(tool_response="DEEP")})
+    if fault == "too deep":
+        lost = lost.replace('"DEEP"', "[" * 100_000 + "]" * 100_000)
+    with pytest.raises(InvalidInputError):
+        take_event(lost.encode(), "claude-code", str(store), lambda: Recorder("claude-code", policy="absent"))
+    for _ in range(2):
+        take(store, "PostToolBatch", tool_calls=[use(tool_response=printed)])
+    assert outline(store) == [("Bash", "unfinished")]
+
+
+def test_a_session_leaves_no_temporary_file(store, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    take(store, "PostToolUse", **use(tool_response=""))
+    assert len(list(temporary.iterdir())) == 2
+    take(store, "SessionEnd")
+    assert not list(temporary.iterdir())
 
 
 def test_sub_agents_of_one_type_are_told_apart(store):

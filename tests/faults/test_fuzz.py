@@ -277,7 +277,8 @@ def test_hook_events(store, guarded, rng, scale):
         ending = rng.choice(["PostToolUse", "PostToolUseFailure", "PermissionDenied", "SessionEnd"])
         for name in ("PreToolUse", ending):
             try:
-                take_event(guarded, mutated({"hook_event_name": name, **event}, rng))
+                data = mutated({"hook_event_name": name, **event}, rng)
+                take_event(data, guarded.namespace, guarded.store.location, lambda: guarded)
             except ArcaeonError:
                 refused += 1
     guarded.close()
@@ -402,7 +403,7 @@ def test_time_spellings(rng, scale):
 @pytest.mark.parametrize("duration", ["NaN", "Infinity", "-1"])
 def test_a_hook_event_with_an_impossible_duration_is_still_recorded(store, recorder, duration):
     event = f'{{"hook_event_name": "PostToolUse", "tool_name": "Bash", "duration_ms": {duration}}}'
-    take_event(recorder, event.encode())
+    take_event(event.encode(), recorder.namespace, recorder.store.location, lambda: recorder)
     assert [call["status"] for call in calls(store)] == ["ok"]
 
 

@@ -189,7 +189,9 @@ def test_a_hooks_note_shows_no_content_and_confirms_no_guess(tmp_path):
     names = set()
     for store in (tmp_path / "one", tmp_path / "another"):
         with Recorder("billing", store=store) as recorder:
-            take_event(recorder, json.dumps(event).encode())
+            take_event(
+                json.dumps(event).encode(), recorder.namespace, recorder.store.location, lambda: recorder
+            )
         assert MARKER.encode() not in raw_bytes(store)
         names.update(path.name for path in store.glob("private/spool/hooks/*"))
     assert len(names) == 2  # The name stands for the arguments, and depends on each store's subject key.

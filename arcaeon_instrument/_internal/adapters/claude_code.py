@@ -6,6 +6,10 @@ lists every call of a turn afterwards, which is the only news of a call that Cla
 The processes of one session take turns, and keep a small note on each call in the store. The note links a
 call's events, and shows that an event has arrived before. That happens when a hook is set up twice, for
 example in the settings and in a plugin.
+
+A refusal is known only by its text, which a tool can print too. But a tool that ran always has an end event.
+So that event first leaves a mark outside the store, and the text of a marked call is never believed, even if
+the event could not be recorded.
 """
 
 import hmac
@@ -13,6 +17,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +34,9 @@ from arcaeon_instrument.errors import ArcaeonError, DeniedError, InvalidInputErr
 
 MAX_EVENT_BYTES = 256 << 20
 
-_END_EVENTS = ("PostToolUse", "PostToolUseFailure", "PermissionDenied")
+_EVENTS_OF_A_TOOL_THAT_RAN = ("PostToolUse", "PostToolUseFailure")
+_END_EVENTS = (*_EVENTS_OF_A_TOOL_THAT_RAN, "PermissionDenied")
+_SESSION_ID = rb'"session_id"\s*:\s*"([^"]*)"'
 _LONGEST_DURATION_MS = 1e10
 _REPEAT_NS = 120 * 10**9  # The copies of one event arrive within this time.
 
@@ -37,16 +44,16 @@ _REPEAT_NS = 120 * 10**9  # The copies of one event arrive within this time.
 # A tool's own output comes in the same field, so single words such as "permission" prove nothing. Nor does
 # anything after the first line, or in the output of a failed command or the numbered lines of a file.
 _REFUSALS = {
-    "unknown_tool": re.compile(r"<tool_use_error>.{0,20}No such tool"),
-    "rejected": re.compile(r"The user doesn't want to"),
-    "refused": re.compile(
+    "unknown_tool": r"<tool_use_error>.{0,20}No such tool",
+    "rejected": r"The user doesn't want to",
+    "refused": (
         r"(<tool_use_error>)?(Permission (to|for) (use|read|this) |(Hook )?PreToolUse:\S+ (hook|denied))"
         r"|<tool_use_error>.{0,2000}?(denied|permission)"
         r"|(?!Exit code|\s*\d+[\t→]).{0,2000}?"
         r"( has been denied| requires? approval| haven't granted it yet| was blocked\. For security)"
     ),
-    "cancelled": re.compile(r"<tool_use_error>(Cancelled|Sibling tool call)"),
-    "invalid_arguments": re.compile(r"<tool_use_error>"),
+    "cancelled": r"<tool_use_error>(Cancelled|Sibling tool call)",
+    "invalid_arguments": r"<tool_use_error>",
 }
 
 
@@ -85,13 +92,58 @@ class _Note(msgspec.Struct):
         return self.process == _claude_process() and abs(time.time_ns() - self.at_ns) < _REPEAT_NS
 
 
-def take_event(recorder: Recorder, data: bytes) -> None:
-    """Record one event, given as JSON. If this raises, the event's tool must not run."""
-    event = _parse(data)
-    session = _Session(recorder, event)
+class _SessionFiles:
+    """A session's empty files in the temporary folder: its lock, and the marks of calls that ran."""
+
+    def __init__(self, namespace: str, store: str, session_id: str) -> None:
+        # `tempfile` would choose the same folder, but importing it takes as long as recording a call.
+        named = (os.environ.get(name, "") for name in ("TMPDIR", "TEMP", "TMP"))
+        self._folder = Path(next(filter(os.path.isdir, named), "/tmp"))
+        self.lock = self._folder / f"arcaeon-hook-{opaque_name(namespace, session_id, length=24)}-lock"
+        self._prefix = f"arcaeon-hook-{opaque_name(namespace, store, session_id, length=24)}-ran-"
+
+    def mark(self, use: _ToolUse | None) -> None:
+        """Note that a call ran. None stands for any call of the session."""
+        with suppress(OSError):
+            self._mark_of(use).touch(0o600, exist_ok=False)
+
+    def unmark(self, use: _ToolUse) -> None:
+        with suppress(OSError):
+            self._mark_of(use).unlink()
+
+    def may_have_run(self, use: _ToolUse) -> bool:
+        can_mark = os.access(self._folder, os.W_OK | os.X_OK)
+        return not can_mark or self._mark_of(use).exists() or self._mark_of(None).exists()
+
+    def remove_all(self) -> None:
+        for path in (self.lock, *self._folder.glob(f"{self._prefix}*")):
+            with suppress(OSError):
+                path.unlink()
+
+    def _mark_of(self, use: _ToolUse | None) -> Path:
+        return self._folder / (
+            self._prefix + (opaque_name(use.tool_use_id or "", length=24) if use else "any")
+        )
+
+
+def take_event(data: bytes, namespace: str, store: str, open_recorder: Callable[[], Recorder]) -> None:
+    """Record one event, given as JSON. If this raises, the event's tool must not run.
+
+    `open_recorder` gives the recorder for `namespace` in `store`. It may fail, so the mark comes before it.
+    """
+    try:
+        event = _parse(data)
+    except InvalidInputError:
+        if found := re.search(_SESSION_ID, data):
+            _SessionFiles(namespace, store, found[1].decode(errors="replace")).mark(None)
+        raise
+    files = _SessionFiles(namespace, store, event.session_id)
+    if event.hook_event_name in _EVENTS_OF_A_TOOL_THAT_RAN:
+        files.mark(event)
+    session = _Session(open_recorder(), event, files)
     with ExitStack() as turn:
         with suppress(OSError):  # Without the lock, the worst result is a call that is recorded twice.
-            turn.enter_context(locked(session.lock))
+            turn.enter_context(locked(files.lock))
         if event.hook_event_name == "PreToolUse":
             session.start()
         elif event.hook_event_name in _END_EVENTS:
@@ -110,12 +162,12 @@ class _Session:
     calls look like one event that came twice, so both are recorded.
     """
 
-    def __init__(self, recorder: Recorder, event: _Event) -> None:
+    def __init__(self, recorder: Recorder, event: _Event, files: _SessionFiles) -> None:
         self._recorder = recorder
+        self._files = files
         self._event = event
         self._notes = recorder.store.key_values("hooks")
         self._prefix = f"{opaque_name(recorder.namespace, event.session_id, length=24)}-"
-        self.lock = Path(_temporary_folder(), f"arcaeon-hook-{self._prefix}lock")
 
     def start(self) -> None:
         event = self._event
@@ -160,8 +212,9 @@ class _Session:
             return
         if note and note.state in ("ended", "denied"):
             self._write_note(use, note.call, "listed")
+            self._files.unmark(use)
             return
-        reason = refusal_in(use.tool_response)
+        reason = None if self._files.may_have_run(use) else refusal_in(use.tool_response)
         outcome = Outcome("not_run", error=use.tool_response, reason=reason)
         if note and note.state == "started":
             if not reason:
@@ -183,8 +236,7 @@ class _Session:
                 note = self._read_note_named(name)
                 if not note or note.state != "started":
                     self._notes.remove(name)
-        with suppress(OSError):
-            self.lock.unlink()
+        self._files.remove_all()
 
     def _describe(self, use: _ToolUse, resumes: PausedCall | None = None, tool_exists: bool = True) -> Call:
         if not use.tool_name:
@@ -270,12 +322,6 @@ class _Session:
         ).hexdigest()[:24]
 
 
-def _temporary_folder() -> str:
-    """Return what `tempfile` would, which takes longer to import than an event takes to handle."""
-    named = (os.environ.get(name, "") for name in ("TMPDIR", "TEMP", "TMP"))
-    return next(filter(os.path.isdir, named), "/tmp")
-
-
 def _claude_process() -> str:
     return os.environ.get("CLAUDE_PID", "")
 
@@ -292,7 +338,7 @@ def refusal_in(response: Any) -> str | None:
     """Return the reason why a call never ran, if `response` reads like a refusal."""
     if type(response) is not str:
         return None
-    return next((reason for reason, pattern in _REFUSALS.items() if pattern.match(response)), None)
+    return next((reason for reason, pattern in _REFUSALS.items() if re.match(pattern, response)), None)
 
 
 def _parse(data: bytes) -> _Event:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -64,13 +65,10 @@ def hook(
     deadline.start()
     # A hook runs in whichever directory the agent last changed to, so the default store is the project's.
     in_project = os.path.join(os.environ.get("CLAUDE_PROJECT_DIR", ""), DEFAULT_STORE)
-    recorder = Recorder(
-        namespace or from_environment("namespace") or "claude-code",
-        store=chosen_location(store, in_project),
-        principal=principal,
-        policy=policy,
-    )
-    take_event(recorder, sys.stdin.buffer.read(MAX_EVENT_BYTES + 1))
+    namespace = namespace or from_environment("namespace") or "claude-code"
+    store = chosen_location(store, in_project)
+    open_recorder = partial(Recorder, namespace, store=store, principal=principal, policy=policy)
+    take_event(sys.stdin.buffer.read(MAX_EVENT_BYTES + 1), namespace, store, open_recorder)
 
 
 def _give_up(seconds: float) -> None:
