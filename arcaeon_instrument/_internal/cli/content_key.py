@@ -74,7 +74,7 @@ def rotate(out: Path | None, prepare: bool, store: str | None) -> None:
             return
         counts = change.carry_out()
     say(f"{counted(counts['rewrapped'], 'data key')} now wrapped to {change.new.public}")
-    say(f"The private key is in {out}. Back it up now, together with the keyring.")
+    say(f"The private key is in {out.resolve()}. Back it up now, together with the keyring.")
     say("Then destroy every copy of the old key. That makes the older copies of the keyring useless.")
     _warn_of_unreadable(counts)
 
