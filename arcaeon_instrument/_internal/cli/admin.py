@@ -35,6 +35,8 @@ from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.store.rules import SIGNING_KEY_VARIABLE
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError, WitnessError
 
+_MOST_RETIRED_KEYS = 10_000  # Without a limit, one huge generation in a ledger's name would keep `key` busy.
+
 
 @click.command()
 @store_option
@@ -50,12 +52,11 @@ def key(store: str | None, namespaces: tuple[str, ...], witness: str | None, as_
     if seed is None:
         raise InvalidInputError(f"the signing key is not in {opened.location}; set {SIGNING_KEY_VARIABLE}")
     keys = []
-    for name in names:
-        if origin := Origin.of(opening_of(opened, name)):
-            keys.append(str(signer_for(seed, origin).key))
-            record = newest_record(opened, name)
-            if record and record.vkey != keys[-1]:
-                warn(f"{name} was last signed with another key: {record.vkey}")
+    for origin in _origins_so_far(opened, names):
+        keys.append(str(signer_for(seed, origin).key))
+        record = newest_record(opened, origin.ledger)
+        if record and record.vkey != keys[-1]:
+            warn(f"{origin.ledger} was last signed with another key: {record.vkey}")
     cosigner = HostedWitness(witness).cosigning_key() if witness else None
     if witness and not cosigner:
         raise InvalidInputError("that server takes only pins, so it has no key for a trust file")
@@ -67,6 +68,18 @@ def key(store: str | None, namespaces: tuple[str, ...], witness: str | None, as_
     if cosigner:
         say(f"witness main {cosigner} {witness}")
     say("quorum main" if cosigner else "quorum none")
+
+
+def _origins_so_far(store: Store, names: list[LedgerName]) -> list[Origin]:
+    """Return the origins of these ledgers, and of the retired ones before them, which an archive may have."""
+    present = [origin for name in names if (origin := Origin.of(opening_of(store, name)))]
+    oldest = {origin.ledger.namespace: origin for origin in reversed(present)}
+    retired = [
+        Origin(store_id, LedgerName(namespace, earlier))
+        for store_id, (namespace, generation) in oldest.values()
+        for earlier in range(max(1, generation - _MOST_RETIRED_KEYS), generation)
+    ]
+    return sorted([*retired, *present], key=lambda origin: origin.ledger)
 
 
 @click.command()
