@@ -25,6 +25,8 @@ spec:
               valueFrom: {secretKeyRef: {name: audit-agent, key: store}}
             - name: ARCAEON_SUBJECT_KEY
               valueFrom: {secretKeyRef: {name: audit-agent, key: subject-key}}
+            - name: ARCAEON_CONTENT_PUBLIC_KEY  # The pod can encrypt content, and cannot read it.
+              valueFrom: {secretKeyRef: {name: audit-agent, key: content-public-key}}
           readinessProbe:
             httpGet: {path: /ready, port: 8000}
             periodSeconds: 10

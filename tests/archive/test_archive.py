@@ -160,6 +160,18 @@ def test_an_old_keyring_does_not_bring_back_what_was_erased(store, url):
     assert len(raw_bytes("restored/private/keyring/keys").splitlines()) == 1
 
 
+def test_the_notes_about_pauses_come_back_with_the_keyring_of_a_whole_store(store, url):
+    record(store)
+    open_store(store).key_values("pauses").write("waiting", b"[]")
+    assert command("archive", "--to", url, "--lock-for", "1d") == 0
+    for part in ("private/keyring", "private/spool/pauses"):
+        shutil.copytree(store / part, Path("backup", part))
+    shutil.copy(store / "private/content.key", "backup/private")
+    restore = ("restore", "--from", url, "--keyring", "backup", "--out")
+    assert command(*restore, "whole") == command(*restore, "part", "--namespace", "billing") == 0
+    assert [open_store(each).key_values("pauses").names() for each in ("whole", "part")] == [["waiting"], []]
+
+
 def test_days_that_were_swept_stay_erased(store, url):
     with earlier(9):
         record_for(store, "ann")
@@ -447,6 +459,18 @@ def test_retired_generations_are_verified_in_the_archive(store, s3, url):
 
     shutil.rmtree(store / "private" / "keyring" / "keys")
     assert verify_store(store).ledgers[0]["content"]["missing"] == 2
+
+
+def test_a_trust_file_that_is_printed_after_a_retirement_covers_the_archive(store, url):
+    for _ in range(2):
+        record(store)
+        assert command("rotate") == 0
+    assert command("archive", "--to", url, "--lock-for", "1d") == 0
+    assert command("retire", "billing", "--through", 2) == 0
+    Path("trust").write_text(command("key", output=True))
+    assert command("verify", "--trust", "trust", "--require", "signed") == 0
+    assert command("restore", "--from", url, "--out", "back", "--keyring", store, "--trust", "trust") == 0
+    assert len(calls("back")) == 2
 
 
 def test_an_archive_that_has_lost_rows_never_verifies(store, s3):

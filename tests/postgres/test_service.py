@@ -12,12 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import buckets
 import httpx
 import psycopg
 import pytest
 import yaml
-from databases import PASSWORD, sql
+from databases import new_user, sql
 from helpers import PROJECT, calls, cli, command, eventually
+from witnesses import WitnessProcess
 
 from arcaeon_instrument import find_runs, verify_store
 
@@ -44,22 +46,28 @@ def environment_of(container, secrets):
 
 
 @pytest.fixture
-def secrets(server, url, witness):
-    def user_with(role):
-        name = f"u{os.urandom(4).hex()}"
-        sql(url, f"CREATE USER {name} PASSWORD '{PASSWORD}' IN ROLE {role}")
-        return server.url(url.rpartition("/")[2], name)
+def witness(tmp_path, monkeypatch):
+    """Each test needs a witness of its own, because their stores have the same namespaces."""
+    with WitnessProcess(tmp_path / "witness") as server:
+        monkeypatch.setenv("ARCAEON_WITNESS_KEY", server.key)
+        yield server
 
+
+@pytest.fixture
+def secrets(server, url, witness, monkeypatch):
     command("database", "create")
     sql(url, command("database", "roles", output=True))
+    command("content-key", "new", "--out", "content.key")
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", "content.key")  # The test reads. The manifests do not get this.
     return {
         "support": {"database-url": server.new_database()},
         "audit-agent": {
-            "store": user_with("arcaeon_agent"),
+            "store": new_user(server, url, "agent"),
             "subject-key": os.environ["ARCAEON_SUBJECT_KEY"],
+            "content-public-key": command("content-key", "show", output=True).strip(),
         },
         "audit-signer": {
-            "store": user_with("arcaeon_signer"),
+            "store": new_user(server, url, "signer"),
             "signing-key": os.environ["ARCAEON_SIGNING_KEY"],
             "witness-url": witness.url,
             "witness-key": witness.key,
@@ -153,6 +161,23 @@ def own_log():
     return [json.loads(line) for line in whole_lines]
 
 
+def executions_in_own_log(customers):
+    ended = [line for line in own_log() if line["event"] != "started"]
+    assert len(own_log()) == 2 * len(ended)
+    return Counter(
+        (f"{e['tenant']}/{e['ticket']}", *customers.owners[e["ticket"]], e["tool"], e["order"], e["event"])
+        for e in ended
+    )
+
+
+def executions_in(recorded):
+    return Counter(
+        (c["conversation"], c["namespace"], c["subject"], c["tool"], c["arguments"]["order"], c["status"])
+        for c in recorded
+        if c["status"] not in ("paused", "not_run")
+    )
+
+
 def wait_for_tracking(order, event):
     wanted = {"tool": "track_parcel", "order": order, "event": event}
     eventually(lambda: any(wanted.items() <= line.items() for line in own_log()), 60)
@@ -182,9 +207,28 @@ def sign(secrets):
     subprocess.run(SIGNER["command"], env=environment_of(SIGNER, secrets), check=True, timeout=120)
 
 
-def test_the_ledger_agrees_with_the_services_own_log_across_a_rolling_restart(url, secrets, witness):
-    environment, database = environment_of(APP, secrets), secrets["support"]["database-url"]
-    subprocess.run([sys.executable, "agent.py"], cwd=SERVICE, env=environment, check=True, timeout=120)
+@pytest.fixture
+def environment(secrets):
+    """The service's variables. Its own tables have been made."""
+    variables = environment_of(APP, secrets)
+    subprocess.run([sys.executable, "agent.py"], cwd=SERVICE, env=variables, check=True, timeout=120)
+    return variables
+
+
+@pytest.fixture
+def archive(monkeypatch):
+    if not buckets.program():
+        pytest.skip("needs SeaweedFS: run `make test-all` with micromamba installed")
+    with buckets.S3Server() as s3:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in s3.environment.items():
+            monkeypatch.setenv(name, value)
+        yield f"s3://{s3.new_bucket(default_days=1)}/support"
+
+
+def test_the_ledger_agrees_with_the_services_own_log_across_a_restart(url, secrets, environment, witness):
+    database = secrets["support"]["database-url"]
     customers = Customers()
     with ExitStack() as stack:
         stack.callback(lambda: print(Path("said").read_text()))  # pytest shows this if the test fails.
@@ -226,19 +270,9 @@ def test_the_ledger_agrees_with_the_services_own_log_across_a_rolling_restart(ur
 
     # Every tool that ran is in its tenant's ledger once, with its customer and with how it ended.
     recorded = calls(url)
-    ended = [line for line in own_log() if line["event"] != "started"]
-    assert len(own_log()) == 2 * len(ended)
-    assert {line["event"] for line in ended} == {"ok", "error", "cancelled"}
-    ran = Counter(
-        (f"{e['tenant']}/{e['ticket']}", *customers.owners[e["ticket"]], e["tool"], e["order"], e["event"])
-        for e in ended
-    )
-    executed = [call for call in recorded if call["status"] not in ("paused", "not_run")]
-    assert ran == Counter(
-        (c["conversation"], c["namespace"], c["subject"], c["tool"], c["arguments"]["order"], c["status"])
-        for c in executed
-    )
-    assert {call["agent_version"] for call in executed} == {"1", "2"}
+    assert {line["event"] for line in own_log()} == {"started", "ok", "error", "cancelled"}
+    assert executions_in(recorded) == executions_in_own_log(customers)
+    assert {call["agent_version"] for call in recorded if call["status"] == "ok"} == {"1", "2"}
 
     # The sub-agent's calls are under the calls that asked it, and each request is one run.
     by_id = {call["call"]: call for call in recorded}
@@ -261,4 +295,77 @@ def test_the_ledger_agrees_with_the_services_own_log_across_a_rolling_restart(ur
     Path("trust").write_text(cli("key", "--witness", witness.url).stdout)
     verdict = verify_store(url, trust="trust", witness=witness.url, require="signed,witnessed,complete")
     assert verdict, verdict
+    assert "Traceback" not in Path("said").read_text()
+
+
+def test_a_year_in_miniature(server, url, secrets, environment, witness, archive):
+    eraser, archiver = (("--store", new_user(server, url, role)) for role in ("eraser", "auditor"))
+    customers, erased, held = Customers(), "customer-0", "customer-2"
+    with Replica("1", environment) as service, customers.client:
+        service.wait_until_ready()
+
+        # 1. Record. One refund waits for a person until after the database has been lost.
+        customers.ask(service, "Where is order 7?")
+        customers.ask(service, "Where is order 404?")
+        waiting, _ = customers.ask(service, "Refund order 1.")
+        assert command("retention", "--at-least", "184d", *eraser) == command("rotate") == 0
+        for _ in range(5):
+            customers.ask(service, "Where is order 8?")
+        sign(secrets)
+
+        # 2. Feed. The SIEM gets every call, and no customer's id.
+        fed = command("feed", "--to", "-", "--once", "--store", secrets["audit-agent"]["store"], output=True)
+        assert sum(json.loads(line)["type"] == "start" for line in fed.splitlines()) == len(calls(url))
+        assert "customer-" not in fed
+
+        # 3. Archive, hold and erase. The archive has the content before it is erased.
+        assert command("archive", "--to", archive, *archiver) == 0
+        assert command("hold", "add", "--subject", held, "--reason", "a dispute", *eraser) == 0
+        erase = ("erase", "--all-namespaces", "--reason", "a request", *eraser, "--subject")
+        assert (command(*erase, held), command(*erase, erased)) == (1, 0)
+        retire = ("retire", "globex", "--through", 1, "--archive", archive)
+        assert command(*retire) == 1
+        assert command("retention", "--at-least", "0d", "--shorten", "--namespace", "globex", *eraser) == 0
+        assert command(*retire) == 0
+        sign(secrets)
+        assert command("archive", "--to", archive, *archiver) == 0
+        tables = [f"--table=arcaeon.{name}" for name in ("keyring", "public_keys", "shelf_pauses")]
+        subprocess.run(["pg_dump", "--data-only", *tables, "--file=keyring.sql", url], check=True)
+        Path("trust").write_text(command("key", "--witness", witness.url, output=True))
+        service.process.terminate()
+        assert service.process.wait(60) == 0
+
+    # 4. Lose the store, and restore it as the manual says.
+    sql(url, "DROP SCHEMA arcaeon CASCADE")
+    assert command("verify", "--witness", witness.url) == 1
+    keys = server.new_database()
+    assert command("database", "create", "--store", keys) == 0
+    load = ["-c", "TRUNCATE arcaeon.public_keys", "-f", "keyring.sql"]
+    subprocess.run(["psql", "-v", "ON_ERROR_STOP=1", keys, *load], check=True, capture_output=True)
+    assert command("restore", "--from", archive, "--out", "back", "--keyring", keys, "--trust", "trust") == 0
+    assert command("export", "--store", "back", "--out", url) == 0
+    sql(url, command("database", "roles", output=True))
+    assert command("rotate", "--witness", witness.url) == 0
+    assert command(*erase, held) == 1
+
+    # 5. The service goes on, and the refund that was waiting is still its customer's.
+    customers.client = httpx.Client(timeout=60)
+    with Replica("2", environment) as service, customers.client:
+        service.wait_until_ready()
+        customers.decide(service, waiting, "employee-31", approved=True)
+        service.process.terminate()
+        assert service.process.wait(60) == 0
+    sign(secrets)
+    ran, recorded = executions_in_own_log(customers), calls(url)
+    of_erased = Counter({each: times for each, times in ran.items() if erased in each})
+    assert executions_in(call for call in recorded if call["content"] == "intact") == ran - of_erased
+    assert sum(call["content"] == "erased" for call in recorded) == of_erased.total() > 0
+
+    # 6. Answer an auditor.
+    Path("trust").write_text(command("key", "--witness", witness.url, output=True))
+    verdict = verify_store(url, trust="trust", witness=witness.url, require="signed,witnessed,complete")
+    assert verdict, verdict
+    said = command("pack", "--subject", held, "--complete", "--out", "evidence.zip", output=True)
+    assert said == "evidence.zip: 3 calls from acme, acme@2, acme@3.\n"
+    assert command("verify-proof", "evidence.zip", "--complete", "--trust", "trust") == 0
     assert "Traceback" not in Path("said").read_text()

@@ -34,7 +34,7 @@ from arcaeon_instrument._internal.proof.notes import LOG, BadNote, Checkpoint, K
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.store.bucket import Bucket, Disturbances, StoredObject
 from arcaeon_instrument._internal.store.keyring import Ciphers
-from arcaeon_instrument._internal.store.opening import keyring_of
+from arcaeon_instrument._internal.store.opening import keyring_of, values_in
 from arcaeon_instrument._internal.store.protocol import Copy, Identity, KeyringCopy, Store, StoredLine
 from arcaeon_instrument._internal.store.rules import RESTORED, WITHOUT_KEYRING
 from arcaeon_instrument.errors import InvalidInputError
@@ -191,7 +191,7 @@ class _Restoration:
             Copy(
                 Identity(store_id, next((each for each in fingerprints if type(each) is str), None)),
                 list(restored.rows),
-                self._key_values(store_id),
+                chain(self._key_values(store_id), self._pauses()),
                 ((ledger.name, ledger.checkpoints()) for ledger in ledgers),
                 ((ledger.name, ledger.rows()) for ledger in ledgers),
                 chain.from_iterable(map(self._content, namespaces)),
@@ -319,6 +319,15 @@ class _Restoration:
         whole = keyring_of(self._keys)
         # `fill_from` reads the keys after the content, so `_keys_in_use` is complete by then.
         return whole._replace(keys=(each for each in whole.keys if each[2].id in self._keys_in_use))
+
+    def _pauses(self) -> Iterator[tuple[str, str, bytes]]:
+        """Yield the notes from which a paused run gets its subject back when it is resumed.
+
+        They come and go, so the archive has none. A part of a store is not written to, and needs none.
+        """
+        keys, wanted = self._keys, self._wanted
+        if keys and not (wanted.namespaces or wanted.until) and "pauses" in keys.collections():
+            yield from values_in(keys, "pauses")
 
     # Day seals
 

@@ -105,7 +105,8 @@ class Bucket:
         found = _URL.fullmatch(url) if isinstance(url, str) and len(url) <= _LONGEST_URL else None
         if not found:  # The message does not quote it, because it may hold credentials.
             raise InvalidInputError(
-                "write a bucket as s3://BUCKET/PREFIX, with only letters, digits and . _ = - in each part"
+                "write a bucket as s3://BUCKET/PREFIX; BUCKET has 3 to 63 lower-case letters, digits, dots "
+                "and hyphens, and each part of PREFIX has only letters, digits and . _ = -"
             )
         settings = dict(parse_qsl(found[3] or "", keep_blank_values=True))
         if settings.keys() - {"lock-for", "lock-mode"}:

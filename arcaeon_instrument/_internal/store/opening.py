@@ -133,7 +133,11 @@ def _key_values(store: Store) -> Iterator[tuple[str, str, bytes]]:
     """Yield the day seals first, starting with their index, since each vouches for what follows it."""
     others = set(store.collections()) - {*SEAL_NAMES, *LOCAL_COLLECTIONS}
     for collection in (*SEAL_NAMES, *sorted(others)):
-        values = store.key_values(collection)
-        for name in sorted(values.names(), key=lambda name: name != "index.json"):
-            if re.fullmatch(r"\w[\w.-]*", name) and (data := values.read(name)) is not None:
-                yield collection, name, data
+        yield from values_in(store, collection)
+
+
+def values_in(store: Store, collection: str) -> Iterator[tuple[str, str, bytes]]:
+    values = store.key_values(collection)
+    for name in sorted(values.names(), key=lambda name: name != "index.json"):
+        if re.fullmatch(r"\w[\w.-]*", name) and (data := values.read(name)) is not None:
+            yield collection, name, data
