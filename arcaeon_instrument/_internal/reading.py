@@ -87,6 +87,11 @@ def opening_of(store: Store, name: LedgerName) -> Row:
     return {}
 
 
+def follows_damage(store: Store, name: LedgerName) -> bool:
+    """Returns whether this generation was started because the one before it was unfit to write to."""
+    return opening_of(store, name).get("reason") not in (None, "rotated")
+
+
 def pseudonym_in(store: Store, subject: str) -> str:
     """Returns the pseudonym under which this store's rows name the subject."""
     key = store.subject_key()

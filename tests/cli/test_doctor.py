@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import cli, command, ledger_of, raw_bytes, record
 
+from arcaeon_instrument._internal import doctor
 from arcaeon_instrument._internal.adapters import attaching
-from arcaeon_instrument._internal.cli import doctor
 from arcaeon_instrument._internal.ledger import clock
 
 POLICY = 'version = "7"\nmode = "{}"\n[[allow]]\nprincipals = "*"\ntools = "*"\n'

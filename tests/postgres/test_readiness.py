@@ -9,7 +9,7 @@ from databases import PASSWORD, Server, sql
 from helpers import command, record
 
 from arcaeon_instrument import Recorder, RecordingError, instrument
-from arcaeon_instrument._internal.cli import doctor
+from arcaeon_instrument._internal import doctor
 
 pytestmark = pytest.mark.extended
 

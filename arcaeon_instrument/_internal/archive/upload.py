@@ -44,7 +44,7 @@ from arcaeon_instrument._internal.proof.notes import Checkpoint, Note, Origin
 from arcaeon_instrument._internal.proof.signing import newest_record
 from arcaeon_instrument._internal.proof.witnesses import Ahead, Offer
 from arcaeon_instrument._internal.proof.witnesses.bucket import BucketWitness
-from arcaeon_instrument._internal.reading import is_line_for, opening_of, unfinished_erasures
+from arcaeon_instrument._internal.reading import follows_damage, is_line_for, unfinished_erasures
 from arcaeon_instrument._internal.store.bucket import Bucket
 from arcaeon_instrument._internal.store.keyring import key_to_wrap_to
 from arcaeon_instrument._internal.store.protocol import Content, Snapshot, Store
@@ -76,9 +76,7 @@ class Archiver:
     def __init__(self, store: Store, bucket: Bucket, *, dry_run: bool = False) -> None:
         self._store, self._bucket, self._dry_run = store, bucket, dry_run
         self._witness = BucketWitness(bucket)
-        self._finished: dict[
-            LedgerName, int
-        ] = {}  # This has the size of the checkpoints, once all are there.
+        self._finished: dict[LedgerName, int] = {}  # This has the checkpoints' size, once all are there.
         self._seal_files: set[SealFile] | None = None
         self._is_noted = dry_run
         self._uploaded = Uploaded()
@@ -105,8 +103,7 @@ class Archiver:
         except (DamagedLedgerError, FileNotFoundError, ValueError) as error:
             if isinstance(error, FileNotFoundError) and newest_record(store, name) is None:
                 return  # It has been retired, or is still unsigned.
-            follows_damage = opening_of(store, name.next()).get("reason") not in (None, "rotated")
-            (uploaded.damaged if follows_damage else uploaded.failures)[name] = str(error)
+            (uploaded.damaged if follows_damage(store, name.next()) else uploaded.failures)[name] = str(error)
 
     def _archive_ledger(self, origin: Origin) -> None:
         name = origin.ledger

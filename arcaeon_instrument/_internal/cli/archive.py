@@ -1,4 +1,4 @@
-"""`archive`, which copies a store to write-once storage, and `restore`, which rebuilds one from there."""
+"""The commands that copy a store: `archive` and `restore` for write-once storage, and `export`."""
 
 import shlex
 from contextlib import closing
@@ -29,7 +29,8 @@ from arcaeon_instrument._internal.proof.signing import has_unsigned_rows, newest
 from arcaeon_instrument._internal.reading import ledgers_of, recovered_ledgers
 from arcaeon_instrument._internal.search.times import span_of
 from arcaeon_instrument._internal.store.bucket import LOCK_MODES, Bucket, Lock
-from arcaeon_instrument._internal.store.opening import is_url, open_keyring, open_store
+from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE
+from arcaeon_instrument._internal.store.opening import copy_of, is_url, open_keyring, open_store
 from arcaeon_instrument._internal.verify.results import combined, worst
 from arcaeon_instrument._internal.verifying import verifier_for
 from arcaeon_instrument.errors import InvalidInputError
@@ -217,3 +218,21 @@ def _print_restoration(
         say(f"The rows go on until {restored.until}, to include the erasure of some of their content.")
     if not has_keyring:
         say("No content can be read, because no keyring was given (--keyring).")
+
+
+@click.command()
+@store_option
+@click.option("--out", required=True, metavar="FOLDER|URL", help="A new folder, or an empty database.")
+def export(store: str | None, out: str) -> None:
+    """Copy a store, byte for byte, between a folder and a database.
+
+    The keyring is copied. The subject key and the signing key are not, and a database gets no private key.
+    """
+    source, target = open_store(store), open_store(out or ".")
+    names = recovered_ledgers(source)
+    source.require_original()
+    target.fill_from(copy_of(source))
+    say(f"Copied {counted(len(names), 'ledger')} to {target.location}. Check the copy with `verify`.")
+    kept_at = source.keyring().private_key_file
+    if kept_at and kept_at.exists() and not target.keyring().private_key_file:
+        say(f"To read its content, keep {kept_at}, and give that file as {CONTENT_KEY_VARIABLE}.")

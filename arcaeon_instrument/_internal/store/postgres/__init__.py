@@ -1,7 +1,7 @@
 """The store in a PostgreSQL database.
 
-- `store` implements the roles of a store, `connection` talks to the server, and `pool` lends connections.
+- `store` implements the roles of a store, and `connection` talks to the server.
 - `writer` appends rows and content, and `reader` reads and searches them.
-- `inbox` shares the waiting spans among receivers, and `limits` keeps a user to some namespaces.
-- `schema` creates, migrates and fills the tables. The `.sql` files define them and the roles.
+- `inbox` shares the waiting spans among receivers, and `keyring` has the data keys.
+- `schema` creates, migrates and fills the tables, and limits users. The `.sql` files define tables and roles.
 """

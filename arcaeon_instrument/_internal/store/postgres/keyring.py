@@ -9,8 +9,7 @@ import msgspec
 
 from arcaeon_instrument._internal.ledger.encryption import WrappedKey
 from arcaeon_instrument._internal.store.keyring import changed_meanwhile
-from arcaeon_instrument._internal.store.postgres.connection import Database, NoSchema
-from arcaeon_instrument._internal.store.postgres.pool import Connection
+from arcaeon_instrument._internal.store.postgres.connection import Connection, Database, NoSchema
 from arcaeon_instrument._internal.store.protocol import KeyringCopy
 
 _COLUMNS = "id, subjects, wrapped_to, wrapped"
@@ -101,11 +100,9 @@ class TableKeyring:
             self._database.rows(_UPDATE, *map(list, zip(*columns, strict=True)), namespace, day)
 
     def _distinct(self, following: str, *values: object) -> list[str]:
-        """Return a column's values, by asking the primary key for the one that follows each."""
-        found = [""]
-        while (rows := self._select(following, *values, found[-1])) and rows[0][0]:
-            found.append(rows[0][0])
-        return found[1:]
+        with suppress(NoSchema):
+            return self._database.distinct(following, *values)
+        return []
 
     def _select(self, query: str, *values: object) -> list[tuple[Any, ...]]:
         with suppress(NoSchema):

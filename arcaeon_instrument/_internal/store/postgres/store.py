@@ -33,10 +33,10 @@ from arcaeon_instrument._internal.store.postgres.connection import (
 )
 from arcaeon_instrument._internal.store.postgres.inbox import inbox_of
 from arcaeon_instrument._internal.store.postgres.keyring import TableKeyring
-from arcaeon_instrument._internal.store.postgres.limits import Limits
 from arcaeon_instrument._internal.store.postgres.schema import (
     SCHEMA_VERSION,
     CollectionSql,
+    Limits,
     Schema,
     fill,
     finish_indexes,
@@ -177,10 +177,7 @@ class PostgresStore:
 
     def content_days(self, namespace: str) -> list[str]:
         query = "SELECT min(day) FROM arcaeon.content WHERE namespace = %s AND day > %s"
-        days = [""]
-        while day := self._database.rows(query, namespace, days[-1])[0][0]:
-            days.append(day)
-        return days[1:]
+        return self._database.distinct(query, namespace)
 
     def keyring(self) -> Keyring:
         return TableKeyring(self._database)

@@ -33,11 +33,11 @@ from arcaeon_instrument._internal.store.batching import Batcher
 from arcaeon_instrument._internal.store.keyring import key_to_wrap_to
 from arcaeon_instrument._internal.store.postgres.connection import (
     AWAIT_DURABLE,
+    Connection,
     Database,
     Outage,
     in_one_message,
 )
-from arcaeon_instrument._internal.store.postgres.pool import Connection
 from arcaeon_instrument._internal.store.postgres.schema import Schema
 from arcaeon_instrument._internal.store.protocol import Identity, Settled, WouldBlock
 from arcaeon_instrument._internal.store.queries import columns_in

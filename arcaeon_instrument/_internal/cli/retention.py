@@ -1,13 +1,17 @@
-"""`hold` and `retention`: the commands that stop records from being removed."""
+"""`erase` and `retire`, which remove records, and `hold` and `retention`, which stop that."""
 
 import math
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import click
 
+from arcaeon_instrument._internal.adapters.receiver.intake import erase_from_inbox, namespaces_in_inbox
 from arcaeon_instrument._internal.cli.output import (
+    BOUNDED,
     all_namespaces_option,
     by_option,
     counted,
@@ -22,19 +26,235 @@ from arcaeon_instrument._internal.cli.output import (
 )
 from arcaeon_instrument._internal.holds import Hold, StoreRules
 from arcaeon_instrument._internal.ledger.clock import seconds_in
-from arcaeon_instrument._internal.ledger.entries import Entry, Subject, by_pseudonym, parse_envelope
+from arcaeon_instrument._internal.ledger.entries import (
+    Entry,
+    Subject,
+    by_pseudonym,
+    parse_envelope,
+    subject_in_envelope,
+)
+from arcaeon_instrument._internal.ledger.names import LedgerName, checked_namespace
 from arcaeon_instrument._internal.masking import BUILT_IN, Masker
-from arcaeon_instrument._internal.reading import content_reader, ledgers_of, pseudonym_in
-from arcaeon_instrument._internal.retention.erase import between_erasures, record_and_sign, stored_reason
+from arcaeon_instrument._internal.proof.day_files import day_of
+from arcaeon_instrument._internal.reading import ErasurePlan, content_reader, ledgers_of, pseudonym_in
+from arcaeon_instrument._internal.retention.erase import (
+    LeftCall,
+    Selection,
+    between_erasures,
+    call_and_its_pauses,
+    calls_left_beside,
+    carry_out,
+    finish_erasures,
+    plans_for,
+    record_and_sign,
+    stored_reason,
+)
+from arcaeon_instrument._internal.retention.retire import Retirement
 from arcaeon_instrument._internal.search.filters import Filter
 from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument.errors import InvalidInputError
 
 _subject_option = click.option(
     "--subject", "subjects", multiple=True, metavar="ID", help="This subject's calls, past and future."
 )
 _reason_option = click.option("--reason", required=True, help="Why. It is kept with the row.")
+
+
+@click.command()
+@click.option(
+    "--subject", "subjects", multiple=True, metavar="ID", help="Every call that concerns this subject."
+)
+@click.option("--call", "calls", multiple=True, metavar="ID", help="This call.")
+@click.option("--older-than", metavar="AGE", help="Every whole UTC day that is older, as in 365d.")
+@click.option("--reason", help="Why. It is kept with the `erased` row.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be erased.")
+@namespace_option
+@all_namespaces_option
+@by_option
+@store_option
+@json_option
+def erase(
+    subjects: tuple[str, ...],
+    calls: tuple[str, ...],
+    older_than: str | None,
+    reason: str | None,
+    dry_run: bool,
+    namespaces: tuple[str, ...],
+    all_namespaces: bool,
+    by: str,
+    store: str | None,
+    as_json: bool,
+) -> int:
+    """Remove content for good. The ledger and every proof still verify.
+
+    Repeat --subject or --call to erase several. An id is taken exactly as it is typed.
+    """
+    if sum(map(bool, (subjects, calls, older_than))) != 1 or not all((*subjects, *calls)):
+        raise click.UsageError("give one of --subject, --call and --older-than")
+    if not (dry_run or (reason or "").strip()):
+        raise click.UsageError("say why, with --reason")
+    opened = open_store(store)
+    before_day = day_of(max(0, time.time() - seconds_in(older_than))) if older_than else None
+    whole_ids = [each for call in calls for each in call_and_its_pauses(opened, call, namespaces)]
+    selection = Selection(subjects, whole_ids, before_day, namespaces)
+    if not dry_run:
+        opened.require_original()
+        finish_erasures(opened)
+    kept: list[str] = []
+    plans = plans_for(opened, selection, kept)
+    if subjects:
+        # Even looking into the inbox takes its lock, and a dry run writes nothing.
+        waiting = set() if dry_run else namespaces_in_inbox(opened, subjects, namespaces)
+        _refuse_wildcards(opened, subjects, plans)
+        if not all_namespaces:
+            refuse_several_namespaces({*waiting, *(plan.namespace for plan in plans)}, namespaces)
+        if waiting:
+            kept += _erase_waiting_spans(opened, subjects, waiting)
+            plans = plans_for(opened, selection)  # The receiver may have recorded those spans meanwhile.
+    if not dry_run:
+        for plan in plans:
+            plan.reason = stored_reason(reason or "", subjects)
+            plan.by = by
+        plans = carry_out(opened, plans)
+        opened.erase_leftovers(list(map(subject_in_envelope, subjects)))
+    left = calls_left_beside(opened, selection) if subjects else []
+    _print_plans(plans, left, kept, dry_run=dry_run, as_json=as_json)
+    # A scheduled sweep that leaves held calls has done its job. A subject's request has not been met in full.
+    return BOUNDED if kept and subjects else 0
+
+
+def _erase_waiting_spans(store: Store, subjects: Sequence[str], namespaces: set[str]) -> Iterator[str]:
+    """Erases the subjects from the receiver's inbox, and yields a sentence about what a hold keeps there."""
+    rules = StoreRules(store)
+    for namespace in sorted(namespaces):
+        if hold := rules.of(namespace).hold_on_everything:
+            raise InvalidInputError(f"nothing was erased, because {namespace} is under {hold}")
+    for namespace in sorted(namespaces):
+        if staying := erase_from_inbox(store, subjects, namespace, rules.of(namespace).by_pseudonym):
+            yield f"{namespace}: waiting spans that stay, because of a legal hold: {staying:,}."
+
+
+def _refuse_wildcards(store: Store, subjects: Sequence[str], plans: list[ErasurePlan]) -> None:
+    """Raises if a subject looks like a pattern and is nobody's id, so that it does not pass as erased."""
+    found = {plan.pseudonym for plan in plans}
+    for subject in subjects:
+        if "*" in subject and pseudonym_in(store, subject) not in found:
+            raise click.UsageError(
+                f"no stored call has the subject {subject!r}. An erasure cannot be undone, so it takes no "
+                "wildcard. List the subjects with `log --subject`, and repeat --subject for each."
+            )
+
+
+def _print_plans(
+    plans: list[ErasurePlan], left: list[LeftCall], kept: list[str], *, dry_run: bool, as_json: bool
+) -> None:
+    unfinished = sum(plan.unfinished for plan in plans)
+    shared = sum(plan.under_shared_keys for plan in plans)
+    unencrypted = sum(plan.unencrypted for plan in plans)
+    totals = {
+        "calls": sum(plan.calls for plan in plans),
+        "envelopes": sum(len(plan.places) for plan in plans),
+        "days": sorted({day for plan in plans for day in plan.days}),
+        "namespaces": list(dict.fromkeys(plan.namespace for plan in plans)),
+        "keys": sum(len(keys) for plan in plans for keys in plan.keys.values()),
+        "under_shared_keys": shared,
+        "unencrypted": unencrypted,
+        "unfinished": unfinished,
+        "kept": kept,
+        "related_without_subject": [each._asdict() for each in left],
+    }
+    if as_json:
+        print_json({"dry_run": dry_run, **totals})
+    elif not plans:
+        say("Nothing can be erased." if kept else "No such content is stored.")
+    else:
+        for namespace, of_namespace in groupby(plans, lambda plan: plan.namespace):
+            what = _what_is_in(list(of_namespace))
+            say(f"{namespace}: {'would erase' if dry_run else 'erased'} the content of {what}.")
+        say("The rows remain: pseudonyms, tool names, times, statuses, principals and ids.")
+        if shared:
+            say(
+                f"Copies of {counted(shared, 'envelope')}, such as backups, stay readable, because other "
+                "calls need the same data key."
+            )
+        if unencrypted:
+            say(
+                f"Copies of {counted(unencrypted, 'envelope')}, such as backups, stay readable, because that "
+                "content was stored without encryption."
+            )
+    for sentence in [] if as_json else kept:
+        say(sentence)
+    if unfinished:
+        warn(
+            f"{counted(unfinished, 'call')} had not ended. If one is still running, erase again once it has."
+        )
+    for namespace, call, tool in left:
+        warn(
+            f"{namespace}: the call {call} of {tool} has no subject, but shares a run or a parent with this "
+            "subject's calls. Its content remains. Read it with `show`, and erase it with --call if need be."
+        )
+
+
+def _what_is_in(plans: list[ErasurePlan]) -> str:
+    parts = []
+    if days := plans[0].days:
+        parts.append(f"{counted(len(days), 'day')}, from {days[0]} through {days[-1]}")
+    envelopes = sum(len(plan.places) for plan in plans)
+    if envelopes or not days:
+        parts.append(
+            f"{counted(sum(plan.calls for plan in plans), 'call')} ({counted(envelopes, 'envelope')})"
+        )
+    return ", and of ".join(parts)
+
+
+@click.command()
+@click.argument("namespace")
+@click.option(
+    "--through", type=click.IntRange(1), required=True, metavar="N", help="The last generation to remove."
+)
+@click.option(
+    "--archive",
+    metavar="s3://BUCKET/PREFIX",
+    help="Where they are archived. Default: wherever `archive` has copied this store.",
+)
+@click.option("--without-archive", is_flag=True, help="Delete them even if they are not archived.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+@by_option
+@store_option
+@json_option
+def retire(
+    namespace: str,
+    through: int,
+    archive: str | None,
+    without_archive: bool,
+    dry_run: bool,
+    by: str,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Delete the oldest generations of NAMESPACE with their content, and record that in the ledger."""
+    if archive is not None and without_archive:
+        raise click.UsageError("give --archive or --without-archive, but not both")
+    opened = open_store(store)
+    named = None if archive is None else [archive]
+    last = LedgerName(checked_namespace(namespace), through)
+    retirement = Retirement(opened, last, [] if without_archive else named)
+    opened.require_original()
+    if not dry_run:
+        retirement.carry_out(by)
+    for name, broken in retirement.generations.items():
+        message = f"{name} would be retired." if dry_run else f"{name} is retired."
+        if broken:
+            message += " It was broken."
+        result = {"ledger": str(name), "broken": broken, "removed": not dry_run}
+        if url := retirement.archived_in.get(name):
+            message += f" It is archived in {url}."
+            result["archive"] = url
+        print_result(result, message, as_json=as_json)
+    if not (retirement.generations or as_json):
+        say("Those generations are retired already.")
 
 
 @click.group()

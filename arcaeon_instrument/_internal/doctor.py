@@ -1,4 +1,4 @@
-"""`doctor`, which says whether this set-up records calls, and against whom it protects them.
+"""The checks of `doctor`, which say whether this set-up records calls, and against whom it protects them.
 
 A check is a function that takes the `Setup` and yields `Finding`s. To add one, put it in `CHECKS`. If it
 decides what the record is protected against, also add a line to `THREATS`. No check changes the store.
@@ -10,7 +10,6 @@ import re
 import shutil
 import socket
 import sys
-import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout, suppress
@@ -21,18 +20,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 from urllib.parse import urlsplit
 
-import click
-
-from arcaeon_instrument._internal.cli.output import (
-    BOUNDED,
-    FAILED,
-    VERIFIED,
-    json_option,
-    print_json,
-    printable,
-    say,
-    store_option,
-)
 from arcaeon_instrument._internal.ledger.entries import key_fingerprint
 from arcaeon_instrument._internal.ledger.lines import records_in, row_in, split_lines
 from arcaeon_instrument._internal.ledger.names import LedgerName, newest_of_each
@@ -45,7 +32,7 @@ from arcaeon_instrument._internal.proof.witnesses.bucket import BucketWitness
 from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
 from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore
 from arcaeon_instrument._internal.proof.witnesses.publishing import witnesses_named
-from arcaeon_instrument._internal.reading import exists, opening_of
+from arcaeon_instrument._internal.reading import exists, follows_damage, opening_of
 from arcaeon_instrument._internal.recording.options import (
     VARIABLES,
     default_namespace,
@@ -149,8 +136,7 @@ def check_store(setup: Setup) -> Iterator[Finding]:
         yield note("It has no ledger yet. If you expected one, check ARCAEON_STORE.")
     if missing := [name for name in setup.ledgers if not exists(store, name)]:
         yield failed(f"The rows of {_named(missing)} are missing.", "Run `verify`, and restore a backup.")
-    reasons = {name: opening_of(store, name).get("reason") for name in setup.ledgers}
-    if restarted := [name for name, reason in reasons.items() if reason not in (None, "rotated")]:
+    if restarted := [name for name in setup.ledgers if follows_damage(store, name)]:
         yield weak(
             f"A writer found damage, and went on in {_named(restarted)}.",
             "Run `verify` to see the damage. Once you have dealt with it, run `rotate`.",
@@ -559,71 +545,11 @@ def examine(store: str | None, namespace: str | None, named: tuple[str, ...], po
     return findings
 
 
-def _is_sound(findings: list[Finding]) -> bool:
-    return {finding.level for finding in findings} - {"note"} == {"ok"}
-
-
-@click.command()
-@store_option
-@click.option("--namespace", help="The agent's namespace. Default: $ARCAEON_NAMESPACE, or `default`.")
-@click.option(
-    "--witness",
-    "named",
-    multiple=True,
-    envvar="ARCAEON_WITNESS",
-    metavar="WHERE",
-    help="The witness that the agent or a job publishes to. Default: $ARCAEON_WITNESS.",
-)
-@click.option("--policy", envvar="ARCAEON_POLICY", metavar="FILE", help="Default: $ARCAEON_POLICY.")
-@json_option
-def doctor(
-    store: str | None, namespace: str | None, named: tuple[str, ...], policy: str | None, as_json: bool
-) -> int:
-    """Check whether this set-up records calls, and how safely.
-
-    Run it as the agent's user, with the agent's environment. It changes nothing. Exit codes: 0 sound,
-    3 working with weaknesses, 1 not working.
-    """
-    findings = examine(store, namespace, named, policy)
-    levels = {finding.level for found in findings.values() for finding in found}
-    code = FAILED if "failed" in levels else BOUNDED if "weak" in levels else VERIFIED
-    verdict = {VERIFIED: "sound", BOUNDED: "working, with weaknesses", FAILED: "not working"}[code]
-    sound = {topic for topic, found in findings.items() if _is_sound(found)}
+def threats_for(findings: Findings) -> tuple[list[str], list[str]]:
+    """Return what the record is protected against, and what it is not."""
+    levels = {topic: {each.level for each in found} - {"note"} for topic, found in findings.items()}
+    if any("failed" in each for each in levels.values()):
+        return [], list(THREATS)
+    sound = {topic for topic, each in levels.items() if each == {"ok"}}
     protected = [threat for threat, topics in THREATS.items() if topics is None or sound.intersection(topics)]
-    protected = [] if code == FAILED else protected
-    exposed = [threat for threat in THREATS if threat not in protected]
-    if as_json:
-        listed = [{"check": topic, **each._asdict()} for topic, found in findings.items() for each in found]
-        answer = {VERIFIED: True, BOUNDED: None, FAILED: False}[code]
-        print_json({"ok": answer, "findings": listed, "protected_against": protected, "exposed_to": exposed})
-        return code
-    _print_findings(findings)
-    for title, threats in (
-        (
-            "Protected against (changes are not prevented, but `verify --trust --witness` finds them):",
-            protected,
-        ),
-        ("Not protected against:", exposed),
-    ):
-        if threats and code != FAILED:
-            say()
-            say(title)
-            for threat in threats:
-                say(f"  - {threat}")
-    say()
-    say(f"This set-up is {verdict}. To check the records themselves, run `verify`.")
-    return code
-
-
-def _print_findings(findings: Findings) -> None:
-    colours = {"ok": "green", "note": None, "weak": "yellow", "failed": "red"}
-    width = min(shutil.get_terminal_size((110, 24)).columns, 110)
-    wrap = partial(textwrap.wrap, width=max(width, 40), break_long_words=False, break_on_hyphens=False)
-    margin = " " * 8
-    for topic, found in findings.items():
-        for level, text, next_step in found:
-            for line in wrap(printable(f"{level:8}{topic}: {text}"), subsequent_indent=margin):
-                say(line, colours[level])
-            if next_step:
-                for line in wrap(printable(f"{margin}Next: {next_step}"), subsequent_indent=margin):
-                    say(line)
+    return protected, [threat for threat in THREATS if threat not in protected]

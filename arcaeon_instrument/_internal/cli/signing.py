@@ -1,17 +1,17 @@
-"""The commands with which an operator looks after a store.
+"""The commands that need the signing key, and remove nothing.
 
-`key` prints a trust file, `pin` publishes to witnesses, `rotate` starts a new generation, and `retire`
-deletes old generations.
+`key` prints a trust file, `pin` publishes to witnesses, `rotate` starts a new generation, and `seal` closes
+the finished days.
 """
 
 from contextlib import closing
 from functools import partial
 
 import click
+import msgspec
 
 from arcaeon_instrument._internal.cli.output import (
     FAILED,
-    by_option,
     complain,
     counted,
     json_option,
@@ -22,14 +22,20 @@ from arcaeon_instrument._internal.cli.output import (
     store_option,
     warn,
 )
-from arcaeon_instrument._internal.ledger.names import LedgerName, checked_namespace, newest_of_each
+from arcaeon_instrument._internal.ledger.names import LedgerName, newest_of_each
+from arcaeon_instrument._internal.proof import sealing
+from arcaeon_instrument._internal.proof.anchors import Anchors
+from arcaeon_instrument._internal.proof.day_files import Listed
 from arcaeon_instrument._internal.proof.notes import Checkpoint, Origin
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner, newest_record, signer_for
 from arcaeon_instrument._internal.proof.witnesses import Witness
 from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
 from arcaeon_instrument._internal.proof.witnesses.publishing import publish, witnesses_named
-from arcaeon_instrument._internal.reading import ledgers_of, opening_of
-from arcaeon_instrument._internal.retention.retire import Retirement
+from arcaeon_instrument._internal.reading import (
+    follows_damage,
+    ledgers_of,
+    opening_of,
+)
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.store.rules import SIGNING_KEY_VARIABLE
@@ -137,7 +143,7 @@ def _sign_all(store: Store, names: list[LedgerName]) -> bool:
         try:
             with closing(store.writer(namespace)) as writer:
                 signed = CheckpointSigner(store, writer).checkpoint().name
-            if signed not in names and _follows_damage(store, signed):
+            if signed not in names and follows_damage(store, signed):
                 raise ArcaeonError(f"its ledger is damaged, so {signed} has been started; run `verify`")
         except (ArcaeonError, OSError) as error:
             succeeded = False
@@ -145,19 +151,14 @@ def _sign_all(store: Store, names: list[LedgerName]) -> bool:
     return succeeded
 
 
-def _follows_damage(store: Store, name: LedgerName) -> bool:
-    """Return whether this generation was started because the one before it was unfit to write to."""
-    return opening_of(store, name).get("reason") not in (None, "rotated")
-
-
 def _is_worth_publishing(store: Store, name: LedgerName) -> bool:
     """Return False for a ledger that is unsigned or damaged, or that follows damage and is still unused."""
     record = newest_record(store, name)
-    if record is None or _follows_damage(store, name.next()):
+    if record is None or follows_damage(store, name.next()):
         return False
     # An unused ledger has two rows: `ledger.open` and `key`.
     is_used = Checkpoint.in_note(record.checkpoint).size > 2
-    return is_used or not _follows_damage(store, name)
+    return is_used or not follows_damage(store, name)
 
 
 @click.command()
@@ -207,48 +208,57 @@ def _witnessed_ledgers(store: Store, names: list[LedgerName], witnesses: list[Wi
 
 
 @click.command()
-@click.argument("namespace")
 @click.option(
-    "--through", type=click.IntRange(1), required=True, metavar="N", help="The last generation to remove."
+    "--calendar",
+    "calendars",
+    multiple=True,
+    envvar="ARCAEON_CALENDARS",
+    metavar="URL",
+    help="An OpenTimestamps calendar.",
 )
+@click.option("--tsa", envvar="ARCAEON_TSA", metavar="URL", help="An RFC 3161 timestamp authority.")
 @click.option(
-    "--archive",
-    metavar="s3://BUCKET/PREFIX",
-    help="Where they are archived. Default: wherever `archive` has copied this store.",
+    "--abandon", multiple=True, metavar="RUN", help="Write off an open run whose owner may be alive."
 )
-@click.option("--without-archive", is_flag=True, help="Delete them even if they are not archived.")
-@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
-@by_option
 @store_option
 @json_option
-def retire(
-    namespace: str,
-    through: int,
-    archive: str | None,
-    without_archive: bool,
-    dry_run: bool,
-    by: str,
-    store: str | None,
-    as_json: bool,
-) -> None:
-    """Delete the oldest generations of NAMESPACE with their content, and record that in the ledger."""
-    if archive is not None and without_archive:
-        raise click.UsageError("give --archive or --without-archive, but not both")
-    opened = open_store(store)
-    named = None if archive is None else [archive]
-    last = LedgerName(checked_namespace(namespace), through)
-    retirement = Retirement(opened, last, [] if without_archive else named)
-    opened.require_original()
-    if not dry_run:
-        retirement.carry_out(by)
-    for name, broken in retirement.generations.items():
-        message = f"{name} would be retired." if dry_run else f"{name} is retired."
-        if broken:
-            message += " It was broken."
-        result = {"ledger": str(name), "broken": broken, "removed": not dry_run}
-        if url := retirement.archived_in.get(name):
-            message += f" It is archived in {url}."
-            result["archive"] = url
-        print_result(result, message, as_json=as_json)
-    if not (retirement.generations or as_json):
-        say("Those generations are retired already.")
+def seal(
+    calendars: tuple[str, ...], tsa: str | None, abandon: tuple[str, ...], store: str | None, as_json: bool
+) -> int:
+    """Seal every finished UTC day, write off killed runs, and stamp or upgrade anchors."""
+    opened, anchors = open_store(store), Anchors(calendars, tsa)
+    ledgers_of(opened)  # This refuses a store that has no ledger.
+    sealed = sealing.seal(opened, abandon)
+    index, failures = anchors.bring_up_to_date(opened)
+    if as_json:
+        print_json(
+            {
+                "sealed": [day.date for day in sealed.days],
+                "written_off": sealed.written_off,
+                "open_runs": [each.run for each in sealed.still_open],
+                "days": msgspec.to_builtins(list(index.values())),
+            }
+        )
+    else:
+        for run_id, status in sealed.written_off.items():
+            say(f"The run {run_id} is recorded as {status}.")
+        for each in sealed.still_open:
+            say(f"The run {each.run} of {each.agent} is still open.")
+        if index and not sealed.days:
+            say("No new day is due.")
+        for date in [day.date for day in sealed.days] or list(index)[-1:]:
+            say(_described(index[date]))
+        if not index:
+            say("No day has finished since the store was made.")
+    for failure in failures:
+        complain(failure)
+    return FAILED if failures else 0
+
+
+def _described(day: Listed) -> str:
+    text = f"{day.date} is sealed, with {counted(day.n_runs, 'run')}"
+    text += f" ({day.late_runs:,} late)." if day.late_runs else "."
+    for name, anchor in (("OpenTimestamps", day.ots), ("RFC 3161", day.tsr)):
+        if anchor:
+            text += f" {name}: {anchor.status}{', late' if anchor.late else ''}."
+    return text if day.ots or day.tsr else f"{text} No anchor was asked for."
