@@ -14,6 +14,7 @@ def test_the_demo(tmp_path):
     assert done.returncode == 0 and "create_agent" in done.stdout
     edited = re.search(r"edits line (\d+) and turns the declined card", done.stdout)[1]
     assert f"BROKEN at line {edited}: chain mismatch" in done.stdout
+    assert "erased the content of 1 call " in done.stdout and "can still be read: 4." in done.stdout
     assert rows(store)[int(edited) - 1]["status"] == "error"
     assert outline(store) == [
         ("charge_card", "error"),

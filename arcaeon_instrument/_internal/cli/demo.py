@@ -1,4 +1,4 @@
-"""`demo`: record a billing agent, then read, verify and tamper with its record."""
+"""`demo`: record a billing agent, then read, verify, tamper with and erase from its record."""
 
 import shutil
 import subprocess
@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from arcaeon_instrument._internal.cli.output import counted, say
+from arcaeon_instrument._internal.cli.retention import erase
 from arcaeon_instrument._internal.cli.tables import print_calls
 from arcaeon_instrument._internal.cli.verify import print_reports
 from arcaeon_instrument._internal.reading import folder_holds
@@ -28,7 +29,7 @@ from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
     "--model", metavar="NAME", help="A real model in place of the script, as `create_agent` names it."
 )
 def demo(folder: Path | None, model: str | None) -> None:
-    """Record a billing agent, verify its ledger, and catch an edit."""
+    """Record a billing agent, verify its ledger, catch an edit, and erase a customer."""
     from arcaeon_instrument.demo import agent
 
     folder = folder or Path(tempfile.mkdtemp(prefix="arcaeon-demo-"))
@@ -58,6 +59,7 @@ def demo(folder: Path | None, model: str | None) -> None:
     say(f"   No: it is in none of its {counted(len(files), 'file')}, even once they are decrypted.")
 
     _catch_an_edit(store, folder / "edited-copy")
+    _erase_a_customer(store, folder / "erased-copy", folder / "old-backup")
     _step(f"The store is yours to try: arcaeon-instrument log --store {store}")
 
 
@@ -77,6 +79,24 @@ def _catch_an_edit(store: Path, copy: Path) -> None:
     reports = Verifier().store(open_store(copy))
     print_reports(reports)
     _expect(str(combined(reports).first_break).startswith(f"line {at + 1}:"), "the edit was not caught")
+
+
+def _erase_a_customer(store: Path, copy: Path, backup: Path) -> None:
+    shutil.copytree(store, copy)
+    shutil.copytree(store, backup, ignore=shutil.ignore_patterns("keyring"))
+    _step("7. In another copy, customer-377 asks to be erased. The record still verifies.")
+    options = ["--store", str(copy), "--subject", "customer-377", "--reason", "a request", "--by", "demo"]
+    erase.main(options, standalone_mode=False)
+    reports = Verifier().store(open_store(copy))
+    print_reports(reports)
+    _expect(bool(combined(reports)), "the ledger did not verify after the erasure")
+
+    _step("8. A backup from before is restored, with today's keyring. What does it still show?")
+    shutil.copytree(copy / "private" / "keyring", backup / "private" / "keyring")
+    _expect(not folder_holds(open_store(backup), b"customer-377"), "the backup still shows that customer")
+    say("   Nothing of customer-377: the erasure destroyed the key to that content.")
+    readable = sum(call["content"] == "intact" for call in find_calls(backup))
+    say(f"   Other customers' calls that can still be read: {readable}.")
 
 
 def _step(title: str) -> None:
