@@ -18,7 +18,7 @@ from arcaeon_instrument._internal.store.opening import open_store
 pytestmark = pytest.mark.extended
 
 MARKER = "MARKER-7f3a"
-# These are the options of docs/encryption.md.
+# These are the options of docs/operations.md.
 RECORDS = ("--exclude-table-data=arcaeon.keyring", "--exclude-table-data=arcaeon.parcels")
 KEYRING = ("--data-only", "--table=arcaeon.keyring", "--table=arcaeon.public_keys")
 

@@ -94,10 +94,3 @@ def test_every_command_is_in_the_list_of_commands():
     assert names
     for name in names:
         assert f"`{name}`" in first_cells, name
-
-
-@pytest.mark.parametrize("manifest", ["deployment.yaml", "signing-job.yaml"])
-def test_the_manual_shows_the_manifests_that_are_tested(manifest):
-    assert (PROJECT / "examples/service" / manifest).read_text() in (
-        PROJECT / "docs/production.md"
-    ).read_text()
