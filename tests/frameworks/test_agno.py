@@ -8,12 +8,17 @@ import pytest
 from agno.agent import Agent
 from agno.db.in_memory import InMemoryDb
 from agno.metrics import MessageMetrics
+from agno.models.anthropic import Claude
 from agno.models.base import Model
+from agno.models.google import Gemini, GeminiInteractions
+from agno.models.openai import OpenAIChat, OpenAIResponses
 from agno.models.response import ModelResponse
 from agno.run import RunContext
 from agno.team import Team
 from agno.tools import tool
-from helpers import calls, connected, fields_of_calls, outline_of_runs
+from helpers import calls, connected, fields_of_calls, outline_of_runs, rows
+from langchain_openai import ChatOpenAI
+from providers import check_the_providers_call, provider
 
 from arcaeon_instrument import context, find_runs
 from arcaeon_instrument.testing import AdapterConformance
@@ -191,3 +196,51 @@ def test_a_team_is_continued_by_its_id_in_its_tenants_ledger(
     assert refunds == [("paused", verdict), ("ok" if refunded else "not_run", verdict)]
     runs = [(run["namespace"], run["status"]) for run in find_runs(store)]
     assert runs == [("tenant-a", "paused"), ("tenant-a", "ok")]
+
+
+MODELS = {
+    "web_search": lambda url: OpenAIResponses("m", base_url=url, api_key="none"),
+    "web_search of Claude": lambda url: Claude("m", api_key="none", client_params={"base_url": url}),
+    "code_execution": lambda url: Gemini(
+        "m", api_key="none", client_params={"http_options": {"base_url": url}}
+    ),
+    "google_search": lambda url: GeminiInteractions(
+        "m", api_key="none", client_params={"http_options": {"base_url": url}}
+    ),
+}
+
+
+@pytest.mark.parametrize("tool_name", MODELS)
+@pytest.mark.parametrize("how", ["run", "stream", "run async", "stream async"])
+def test_a_providers_tool_is_a_call(store, recording, tool_name, how):
+    async def stream(agent):
+        return [event async for event in agent.arun("Go.", stream=True)]
+
+    with provider() as url, context(subject="customer-812"):
+        agent = Agent(model=MODELS[tool_name](url))
+        output = {
+            "run": lambda: [agent.run("Go.")],
+            "stream": lambda: list(agent.run("Go.", stream=True)),
+            "run async": lambda: [asyncio.run(agent.arun("Go."))],
+            "stream async": lambda: asyncio.run(stream(agent)),
+        }[how]()
+    assert any("Done." in str(each.content) for each in output)
+    assert check_the_providers_call(store, "agno", tool_name.split()[0])["subject"] == "customer-812"
+
+
+def test_a_search_that_a_chat_completion_does_not_list_leaves_one_gap(store, recording):
+    with provider() as url, pytest.warns(UserWarning, match="Chat Completions") as warned:
+        for _ in range(2):
+            Agent(model=OpenAIChat("m", base_url=url, api_key="none")).run("Go.")
+    assert len([each for each in warned if "Chat Completions" in str(each.message)]) == 1
+    assert [row["reason"] for row in rows(store) if row["op"] == "gap"] == ["unsupported_host"]
+
+
+def test_a_providers_tool_that_another_adapter_reads_is_one_call(store, recording):
+    def research() -> str:
+        """Asks another model."""
+        return ChatOpenAI(model="m", base_url=url, api_key="none", use_responses_api=True).invoke("Go.").text
+
+    with provider() as url:
+        Agent(model=Scripted(requests=[("research", {})]), tools=[research]).run("Go.")
+    assert fields_of_calls(store, "tool", "via") == [("research", "agno"), ("web_search", "langchain")]

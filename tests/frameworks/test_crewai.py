@@ -5,12 +5,13 @@ import json
 from typing import Any
 
 import pytest
-from crewai import Agent, BaseLLM, Crew, Task, hooks
+from crewai import LLM, Agent, BaseLLM, Crew, Task, hooks
 from crewai.agents import step_executor
 from crewai.agents.parser import parse
 from crewai.tools import tool
 from crewai.utilities.tool_utils import aexecute_tool_and_check_finality
 from helpers import ALLOW_SMALL_REFUNDS, connected, fields_of_calls
+from providers import check_the_providers_call, provider
 
 from arcaeon_instrument import find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
@@ -186,3 +187,18 @@ def test_a_step_of_a_plan(store, instrumented):
         ("denied", None),
         ("not_run", "unknown_tool"),
     ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_providers_tool_is_a_call(store, recording, stream):
+    with provider() as url:
+        llm = LLM(
+            "openai/gpt-4o",
+            api="responses",
+            builtin_tools=["web_search"],
+            base_url=url,
+            api_key="none",
+            stream=stream,
+        )
+        Agent(role="clerk", goal="Help.", backstory="None.", llm=llm).kickoff("Go.")
+    check_the_providers_call(store, "crewai")

@@ -9,6 +9,7 @@ import dspy
 import pytest
 from helpers import connected, fields_of_calls, outline_of_runs, respond, web_server
 from openinference.instrumentation.dspy import DSPyInstrumentor
+from providers import check_the_providers_call, provider
 
 from arcaeon_instrument import DeniedError
 from arcaeon_instrument.testing import AdapterConformance
@@ -78,3 +79,17 @@ def test_openinference_adds_no_call_and_no_run(store, recording_and_tracing, ref
         dspy.ReAct("task -> answer", [refund])(task="Go.")
     assert fields_of_calls(store, "via", "result") == [("dspy", "refunded 5")]
     assert outline_of_runs(store) == [("ok", 1, 220)]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("model", "tool"),
+    [("anthropic/m", "web_search"), ("openai/m", "web_search"), ("gemini/m", "code_execution")],
+)
+def test_a_providers_tool_is_a_call_and_a_cached_reply_is_none(store, recording, model, tool, is_async):
+    with provider() as url:
+        kind = "responses" if model == "openai/m" else "chat"
+        lm = dspy.LM(model, model_type=kind, api_base=url, api_key="none")
+        for _ in range(2):
+            assert "Done." in str(asyncio.run(lm.acall(url)) if is_async else lm(url))
+    check_the_providers_call(store, "dspy", tool, is_in_a_run=False)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from haystack import Pipeline, component
 from haystack.components.agents import Agent
+from haystack.components.generators.chat import OpenAIResponsesChatGenerator
 from haystack.dataclasses import ChatMessage, ToolCall
 from haystack.hooks.human_in_the_loop import (
     AlwaysAskPolicy,
@@ -14,7 +15,9 @@ from haystack.hooks.human_in_the_loop import (
     NeverAskPolicy,
 )
 from haystack.tools import create_tool_from_function
+from haystack.utils import Secret
 from helpers import calls, connected, fields_of_calls, outline_of_runs, stored_bytes
+from providers import check_the_providers_call, provider
 
 from arcaeon_instrument import context
 from arcaeon_instrument.testing import AdapterConformance
@@ -121,3 +124,15 @@ def test_a_confirmation_is_a_pause_and_a_decision(store, recording, refund, refu
 def test_there_is_no_decision_if_nobody_was_asked(store, recording, refund):
     run_with_confirmation(refund, NeverAskPolicy(), "reject")
     assert fields_of_calls(store, "status", "decision") == [("ok", None)]
+
+
+@pytest.mark.parametrize("is_in_an_agent", [True, False])
+def test_a_providers_tool_is_a_call(store, recording, refund, is_in_an_agent):
+    with provider() as url:
+        model = OpenAIResponsesChatGenerator(model="m", api_base_url=url, api_key=Secret.from_token("none"))
+        (
+            Agent(chat_generator=model, tools=[create_tool_from_function(refund)])
+            if is_in_an_agent
+            else model
+        ).run(GO)
+    check_the_providers_call(store, "haystack", is_in_a_run=is_in_an_agent)

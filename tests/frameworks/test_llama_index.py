@@ -11,6 +11,8 @@ from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.program.function_program import FunctionCallingProgram
 from llama_index.core.tools import FunctionTool
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
+from llama_index.llms.openai import OpenAIResponses
+from providers import check_the_providers_call, provider
 from pydantic import BaseModel
 
 from arcaeon_instrument import DeniedError, context, find_runs
@@ -134,3 +136,11 @@ def test_structured_output_is_no_call(store, recording):
     program = FunctionCallingProgram.from_defaults(Invoice, prompt_template_str="Go.", llm=llm)
     assert program() == Invoice(cents=500)
     assert b"Invoice" not in stored_bytes(store)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_providers_tool_is_a_call(store, recording, refund, streaming):
+    with provider() as url:
+        llm = OpenAIResponses("gpt-4o", api_base=url, api_key="none", built_in_tools=[{"type": "web_search"}])
+        run(FunctionAgent(tools=[refund], llm=llm, streaming=streaming))
+    check_the_providers_call(store, "llama-index")

@@ -5,9 +5,11 @@ import asyncio
 import pytest
 from helpers import (
     ALLOW_SMALL_REFUNDS,
+    calls,
     check_a_cancellation,
     connected,
     fields_of_calls,
+    verdict,
 )
 from pydantic_ai import (
     Agent,
@@ -32,6 +34,7 @@ from pydantic_ai.models.test import TestModel as StreamingModel
 from pydantic_ai.usage import RequestUsage
 
 from arcaeon_instrument import context, find_runs, instrument
+from arcaeon_instrument._internal.adapters import provider_tools
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -180,6 +183,36 @@ def test_a_providers_tool_whose_result_comes_in_the_next_reply(store, instrument
         ("web_fetch", {"url": "a"}, "error"),
         ("refund", {"cents": 5}, "ok"),
     ]
+
+
+@pytest.mark.parametrize("request_id", ["s1", "srvtoolu_01WYG3ziw53XMcoyKL4XcZmE"])
+def test_a_providers_result_in_another_process_ends_the_same_call(store, instrumented, request_id):
+    fetch = NativeToolCallPart("web_fetch", {"url": "a"}, request_id)
+    agent = agent_that_sends(
+        [fetch, TextPart("Wait.")], [], [NativeToolReturnPart("fetch", "page", request_id)]
+    )
+    with context(namespace="tenant-a", subject="customer-812"):
+        history = agent.run_sync("Go.").all_messages()
+        provider_tools._waiting.clear()  # Another process has only what is in the store.
+        agent.run_sync("And?", message_history=history)
+    assert fields_of_calls(store, "tool", "arguments", "status", "result", subject="customer-812") == [
+        ("web_fetch", {"url": "a"}, "ok", "page")
+    ]
+    assert len(calls(store)) == 1
+    assert verdict(store)
+
+
+def test_two_tenants_providers_may_use_the_same_id(store, instrumented):
+    waiting = {}
+    for tenant in ("tenant-a", "tenant-b"):
+        fetch, page = NativeToolCallPart("fetch", {}, "s1"), NativeToolReturnPart("fetch", tenant, "s1")
+        agent = agent_that_sends([fetch, TextPart("Wait.")], [], [page])
+        with context(namespace=tenant):
+            waiting[tenant] = agent, agent.run_sync("Go.", conversation_id="1").all_messages()
+    for tenant, (agent, history) in waiting.items():
+        with context(namespace=tenant):
+            agent.run_sync("And?", message_history=history)
+    assert fields_of_calls(store, "namespace", "result") == [("tenant-a",) * 2, ("tenant-b",) * 2]
 
 
 def test_a_cancelled_run(store, instrumented):

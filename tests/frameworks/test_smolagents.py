@@ -3,8 +3,10 @@
 import inspect
 
 import pytest
+from anthropic import Anthropic
 from helpers import calls, connected, fields_of_calls, outline_of_runs, rows
 from openinference.instrumentation.smolagents import SmolagentsInstrumentor
+from providers import check_the_providers_call, provider
 from smolagents import ChatMessage, CodeAgent, Model, Tool, ToolCallingAgent, tool
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
 from smolagents.memory import ActionStep
@@ -128,3 +130,15 @@ def test_openinference_adds_no_call_and_no_run(store, recording_and_tracing, ref
         ("smolagents", "refunded 6"),
     ]
     assert outline_of_runs(store) == [("ok", 1, 220)] * 2
+
+
+def test_a_providers_tool_is_a_call(store, recording):
+    class Claude(Model):
+        def generate(self, messages, **options):
+            asked = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "Go."}]}
+            reply = Anthropic(base_url=url, api_key="none").messages.create(**asked)
+            return ChatMessage("assistant", reply.content[-1].text)
+
+    with provider("<code>final_answer(1)</code>") as url:
+        CodeAgent([], Claude(), verbosity_level=LogLevel.OFF).run("Go.")
+    check_the_providers_call(store, "smolagents")

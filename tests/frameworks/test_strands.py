@@ -2,6 +2,7 @@
 
 import json
 
+import boto3
 import pytest
 from helpers import (
     ALLOW_SMALL_REFUNDS,
@@ -9,9 +10,11 @@ from helpers import (
     connected,
     fields_of_calls,
 )
+from providers import FOUND, QUERY, check_the_providers_call, provider
 from strands import Agent, ToolContext, tool
 from strands.hooks import AfterToolCallEvent, BeforeToolCallEvent
 from strands.models import Model
+from strands.models.openai_responses import OpenAIResponsesModel
 from strands.tools.executors import SequentialToolExecutor
 from strands.vended_interventions.hitl import HumanInTheLoop
 
@@ -154,3 +157,31 @@ def test_an_agent_that_is_restored_from_a_snapshot_keeps_its_tenant(store, instr
         answer(second, paused, "yes")
     assert fields_of_calls(store, "namespace", "status") == [("tenant-a", "paused"), ("tenant-a", "ok")]
     assert [run["namespace"] for run in find_runs(store)] == ["tenant-a", "tenant-a"]
+
+
+def test_a_providers_tool_is_a_call(store, recording):
+    with provider() as url:
+        Agent(
+            OpenAIResponsesModel({"base_url": url, "api_key": "none"}, model_id="m"), callback_handler=None
+        )("Go.")
+    check_the_providers_call(store, "strands")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_tool_that_bedrock_runs_for_a_tool_is_a_call(store, recording, streaming):
+    @tool
+    def research() -> str:
+        """Asks another model."""
+        session = boto3.Session("none", "none", region_name="us-east-1")
+        client = session.client("bedrock-runtime", endpoint_url=url)
+        asked = {"modelId": "m", "messages": [{"role": "user", "content": [{"text": "Go."}]}]}
+        return str(list(client.converse_stream(**asked)["stream"]) if streaming else client.converse(**asked))
+
+    with provider() as url:
+        agent = Agent(OpenAIResponsesModel(model_id="m"), tools=[research], callback_handler=None)
+        agent.tool.research()
+    assert fields_of_calls(store, "tool", "arguments", "status") == [
+        ("research", {}, "ok"),
+        ("nova_grounding", QUERY, "ok"),
+    ]
+    assert all(FOUND in str(result) for result in fields_of_calls(store, "result"))

@@ -19,7 +19,7 @@ from arcaeon_instrument._internal.adapters.hooks import (
     require,
 )
 from arcaeon_instrument._internal.adapters.invocations import ToolRequest
-from arcaeon_instrument._internal.adapters.provider_tools import Step
+from arcaeon_instrument._internal.adapters.provider_tools import Step, record_steps
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, end_as_invalid
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import Outcome
@@ -207,7 +207,7 @@ def _read_reply(hooked: Intercepted, invocation: AgentRun) -> None:
     provider = getattr(hooked.instance, "OTEL_PROVIDER_NAME", "unknown")
     invocation.count_usage(reply.usage_details, reply.model, None if provider == "unknown" else provider)
     contents = [content for message in reply.messages for content in message.contents]
-    invocation.record_provider_tools(_provider_steps(contents))
+    record_steps(hooked.recorder, VIA, _provider_steps(contents))
     for content in contents:
         if content.type == "function_approval_request":
             _pause(hooked, content)  # The provider asks before it runs an MCP server's tool.

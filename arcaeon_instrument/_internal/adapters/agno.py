@@ -13,6 +13,7 @@ import wrapt
 from agno.models.response import ModelResponseEvent
 from pydantic import ValidationError
 
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import (
     Adapter,
     Intercepted,
@@ -28,6 +29,7 @@ from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
 VIA = "agno"
 
 adapter = Adapter()
+replies.watch(adapter, VIA, "agno")
 
 require("agno.tools.function:FunctionCall", "function", "arguments", "call_id", "error")
 require("agno.tools.function:Function", "entrypoint", "parameters", "requires_confirmation", "_run_context")

@@ -10,7 +10,7 @@ from anthropic.types.beta import BetaMessage
 
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
 from arcaeon_instrument._internal.adapters.invocations import ToolRequest
-from arcaeon_instrument._internal.adapters.provider_tools import steps_in
+from arcaeon_instrument._internal.adapters.provider_tools import record_steps, steps_in
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.dedup import Announcement
@@ -47,7 +47,7 @@ class _RunnerRun(AgentRun):
         self._last_reply = output
         self.count_usage(output.usage, output.model, self.provider)
         blocks = (block.to_dict(warnings=False) for block in output.content if "_tool_" in block.type)
-        self.record_provider_tools(steps_in(blocks))
+        record_steps(self.recorder, VIA, steps_in(blocks), invocation=self)
 
 
 @adapter.wrap(f"{_RUNNERS}:BaseSyncToolRunner.__run__")

@@ -16,7 +16,6 @@ import anyio.to_thread
 import wrapt
 from claude_agent_sdk import PermissionResultAllow, PermissionResultDeny
 
-from arcaeon_instrument._internal.adapters import provider_tools
 from arcaeon_instrument._internal.adapters.claude_code import refusal_in
 from arcaeon_instrument._internal.adapters.hooks import (
     Adapter,
@@ -26,7 +25,7 @@ from arcaeon_instrument._internal.adapters.hooks import (
     require_in_code,
 )
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, text_or_blocks
-from arcaeon_instrument._internal.recording.call import Call
+from arcaeon_instrument._internal.adapters.provider_tools import record_steps, steps_in
 from arcaeon_instrument._internal.recording.events import ABSENT, Outcome
 from arcaeon_instrument._internal.recording.execution import current_execution
 from arcaeon_instrument._internal.recording.recorder import Recorder
@@ -225,14 +224,8 @@ class _Connection:
         for block in blocks:
             if block.get("type") == "tool_use":
                 self._request(session, block["id"], block["name"], block.get("input"))
-
-        def describe(step: provider_tools.Step) -> list[Call]:
-            request = ToolRequest(
-                self._recorder, VIA, step.tool, step.arguments, step.id, invocation=invocation
-            )
-            return [request.new_call(**provider_tools.details_of(step))]
-
-        self._in_context(provider_tools.record_steps, provider_tools.steps_in(blocks), describe)
+        if steps := list(steps_in(blocks)):
+            self._in_context(lambda: record_steps(self._recorder, VIA, steps, invocation=invocation))
 
     def _read_answer(self, block: Any) -> None:
         """Record a request that got its answer without an end event, which means that it did not run."""

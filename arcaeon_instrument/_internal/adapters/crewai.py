@@ -15,6 +15,7 @@ from crewai.types.usage_metrics import UsageMetrics
 from crewai.utilities.agent_utils import extract_tool_call_info
 from crewai.utilities.string_utils import sanitize_tool_name
 
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import (
     REFUSALS,
     Adapter,
@@ -36,6 +37,7 @@ _USAGE = "crewai.tools.tool_usage:ToolUsage"
 _REASONS = {"unknown_tool": "unknown_tool", "invalid_input": "unparseable_arguments"}
 
 adapter = Adapter()
+replies.watch(adapter, VIA, "crewai")
 require_in_code(_SERVE_NATIVELY, "_available_functions")
 require_in_code(f"{_USAGE}._use", "invoke", "last_failure")
 require_in_code(f"{_USAGE}._ause", "ainvoke")

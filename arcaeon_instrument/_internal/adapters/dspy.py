@@ -4,7 +4,8 @@ import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
-from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, require
+from arcaeon_instrument._internal.adapters import replies
+from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, require, require_in_code
 from arcaeon_instrument._internal.adapters.invocations import ToolRequest
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook
 from arcaeon_instrument._internal.recording.call import Call
@@ -13,9 +14,11 @@ from arcaeon_instrument._internal.recording.dedup import Announcement
 VIA = "dspy"
 
 adapter = Adapter()
+replies.watch(adapter, VIA, "dspy")
 
 require("dspy:Tool", "func", "name", "args")
 require("dspy.clients.call_result:CallResult", "usage", "cost", "cache_hit")
+require_in_code("dspy._vendor.lm15.transports:TransportResponse.__iter__", "_chunks")
 
 
 @adapter.wrap("dspy:ReAct.forward")
@@ -36,6 +39,21 @@ def _count_reply(hooked: Intercepted) -> Any:
         else:
             invocation.count_usage(result.usage, model, provider, cost=result.cost)
     return hooked.proceed()
+
+
+@adapter.wrap("dspy._vendor.lm15.transports:StdlibTransport.stream", "request")
+@adapter.wrap("dspy._vendor.lm15.transports:StdlibAsyncTransport._do_stream", "request")
+def _read_reply(hooked: Intercepted) -> Any:
+    """DSPy has an HTTP client of its own."""
+
+    def watch_body(response: Any) -> Any:
+        request = hooked["request"]
+        if reply := replies.Reply.to(request.method, request.url, response.header("content-type")):
+            follow = reply.follow_async if hasattr(response, "__aiter__") else reply.follow
+            response._chunks = follow(response._chunks)
+        return response
+
+    return replies.when_answered(hooked, watch_body)
 
 
 @adapter.wrap("dspy:ReAct._execute_tool_calls", "tool_calls")

@@ -12,10 +12,9 @@ from typing import Any
 
 from google.adk.events import RequestInput
 
-from arcaeon_instrument._internal.adapters import provider_tools
 from arcaeon_instrument._internal.adapters.hooks import REFUSALS, Adapter, Intercepted, never_raises, require
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
-from arcaeon_instrument._internal.recording.call import Call
+from arcaeon_instrument._internal.adapters.provider_tools import google_steps, record_steps
 from arcaeon_instrument._internal.recording.events import ABSENT, NO_SCHEMA, Schema, schema_from
 from arcaeon_instrument._internal.recording.notes import save_pauses
 from arcaeon_instrument._internal.recording.recorder import Recorder
@@ -97,16 +96,10 @@ def _read_reply(recorder: Recorder, context: Any, reply: Any) -> None:
             }
         is_gemini = str(reply.model_version).startswith("gemini")
         invocation.count_reply(reply.model_version, "google" if is_gemini else None, **counts)
-
-    def describe(step: provider_tools.Step) -> list[Call]:
-        request = ToolRequest(recorder, VIA, step.tool, step.arguments, step.id)
-        return [request.new_call(host_run_id=context.invocation_id, **provider_tools.details_of(step))]
-
     parts = (reply.content.parts if reply.content else None) or ()
-    code = [_plain(part) for part in parts if part.executable_code or part.code_execution_result]
-    grounding = _plain(reply.grounding_metadata) if reply.grounding_metadata else None
-    steps = [*provider_tools.steps_in(code), *provider_tools.grounding_steps(grounding)]
-    provider_tools.record_steps(steps, describe)
+    answer = reply.model_dump(mode="json", include={"grounding_metadata"}, exclude_none=True)
+    answer["content"] = {"parts": [_plain(part) for part in parts if not (part.text or part.function_call)]}
+    record_steps(recorder, VIA, google_steps(answer), host_run_id=context.invocation_id)
 
 
 def _plain(value: Any) -> Any:

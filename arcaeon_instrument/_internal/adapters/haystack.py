@@ -8,6 +8,7 @@ from typing import Any
 from haystack.hooks.human_in_the_loop.strategies import BlockingConfirmationStrategy
 from haystack.tools.errors import ToolInvocationError
 
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
 from arcaeon_instrument._internal.adapters.invocations import ToolRequest
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook
@@ -17,6 +18,7 @@ from arcaeon_instrument._internal.recording.notes import PausedCall
 VIA = "haystack"
 
 adapter = Adapter()
+replies.watch(adapter, VIA, "haystack")
 
 require("haystack.tools:Tool", "name", "parameters", "function", "async_function")
 require("haystack.dataclasses:ToolCall", "tool_name", "arguments", "id")

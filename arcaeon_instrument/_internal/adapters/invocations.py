@@ -28,6 +28,11 @@ _invocation: ContextVar["Invocation | None"] = ContextVar("arcaeon_invocation", 
 carried.extend([_invocation, announcement])  # A framework may run its tools in a thread pool.
 
 
+def is_random(request_id: object) -> bool:
+    """Return whether an id is unique by itself. Some models number their requests from 0 in each chat."""
+    return len(str(request_id)) >= _RANDOM_ID_LENGTH
+
+
 def _set(values: Values) -> Values:
     """Set context variables, and return their earlier values. Unlike tokens, these work in any context."""
     earlier = {variable: variable.get() for variable in values}
@@ -186,7 +191,7 @@ class ToolRequest(Announcement):
             return key
         key = f"{self.via}/{self.tool_call_id}"
         tool = str(self.details["tool"])
-        if len(str(self.tool_call_id).replace(tool, "")) >= _RANDOM_ID_LENGTH:
+        if is_random(str(self.tool_call_id).replace(tool, "")):
             return key
         # Some models number their requests from 0 in every conversation, as in `functions.refund:0`.
         return f"{key}/{self.thread}/{tool}/{self.details['arguments']}"

@@ -13,6 +13,7 @@ from llama_index.core.tools import ToolOutput
 from workflows import Context
 from workflows.runtime.types.results import StepWorkerStateContextVar, WaitingForEvent
 
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
 from arcaeon_instrument._internal.adapters.invocations import ToolRequest
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, named_arguments
@@ -24,6 +25,7 @@ from arcaeon_instrument._internal.recording.notes import PausedCall
 VIA = "llama-index"
 
 adapter = Adapter()
+replies.watch(adapter, VIA, "llama_index")
 
 require("llama_index.core.agent.workflow:ToolCall", "tool_name", "tool_kwargs", "tool_id")
 require("llama_index.core.tools:ToolOutput", "is_error", "raw_output", "exception")

@@ -19,7 +19,6 @@ from agents.models import get_default_model
 from agents.run_internal.items import apply_patch_rejection_item, shell_rejection_item
 from agents.tool import _FunctionToolInvocationResult
 
-from arcaeon_instrument._internal.adapters import provider_tools
 from arcaeon_instrument._internal.adapters.hooks import (
     REFUSALS,
     Adapter,
@@ -30,8 +29,8 @@ from arcaeon_instrument._internal.adapters.hooks import (
     require_in_code,
 )
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.provider_tools import record_steps, steps_in
 from arcaeon_instrument._internal.recording.blocks import current_scope
-from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import ABSENT
 from arcaeon_instrument._internal.recording.notes import save_pauses
 from arcaeon_instrument._internal.recording.recorder import Recorder
@@ -192,15 +191,7 @@ def _read_reply(hooked: Intercepted) -> None:
             _Request(recorder, item, remote=True).new_call().pause()
         elif kind not in ("message", "reasoning"):
             hosted.append(item if isinstance(item, dict) else item.model_dump(exclude_none=True))
-    approvals = {item.get("id"): item.get("approval_request_id") for item in hosted}
-
-    def describe(step: provider_tools.Step) -> list[Call]:
-        request = ToolRequest(recorder, VIA, step.tool, step.arguments, step.id)
-        if approval := approvals.get(step.id):
-            request.resumes = recorder.find_pause(f"{VIA}/{approval}")
-        return [request.new_call(**provider_tools.details_of(step))]
-
-    provider_tools.record_steps(provider_tools.steps_in(hosted), describe)
+    record_steps(recorder, VIA, steps_in(hosted))
 
 
 # Function tools, which include the tools of local MCP servers, and agents that are used as tools

@@ -20,7 +20,6 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Ins
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.messages import NativeToolCallPart, NativeToolReturnPart, RetryPromptPart, ToolReturn
 
-from arcaeon_instrument._internal.adapters import provider_tools
 from arcaeon_instrument._internal.adapters.hooks import (
     REFUSALS,
     Adapter,
@@ -30,9 +29,8 @@ from arcaeon_instrument._internal.adapters.hooks import (
     require,
 )
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
-from arcaeon_instrument._internal.adapters.provider_tools import Step
+from arcaeon_instrument._internal.adapters.provider_tools import Step, record_steps
 from arcaeon_instrument._internal.bounded import BoundedDict
-from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.dedup import Announcement, are_equal
 from arcaeon_instrument._internal.recording.events import Outcome
 from arcaeon_instrument._internal.recording.recorder import Recorder
@@ -86,22 +84,14 @@ class _Ledger(AbstractCapability):
                 cache_write_tokens=reply.usage.cache_write_tokens,
                 cost=getattr(reply.usage, "cost", None),
             )
-
-        def describe(step: Step) -> list[Call]:
-            request = ToolRequest(self._recorder, VIA, step.tool, step.arguments, step.id, **_about(ctx))
-            return [request.new_call(**provider_tools.details_of(step))]
-
-        provider_tools.record_steps(filter(None, map(_provider_step, reply.parts)), describe)
+        record_steps(self._recorder, VIA, filter(None, map(_provider_step, reply.parts)), **_about(ctx))
 
 
 def _provider_step(part: Any) -> Step | None:
     if isinstance(part, NativeToolCallPart):
         match parsed_arguments(part.args):
-            case {
-                "action": "call_tool",
-                "tool_name": str(tool),
-                **others,
-            }:  # The provider calls an MCP server.
+            # The provider calls an MCP server.
+            case {"action": "call_tool", "tool_name": str(tool), **others}:
                 server = part.tool_name.partition(":")[2]
                 return Step(part.tool_call_id, tool, others.get("tool_args") or {}, None, server)
             case arguments:

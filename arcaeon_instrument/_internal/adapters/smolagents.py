@@ -6,6 +6,7 @@ from smolagents import FinalAnswerTool, LocalPythonExecutor
 from smolagents.agent_types import AgentText
 from smolagents.utils import AgentToolCallError, AgentToolExecutionError
 
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, report_blind_spot, require
 from arcaeon_instrument._internal.adapters.invocations import ToolRequest
 from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, named_arguments
@@ -14,6 +15,7 @@ from arcaeon_instrument._internal.recording.call import Call
 VIA = "smolagents"
 
 adapter = Adapter()
+replies.watch(adapter, VIA, "smolagents")
 
 require("smolagents:ToolCallingAgent", "_substitute_state_variables")
 

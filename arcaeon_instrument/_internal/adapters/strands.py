@@ -11,6 +11,7 @@ from typing import Any
 
 from strands.types._events import ToolCancelEvent, ToolInterruptEvent, ToolResultEvent
 
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import (
     REFUSALS,
     Adapter,
@@ -35,6 +36,7 @@ VIA = "strands"
 _EXECUTOR = "strands.tools.executors._executor"
 
 adapter = Adapter()
+replies.watch(adapter, VIA, "strands")
 require(f"{_EXECUTOR}:ExecuteToolContext", "agent", "tool", "tool_use")
 require_in_code(f"{_EXECUTOR}:ToolExecutor._stream", "_make_execute_tool_terminal", "_interrupt_state")
 require("strands.interrupt:_InterruptState", "interrupts", "activated", "pending_tool_execution")

@@ -15,7 +15,6 @@ from typing import Any, ClassVar, Self
 
 from arcaeon_instrument._internal.adapters.hooks import REFUSALS, Intercepted, logger, never_raises
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
-from arcaeon_instrument._internal.adapters.provider_tools import Step, details_of, record_steps
 from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import error_text
 from arcaeon_instrument._internal.recording.call import Call
@@ -178,15 +177,6 @@ class AgentRun(Invocation):
                 self._expected = [each for each in self._expected if each is not request]
                 return request[2]
         return None
-
-    def record_provider_tools(self, steps: Iterable[Step]) -> None:
-        def describe(step: Step) -> list[Call]:
-            request = ToolRequest(
-                self.recorder, self.via, step.tool, step.arguments, step.id, invocation=self
-            )
-            return [request.new_call(**details_of(step))]
-
-        record_steps(steps, describe)
 
 
 def _first(values: Any, *names: str) -> Any:

@@ -424,7 +424,7 @@ def _record_provider_tools(chain: Chain, message: AIMessage, model: dict[str, ob
         steps += provider_tools.steps_in(message.content_blocks)
     if not any(step.tool == "web_search" for step in steps):
         steps += provider_tools.grounding_steps(message.response_metadata.get("grounding_metadata"))
-    provider_tools.record_steps(steps, describe_step)
+    provider_tools.record_with_each(chain.recorders, steps, describe_step)
 
 
 def offered_tools(invocation: Mapping[str, Any] | None) -> Iterator[str]:
