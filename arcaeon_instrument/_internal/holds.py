@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
+from itertools import chain
 from typing import NamedTuple
 
 from arcaeon_instrument._internal.ledger import clock
@@ -37,7 +38,8 @@ class Hold(NamedTuple):
     """A hold in force. It is on one subject's calls or, without a pseudonym, on its whole namespace."""
 
     id: str
-    ledger: LedgerName
+    namespace: str
+    placed_in: str  # This namespace has the row. A hold on every namespace also applies in later ones.
     pseudonym: str | None
     row: Row
 
@@ -60,15 +62,18 @@ class Rules:
 
     def __init__(self) -> None:
         self.holds: dict[str, Hold] = {}
+        self.released: set[str] = set()
         self.retention: Row = {}  # This is the newest `retention` row.
         self.store_wide: Row = {}  # This is the newest one for the whole store, which later namespaces take.
 
     def take(self, name: LedgerName, row: Row) -> None:
         op, hold = row.get("op"), str(row.get("hold"))
         if op == "hold":
-            self.holds[hold] = Hold(hold, name, next(iter(pseudonyms_of(row)), None), row)
+            whom = next(iter(pseudonyms_of(row)), None)
+            self.holds[hold] = Hold(hold, name.namespace, name.namespace, whom, row)
         elif op == "hold.release":
             self.holds.pop(hold, None)
+            self.released.add(hold)
         elif op == "retention":
             self.retention = row
             if row.get("every_namespace"):
@@ -99,22 +104,29 @@ def _days_in(retention: Row) -> int:
 
 
 class StoreRules:
-    """The rules of a store's namespaces. Each is read when it is first needed, and then kept."""
+    """The rules of a store's namespaces. They are read when they are first needed, and then kept."""
 
     def __init__(self, store: StoreReader) -> None:
         self._store = store
         self._ledgers: dict[str, list[LedgerName]] = {}
         for name in sorted(store.ledgers()):
             self._ledgers.setdefault(name.namespace, []).append(name)
-        self._rules: dict[str, Rules] = {}
+        self._rules: dict[str, Rules] = defaultdict(Rules)
+        self._holds_on_all: dict[str, Hold] | None = None
 
     def of(self, namespace: str) -> Rules:
-        if namespace not in self._rules:
-            self._rules[namespace] = rules = Rules()
-            for name in self._ledgers.get(namespace, ()):
+        """Returns a namespace's rules, with the holds on every namespace that were placed before it began."""
+        if self._holds_on_all is None:
+            for name in chain.from_iterable(self._ledgers.values()):
                 for row in rows_that_keep(self._store, name):
-                    rules.take(name, row)
-        return self._rules[namespace]
+                    self._rules[name.namespace].take(name, row)
+            holds = (hold for rules in self._rules.values() for hold in rules.holds.values())
+            self._holds_on_all = {hold.id: hold for hold in holds if hold.row.get("every_namespace")}
+        rules = self._rules[namespace]
+        for hold in self._holds_on_all.values():
+            if hold.id not in rules.released:
+                rules.holds.setdefault(hold.id, hold._replace(namespace=namespace))
+        return rules
 
     def days_to_keep(self, namespace: str) -> int:
         """Returns the least period. One that was set for the whole store also holds in newer namespaces."""
@@ -213,7 +225,7 @@ def refuse_to_retire(store: Store, last: LedgerName) -> None:
     if hold := rules.of(namespace).hold_on_everything:
         raise InvalidInputError(f"nothing was retired, because {namespace} is under {hold}")
     for alias, held in held_by_subject(store, rules, namespace).items():
-        if (first := min(held.ledgers)) <= last:
+        if held.ledgers and (first := min(held.ledgers)) <= last:
             hold = rules.of(namespace).by_pseudonym[alias]
             raise InvalidInputError(f"nothing was retired, because {first} has records under {hold}")
     days = rules.days_to_keep(namespace)

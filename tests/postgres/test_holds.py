@@ -75,6 +75,27 @@ def test_a_sweep_leaves_held_calls_and_takes_the_others_of_their_day(anywhere):
     assert command("verify") == 0
 
 
+def test_a_hold_on_all_namespaces_covers_later_ones_until_it_is_released_there(anywhere):
+    pay(anywhere, "first", "anna", 40)
+    assert command("hold", "add", "--subject", "anna", "--all-namespaces", *WHY) == 0
+    pay(anywhere, "later", "anna", 40, "shop")
+    pay(anywhere, "free", "bo", 40, "other")
+    assert command("erase", "--subject", "anna", "--namespace", "shop", *WHY) == 1
+    assert command("rotate", "other") == command("retire", "other", "--through", 1) == 0
+    assert command("hold", "release", "--subject", "anna", "--namespace", "billing", *WHY) == 0
+    assert command("erase", "--older-than", "30d", *WHY) == 0
+    assert readable(anywhere) == ["later"]
+    assert {(hold["namespace"], hold["reason"]) for hold in listed()} == {
+        ("other", "because"),
+        ("shop", "because"),
+    }
+    assert command("hold", "release", "--subject", "anna", "--all-namespaces", *WHY) == 0
+    pay(anywhere, "last", "anna", 40, "new")
+    assert command("erase", "--subject", "anna", "--all-namespaces", *WHY) == 0
+    assert (readable(anywhere), listed()) == ([], [])
+    assert command("verify", "--namespace", "billing", "--namespace", "shop") == 0
+
+
 def test_a_hold_on_a_namespace_stops_everything_there(store):
     pay(store, "held", "anna", 40)
     pay(store, "free", "bo", 40, "shop")

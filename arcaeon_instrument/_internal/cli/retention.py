@@ -289,9 +289,12 @@ def add(
         for subject in subjects
         for namespace in _namespaces_to_hold(opened, subject, namespaces, all_namespaces)
     ] or [(namespace, None) for namespace in _namespaces(opened, namespaces)]
+    # A hold has one id in all of its namespaces, so a later namespace can tell that it lacks this hold.
+    ids = {subject: os.urandom(6).hex() for _, subject in targets}
+    reach = {"every_namespace": True} if all_namespaces and not namespaces else {}
     with between_erasures(opened):
         for namespace, subject in targets:
-            row = {"op": "hold", "hold": os.urandom(6).hex(), "by": by}
+            row = {"op": "hold", "hold": ids[subject], "by": by, **reach}
             whom = [Subject(subject, Masker(BUILT_IN).is_clean(subject))] if subject else []
             entry = Entry(row, stored_reason(reason, subjects), whom, os.urandom(16).hex())
             record_and_sign(opened, namespace, [entry])
@@ -362,15 +365,26 @@ def release(
     if not chosen:
         raise click.UsageError("no hold on that whole namespace is in force; see `hold list`")
     if subjects and not (ids or all_namespaces):
-        refuse_several_namespaces((each.ledger.namespace for each in chosen), namespaces)
+        refuse_several_namespaces((each.namespace for each in chosen), namespaces)
+    _keep_in_later_namespaces(opened, chosen)
     for each in chosen:
         row = {"op": "hold.release", "hold": each.id, "by": by}
         why = stored_reason(reason, [*subjects, *filter(None, [_described(opened, each)["subject"]])])
         entry = Entry(row, why, by_pseudonym(_pseudonyms([each])), os.urandom(16).hex())
-        namespace = each.ledger.namespace
+        namespace = each.namespace
         record_and_sign(opened, namespace, [entry])
         result = {"hold": each.id, "namespace": namespace, "released": True}
         print_result(result, f"{namespace}: the hold {each.id} is released.", as_json=as_json)
+
+
+def _keep_in_later_namespaces(store: Store, ending: list[Hold]) -> None:
+    """Gives a namespace its own row for a hold that goes on there, but is about to end where its row is."""
+    for each in _holds(store, (), ()):
+        if each.placed_in != each.namespace and each not in ending and each.id in {one.id for one in ending}:
+            row = {name: each.row[name] for name in ("op", "hold", "by", "every_namespace")}
+            why = stored_reason(_described(store, each)["reason"] or "", [])
+            entry = Entry(row, why, by_pseudonym(_pseudonyms([each])), os.urandom(16).hex())
+            record_and_sign(store, each.namespace, [entry])
 
 
 def _only_holds(holds: list[Hold], on_subjects: bool) -> list[Hold]:
@@ -378,7 +392,7 @@ def _only_holds(holds: list[Hold], on_subjects: bool) -> list[Hold]:
     by_target: dict[tuple[str, str | None], Hold] = {}
     for each in holds:
         if bool(each.pseudonym) == on_subjects:
-            other = by_target.setdefault((each.ledger.namespace, each.pseudonym), each)
+            other = by_target.setdefault((each.namespace, each.pseudonym), each)
             if other is not each:
                 raise click.UsageError(f"both {other.id} and {each.id} hold that; choose with --id")
     return list(by_target.values())
@@ -397,11 +411,11 @@ def _holds(store: Store, namespaces: Sequence[str], subjects: Sequence[str]) -> 
 
 
 def _described(store: Store, each: Hold) -> dict[str, Any]:
-    with content_reader(store, each.ledger.namespace) as reader:
+    with content_reader(store, each.placed_in) as reader:
         envelope = parse_envelope(reader.read_bound_by(each.row)[1])
     return {
         "hold": each.id,
-        "namespace": each.ledger.namespace,
+        "namespace": each.namespace,
         "subject": (envelope and envelope.subject) or each.pseudonym,
         "at": each.row.get("ts"),
         "by": each.row.get("by"),
