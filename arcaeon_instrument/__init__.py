@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from arcaeon_instrument._internal.ledger.chain import Head as Head
     from arcaeon_instrument._internal.ledger.chain import VerifyResult as VerifyResult
     from arcaeon_instrument._internal.ledger.entries import authority as authority
-    from arcaeon_instrument._internal.proof.witnesses.c2sp import WitnessQuorum as WitnessQuorum
-    from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness as HostedWitness
+    from arcaeon_instrument._internal.proof.witnesses.clients import HostedWitness as HostedWitness
+    from arcaeon_instrument._internal.proof.witnesses.clients import WitnessQuorum as WitnessQuorum
     from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore as WitnessStore
     from arcaeon_instrument._internal.proof.witnesses.pins import WitnessVerdict as WitnessVerdict
     from arcaeon_instrument._internal.proof.witnesses.pins import publish_head as publish_head
@@ -106,8 +106,7 @@ _EXPORTS = {
         "verify_against_witness",
         "WitnessStore",
     ),
-    "_internal.proof.witnesses.hosted": ("HostedWitness",),
-    "_internal.proof.witnesses.c2sp": ("WitnessQuorum",),
+    "_internal.proof.witnesses.clients": ("HostedWitness",),
     "_internal.install": ("instrument", "uninstrument"),
     "_internal.ledger.entries": ("authority",),
     "_internal.ledger.canonical": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),

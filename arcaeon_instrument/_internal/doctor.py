@@ -29,7 +29,7 @@ from arcaeon_instrument._internal.proof.notes import BadNote, Checkpoint, Origin
 from arcaeon_instrument._internal.proof.signing import newest_record, signer_for
 from arcaeon_instrument._internal.proof.witnesses import Statement, Witness
 from arcaeon_instrument._internal.proof.witnesses.bucket import BucketWitness
-from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
+from arcaeon_instrument._internal.proof.witnesses.clients import HostedWitness
 from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore
 from arcaeon_instrument._internal.proof.witnesses.publishing import witnesses_named
 from arcaeon_instrument._internal.reading import exists, follows_damage, opening_of

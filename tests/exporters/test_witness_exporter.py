@@ -274,7 +274,7 @@ def test_wrong_settings_are_refused_at_once(recorder, options):
 
 
 def test_a_witness_that_hangs_starves_no_other(store, witness, namespace, pins, monkeypatch):
-    monkeypatch.setattr("arcaeon_instrument._internal.proof.witnesses.c2sp._GRACE_SECONDS", 0)
+    monkeypatch.setattr("arcaeon_instrument._internal.proof.witnesses.clients._GRACE_SECONDS", 0)
     recorder = Recorder(namespace, store=store)
     released = threading.Event()
 

@@ -29,7 +29,7 @@ from arcaeon_instrument._internal.proof.day_files import Listed
 from arcaeon_instrument._internal.proof.notes import Checkpoint, Origin
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner, newest_record, signer_for
 from arcaeon_instrument._internal.proof.witnesses import Witness
-from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
+from arcaeon_instrument._internal.proof.witnesses.clients import HostedWitness
 from arcaeon_instrument._internal.proof.witnesses.publishing import publish, witnesses_named
 from arcaeon_instrument._internal.reading import (
     follows_damage,

@@ -4,8 +4,7 @@ This module defines what every kind of witness does. A publisher shows it an `Of
 it for `Statement`s. The other modules are:
 
 - `pins`: Arcaeon's pins, the pin file, and the Arcaeon-compatible functions;
-- `c2sp`: the client for any C2SP witness, and a quorum of them;
-- `hosted`: the client for our own server, and for servers that have only Arcaeon's pin API;
+- `clients`: the clients for any C2SP witness, a quorum of them, our own server, and Arcaeon's pin API;
 - `bucket`: a bucket with Object Lock;
 - `publishing`: choosing a witness from what the user named, and publishing a ledger to it.
 """

@@ -15,8 +15,7 @@ from arcaeon_instrument._internal.proof.notes import BadNote, Note, Signature
 from arcaeon_instrument._internal.proof.signing import newest_record
 from arcaeon_instrument._internal.proof.witnesses import TWO_STORES_ADVICE, Ahead, Offer, Witness
 from arcaeon_instrument._internal.proof.witnesses.bucket import BucketWitness
-from arcaeon_instrument._internal.proof.witnesses.c2sp import WitnessQuorum
-from arcaeon_instrument._internal.proof.witnesses.hosted import HostedWitness
+from arcaeon_instrument._internal.proof.witnesses.clients import HostedWitness, WitnessQuorum
 from arcaeon_instrument._internal.proof.witnesses.pins import WitnessStore
 from arcaeon_instrument._internal.store.bucket import Bucket
 from arcaeon_instrument._internal.store.protocol import Overtaken, Store
