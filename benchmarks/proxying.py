@@ -1,4 +1,4 @@
-"""The latency that the MCP proxy adds over stdio, beside arcaeon's, and how long a hook takes."""
+"""The latency that the MCP proxy adds over stdio, beside arcaeon's and that of release 0.3.1."""
 
 import json
 import os
@@ -9,7 +9,10 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from timing import interleaved
+from timing import interleaved, report
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from databases import unpack_release
 
 _SERVER = """
 import json, sys
@@ -24,12 +27,16 @@ _OURS = [sys.executable, "-m", "arcaeon_instrument"]
 def run(folder: Path) -> None:
     server = [sys.executable, "-c", _SERVER]
     ours = [*_OURS, "proxy", "--store", str(folder / "ours"), "--namespace"]
+    released = unpack_release(folder / "released")
+    earlier = [*_OURS, "proxy", "--store", str(folder / "earlier"), "--namespace"]
     commands = {
         "nothing": (server, "disk"),
         "arcaeon": (
             [sys.executable, "-m", "arcaeon", "proxy", "--ledger", str(folder / "seam.jsonl"), "--", *server],
             "disk",
         ),
+        "0.3.1, disk": ([*earlier, "disk", "--", *server], "disk"),
+        "0.3.1, os": ([*earlier, "os", "--", *server], "os"),
         "ours, disk": ([*ours, "disk", "--", *server], "disk"),
         "ours, os": ([*ours, "os", "--", *server], "os"),
         "floor": ([sys.executable, str(Path(__file__).with_name("floor.py")), str(folder), *server], "os"),
@@ -52,6 +59,7 @@ def run(folder: Path) -> None:
                     command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
+                    cwd=released if name.startswith("0.3.1") else None,
                     env=os.environ | {"ARCAEON_DURABILITY": durability},
                 )
             )
@@ -67,20 +75,6 @@ def run(folder: Path) -> None:
                 f"  Added microseconds, {label} each way: "
                 + " | ".join(f"{n} {t:,.0f}" for n, t in added.items())
             )
-
-    def hook() -> None:
-        event = {
-            "hook_event_name": "PreToolUse",
-            "tool_name": "Bash",
-            "tool_use_id": str(next(ids)),
-            "tool_input": {},
-        }
-        subprocess.run(
-            [*_OURS, "hook", "--store", str(folder / "ours")], input=json.dumps(event).encode(), check=True
-        )
-
-    times = interleaved({"hook": hook, "bare Python": partial(subprocess.run, [sys.executable, "-c", ""])}, 1)
-    print(
-        "  Whole process, milliseconds: "
-        + " | ".join(f"{name} {time / 1000:.0f}" for name, time in times.items())
-    )
+            for durability in ("disk", "os"):
+                ratio = added[f"ours, {durability}"] / added[f"0.3.1, {durability}"]
+                report(f"ours / 0.3.1, {durability}", ratio, "at most 1", ratio <= 1)
