@@ -154,7 +154,8 @@ def _decode_if_plain(frame: bytes) -> Any:
         has_all_members = _encode(value).count(b":") == frame.count(b":")
     except (ValueError, msgspec.MsgspecError):
         return None
-    return value if has_all_members and frame.find(b"\\u003") < 0 else None
+    # Searching backwards skips ahead by the backslash, which is rare, and is several times as fast.
+    return value if has_all_members and frame.rfind(b"\\u003") < 0 else None
 
 
 def _object_without_repeats(pairs: list[tuple[str, Any]]) -> Message:

@@ -19,6 +19,7 @@ _MAX_REPR_CHARACTERS = 100_000  # Python's parser needs a hundred times a litera
 _MAX_PARTS_IN_A_VALUE = 1_000_000
 _SCAN_BYTES = 1 << 20
 _MAX_MESSAGE_DEPTH = 6
+_LONGEST_PLACEHOLDER = max(map(len, PLACEHOLDERS))
 _UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
 
 _PYTHON_CALL_KEYS = {"args", "kwargs", "sanitize_inputs_outputs"}
@@ -55,7 +56,7 @@ def decode(value: Any, *, always_json: bool = False, may_be_repr: bool = False) 
     """
     if type(value) is not str:
         return list(value) if type(value) is tuple else value
-    if value in PLACEHOLDERS:
+    if len(value) <= _LONGEST_PLACEHOLDER and value in PLACEHOLDERS:  # Looking a text up reads all of it.
         return HIDDEN
     if not (always_json or value.lstrip()[:1] in ("{", "[")):
         return value
