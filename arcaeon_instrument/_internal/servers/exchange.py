@@ -8,6 +8,7 @@ import asyncio
 from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import AsyncIterable, Coroutine, Iterator
+from contextlib import suppress
 
 import aiohttp
 from starlette.types import Message, Receive, Send
@@ -43,7 +44,7 @@ class Exchange:
         self._resumable = resumable
         self._owner = owner
         self._event_ids: deque[str] = deque()
-        self._task: asyncio.Task[None] | None = None
+        self._deadline: asyncio.Timeout | None = None
         self._is_handed_over = False
         self._has_lost_client = False
 
@@ -55,27 +56,32 @@ class Exchange:
 
     async def run(self, forwarding: Coroutine[None, None, None], receive: Receive) -> None:
         """Wait until the answer has been passed on, or until it is of no more use to anyone."""
-        self._task = task = asyncio.create_task(forwarding)
-        client_left = asyncio.create_task(_disconnection(receive))
+        watcher = asyncio.create_task(self._notice_leaving(receive))
         try:
-            await asyncio.wait([task, client_left], return_when=asyncio.FIRST_COMPLETED)
-            self._has_lost_client = not task.done()
-            if self._has_lost_client and self.has_open_calls and not self._is_handed_over:
-                if any(each.is_sessionless for each in self._requests or ()):
-                    self.end_calls(Outcome("cancelled", error="the client closed the connection"))
-                else:
-                    await asyncio.wait([task], timeout=ABANDONED_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._deadline:
+                    await forwarding
         finally:
-            client_left.cancel()
-            task.cancel()
+            self._deadline = None
+            watcher.cancel()
             if not (self._is_handed_over or (self._event_ids and self.has_open_calls)):
                 self._forget()
-        if task.done() and not task.cancelled():
-            task.result()
 
-    def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
+    async def _notice_leaving(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._has_lost_client = True
+        if self._is_handed_over or not self.has_open_calls:
+            self.stop()
+        elif any(each.is_sessionless for each in self._requests or ()):
+            self.end_calls(Outcome("cancelled", error="the client closed the connection"))
+            self.stop()
+        else:
+            self.stop(ABANDONED_SECONDS)
+
+    def stop(self, after_seconds: float = 0) -> None:
+        if self._deadline and not self._deadline.expired():
+            self._deadline.reschedule(asyncio.get_running_loop().time() + after_seconds)
 
     def hand_over(self) -> "Exchange":
         """Return the exchange that resumes this one's stream. Servers allow one connection for a stream."""
@@ -215,8 +221,3 @@ class EventParser:
             self._is_message = value in (b"", b"message")
         elif not name and not self._data:
             self._size = 0  # A stream may consist of comments for days.
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

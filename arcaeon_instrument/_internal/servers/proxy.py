@@ -12,6 +12,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -171,7 +172,7 @@ class HttpProxy:
         """Return whose bearer key the request has, or None for a local client without one."""
         headers = request.headers
         # Without these two checks, any web page could reach a proxy on loopback through the user's browser.
-        if "origin" in headers and not is_loopback(_host_in(headers["origin"])):
+        if "origin" in headers and not _names_loopback(headers["origin"]):
             raise Refusal(403, "requests from web pages of other hosts are refused")
         authorization = headers.get("authorization", "")
         if self._requires_key or authorization[7:].lstrip().startswith("ark_"):
@@ -179,7 +180,7 @@ class HttpProxy:
                 return await asyncio.to_thread(authenticate, self._recorder.store, authorization)
             except (ArcaeonError, OSError):
                 raise Refusal(503, "the store cannot be read now") from None
-        if not is_loopback(_host_in(f"//{headers.get('host', '')}")):
+        if not _names_loopback(f"//{headers.get('host', '')}"):
             raise Refusal(
                 421, "without a bearer key, the Host header must name this machine's loopback address"
             )
@@ -270,11 +271,12 @@ async def _json_body_of(request: Request, count_bytes: Callable[[int], None]) ->
     return body
 
 
-def _host_in(url: str) -> str | None:
+@lru_cache(maxsize=16)
+def _names_loopback(url: str) -> bool:
     try:
-        return urlsplit(url).hostname
+        return is_loopback(urlsplit(url).hostname)
     except ValueError:
-        return None
+        return False
 
 
 def _credentials_of(upstream: Upstream) -> dict[str, str]:
