@@ -106,7 +106,7 @@ _EXPORTS = {
         "verify_against_witness",
         "WitnessStore",
     ),
-    "_internal.proof.witnesses.clients": ("HostedWitness",),
+    "_internal.proof.witnesses.clients": ("HostedWitness", "WitnessQuorum"),
     "_internal.install": ("instrument", "uninstrument"),
     "_internal.ledger.entries": ("authority",),
     "_internal.ledger.canonical": ("SUPPORTED_RECIPE_VERSIONS", "digest_bytes", "digest_json"),
