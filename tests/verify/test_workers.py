@@ -21,14 +21,10 @@ from arcaeon_instrument._internal.verify.store import Verifier
 def blocks(monkeypatch):
     """Makes a block of every few lines, and counts the blocks that workers have confirmed."""
     confirmed = []
-    add, split_lines = rows.RowCheck.add, ledger.split_lines
-
-    def small_batches(chunks):
-        return (lines[at : at + 2] for lines in split_lines(chunks) for at in range(0, len(lines), 2))
-
-    monkeypatch.setattr(ledger, "split_lines", small_batches)
+    add = rows.RowCheck.add
     monkeypatch.setattr(ledger, "_SMALLEST_FOR_WORKERS", 0)
-    monkeypatch.setattr(rows, "_BLOCK_BYTES", 3000)
+    monkeypatch.setattr(rows, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(rows, "_PROBE_BYTES", 300)
     monkeypatch.setattr(rows.RowCheck, "add", lambda self, block: confirmed.append(add(self, block)))
     return confirmed
 
@@ -63,6 +59,7 @@ def change_something(store, chance):
             b"",
             lines[at] * 2,
             b"\n" + lines[at],
+            b"\xef\xbb\xbf" + lines[at],
             lines[at][:middle] + b"7" + lines[at][middle + 1 :],
             b" " * (len(lines[at]) - 1) + b"\n",
             lines[at].replace(b"\n", b"\r\n"),

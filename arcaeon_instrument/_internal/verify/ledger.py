@@ -9,7 +9,6 @@ a later generation, so this module only collects those, and `verify.store` settl
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -31,6 +30,7 @@ from arcaeon_instrument._internal.verify.rows import (
     blocks_of,
     chain_claimed_by,
     is_a_seal_row,
+    next_line_start,
 )
 from arcaeon_instrument._internal.verify.signatures import Evidence, RootCheck, judge_signatures
 from arcaeon_instrument._internal.verify.witnesses import (
@@ -170,26 +170,30 @@ class LedgerCheck:
             if number in timed:
                 _note_time(row, number, timed, written_at)
 
-        for (lines, _, chain_before), sound in self._blocks(snapshot, walk):
+        def progress(work: int) -> int:
+            self.first_fault = walk.first_break or roots.mismatch or rows.alteration
+            self.bytes_done += work
+            return work
+
+        for (start, end, chain_before), sound in self._blocks(snapshot, walk, bool(pins.due or timed)):
             # A worker has numbered the rows by their lines, and took the chain value before them on trust.
             if sound and chain_before == walk.chain and rows.number == walk.line:
-                for number, line in enumerate(lines, rows.number + 1):
+                for number, line in enumerate(sound.lines, rows.number + 1):
                     if number == pins.due or number in timed:
                         walk.accept_through(number, chain_claimed_by(line))
                         stop_at(row_in(line) or {}, number)
-                walk.accept_through(sound.rows.number, chain_claimed_by(lines[-1]))
                 rows.add(sound.rows)
+                walk.accept_through(rows.number, sound.chain)
                 roots.take_hashes(sound.leaf_hashes)
-            else:
+                yield progress(end - start)
+                continue
+            for lines in split_lines(snapshot.chunks(start, end)):
                 for row in walk.over(lines):
                     rows.take(row, walk.line, content)
                     if rows.number == pins.due or rows.number in timed:
                         stop_at(row, rows.number)
                 roots.take(lines)
-            self.first_fault = walk.first_break or roots.mismatch or rows.alteration
-            work = sum(map(len, lines)) + len(lines)
-            self.bytes_done += work
-            yield work
+                yield progress(sum(map(len, lines)) + len(lines))
         rows.finish()
         report.chain, report.bounds = walk.result(), walk.bounds()
         report.faults += roots.faults()
@@ -199,20 +203,21 @@ class LedgerCheck:
             report.faults.append(rows.alteration)
         return written_at
 
-    def _blocks(self, snapshot: Snapshot, walk: ChainWalk) -> Iterator[tuple[Block, SoundBlock | None]]:
-        """Yields the ledger's lines in order, with what a worker has found in them, if one has."""
-        batches = split_lines(snapshot.chunks())
-        uses_workers = self._workers > 1 and snapshot.size >= _SMALLEST_FOR_WORKERS
-        # The workers need the opening row, so the first lines are always checked here.
-        for lines in islice(batches, 1 if uses_workers else None):
-            yield Block(lines, walk.line, walk.chain), None
-        if uses_workers:
-            from arcaeon_instrument._internal.parallel import in_workers  # It is slow to import.
+    def _blocks(
+        self, snapshot: Snapshot, walk: ChainWalk, needs_lines: bool
+    ) -> Iterator[tuple[Block, SoundBlock | None]]:
+        """Yields the ledger's blocks in order, with what a worker has found in them, if one has."""
+        if self._workers == 1 or snapshot.size < _SMALLEST_FOR_WORKERS:
+            yield Block(0, snapshot.size, walk.chain), None
+            return
+        from arcaeon_instrument._internal.parallel import in_workers  # It is slow to import.
 
-            check = BlockChecker(
-                self._source.content, self.rows.findings.opening, needs_tree=bool(self._evidence.claims)
-            )
-            yield from in_workers(check, blocks_of(batches, walk.line, walk.chain), self._workers)
+        # The workers need the opening row, so the first line is always checked here.
+        second_line = next_line_start(snapshot, 0)
+        yield Block(0, second_line, walk.chain), None
+        opening, needs_tree = self.rows.findings.opening, bool(self._evidence.claims)
+        check = BlockChecker(snapshot, self._source.content, opening, needs_tree, needs_lines)
+        yield from in_workers(check, blocks_of(snapshot, second_line, walk.chain), self._workers)
 
     def _judge_content(self) -> None:
         content = self.report.findings.content

@@ -57,7 +57,7 @@ class Check(NamedTuple):
     what: str
 
 
-@dataclass
+@dataclass(slots=True)
 class UnfinishedCall:
     call: str
     tool: str

@@ -7,25 +7,28 @@ on the number of workers.
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from arcaeon_instrument._internal.forks import cached_property
 from arcaeon_instrument._internal.holds import OPS_THAT_KEEP
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import ChainWalk
 from arcaeon_instrument._internal.ledger.entries import Place, place_of_envelope
-from arcaeon_instrument._internal.ledger.lines import row_in
+from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
 from arcaeon_instrument._internal.ledger.runs import holds_its_leaf
 from arcaeon_instrument._internal.reading import ContentReader, erasure_keys
+from arcaeon_instrument._internal.store.protocol import Snapshot
 from arcaeon_instrument._internal.verify.results import Findings, UnfinishedCall
 from arcaeon_instrument._internal.verify.signatures import leaf_hashes
 
 # This is far more envelopes than a power cut can take.
 _MOST_MISSING_REMEMBERED = 200_000
 _FIELDS_OF_A_SEAL_ROW = {"op", "date", "sha256", "ts", "chain"}
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 2 << 20
+_PROBE_BYTES = 1 << 13  # The end of a line is looked for in steps of this size.
 # `RowCheck` has something to note about rows with these ops, and the order in which it sees them matters.
 _NOTABLE_OPS = (*OPS_THAT_KEEP, "gap", "erased", "recovered", "retired", "key", "ledger.open", "ledger.close")
 
@@ -72,10 +75,10 @@ class RowCheck:
         self._missing: OrderedDict[str, tuple[int, int]] = OrderedDict()
 
     @staticmethod
-    def of_a_block(opening: Row, rows_before: int) -> "RowCheck":
-        """Returns a check of some later rows, which `add` joins to the check of the rows before them."""
+    def of_a_block(opening: Row) -> "RowCheck":
+        """Returns a check of some later rows, which counts them from 1. `add` joins it to the rows before."""
         check = RowCheck()
-        check.findings.opening, check.number, check._notable = opening, rows_before, []
+        check.findings.opening, check._notable = opening, []
         return check
 
     @property
@@ -86,23 +89,24 @@ class RowCheck:
 
     def add(self, block: "RowCheck") -> None:
         """Does what taking each of the block's rows would have done. Its lines are not blank."""
-        found, more = self.findings, block.findings
+        found, more, before = self.findings, block.findings, self.number
         for call in block.ends_of_earlier_calls:
             self._take_end(call)
-        found.unfinished |= more.unfinished
+        for call, started in more.unfinished.items():
+            found.unfinished[call] = UnfinishedCall(call, started.tool, before + started.line)
         found.calls += more.calls
         found.content.update(more.content)
-        is_all_seals = more.trailing_seal_rows == block.number - self.number
+        is_all_seals = more.trailing_seal_rows == block.number
         found.trailing_seal_rows = more.trailing_seal_rows + is_all_seals * found.trailing_seal_rows
         self.sealed_days |= block.sealed_days
         for key, absent in block.claimed_as_erased.items():
-            earlier = self.claimed_as_erased.setdefault(key, AbsentContent(absent.first_line, 0))
-            earlier.last_line = absent.last_line
+            earlier = self.claimed_as_erased.setdefault(key, AbsentContent(before + absent.first_line, 0))
+            earlier.last_line = before + absent.last_line
             earlier.count += absent.count
         for number, row in block._notable or ():
-            self.number = number
-            self._take_notable(row["op"], row, number)
-        self.number = self._last_line = block.number
+            self.number = before + number
+            self._take_notable(row["op"], row, self.number)
+        self.number = self._last_line = before + block.number
 
     @property
     def alteration(self) -> str | None:
@@ -208,10 +212,10 @@ class RowCheck:
 
 
 class Block(NamedTuple):
-    """Some lines of a ledger, with the number of lines and the chain value before them."""
+    """The offsets of some whole lines of a ledger, and the chain value that the line before them claims."""
 
-    lines: list[bytes]
-    lines_before: int
+    start: int
+    end: int
     chain_before: str
 
 
@@ -219,46 +223,61 @@ class SoundBlock(NamedTuple):
     """What a worker found in a block whose lines are all sound rows."""
 
     rows: RowCheck
+    chain: str
     leaf_hashes: list[bytes]
+    lines: list[bytes]  # These are given only if a witness has something to say about single rows.
 
 
-def blocks_of(batches: Iterable[list[bytes]], lines_before: int, chain: str) -> Iterator[Block]:
-    """Joins batches of lines into blocks. A block's chain value is only what the line before it claims."""
-    lines: list[bytes] = []
-    size = 0
-    for batch in batches:
-        lines += batch
-        size += sum(map(len, batch))
-        if size >= _BLOCK_BYTES:
-            yield Block(lines, lines_before, chain)
-            lines_before += len(lines)
-            chain = chain_claimed_by(lines[-1])
-            lines, size = [], 0
-    if lines:
-        yield Block(lines, lines_before, chain)
+def blocks_of(snapshot: Snapshot, start: int, chain: str) -> Iterator[Block]:
+    """Divides the rest of a ledger into blocks. It reads only the last line of each."""
+    while start < snapshot.size:
+        last_line = next_line_start(snapshot, start + _BLOCK_BYTES)
+        end = next_line_start(snapshot, last_line)
+        yield Block(start, end, chain)
+        start, chain = end, chain_claimed_by(next(split_lines(snapshot.chunks(last_line, end)), [b""])[0])
+
+
+def next_line_start(snapshot: Snapshot, offset: int) -> int:
+    """Returns the offset after the next LF, or the ledger's size if there is none."""
+    for start in range(offset, snapshot.size, _PROBE_BYTES):
+        if length := b"".join(snapshot.chunks(start, start + _PROBE_BYTES)).find(b"\n") + 1:
+            return start + length
+    return snapshot.size
 
 
 def chain_claimed_by(line: bytes) -> str:
     return str((row_in(line) or {}).get("chain"))
 
 
+@dataclass
 class BlockChecker:
-    """Checks blocks in a worker, which keeps the ledger's content open until it exits."""
+    """Reads and checks blocks in a worker, which keeps the ledger's content open until it exits."""
 
-    def __init__(
-        self, content: Callable[[], AbstractContextManager[ContentReader]], opening: Row, *, needs_tree: bool
-    ) -> None:
-        self._open_content, self._opening, self._needs_tree = content, opening, needs_tree
-        self._content: ContentReader | None = None
+    snapshot: Snapshot
+    open_content: Callable[[], AbstractContextManager[ContentReader]]
+    opening: Row
+    needs_tree: bool
+    needs_lines: bool
+
+    @cached_property
+    def _content(self) -> ContentReader:
         self._stack = ExitStack()
+        return self._stack.enter_context(self.open_content())
 
     def __call__(self, block: Block) -> SoundBlock | None:
-        content = self._content = self._content or self._stack.enter_context(self._open_content())
-        walk = ChainWalk(tuple, strict=True)
-        walk.line, walk.chain = block.lines_before, block.chain_before
-        rows = RowCheck.of_a_block(self._opening, block.lines_before)
-        for row in walk.over(block.lines):
-            rows.take(row, walk.line, content)
-        if walk.first_break or rows.number != walk.line or not rows.can_be_added:
+        walk, rows, content = ChainWalk(tuple, strict=True), RowCheck.of_a_block(self.opening), self._content
+        walk.line, walk.chain = (
+            1,
+            block.chain_before,
+        )  # Only a ledger's first line may have a byte order mark.
+        sound_lines, hashes = [], []
+        for lines in split_lines(self.snapshot.chunks(block.start, block.end)):
+            for row in walk.over(lines):
+                rows.take(row, walk.line - 1, content)
+            if self.needs_tree:
+                hashes += leaf_hashes(lines, at_start=False)
+            if self.needs_lines:
+                sound_lines += lines
+        if walk.first_break or rows.number != walk.line - 1 or not rows.can_be_added:
             return None
-        return SoundBlock(rows, leaf_hashes(block.lines, at_start=False) if self._needs_tree else [])
+        return SoundBlock(rows, walk.chain, hashes, sound_lines)
