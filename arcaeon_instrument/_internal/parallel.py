@@ -19,6 +19,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # Rows make many objects that live briefly, and no cycles.
+_SPARE_HEAP_BYTES = 2 << 20
 
 _function: Callable[[Any], Any]
 
@@ -58,6 +59,9 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     _function = function
     gc.freeze()  # A collection would copy the memory that the worker shares with its parent.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # Once glibc has seen a block this large freed, it keeps spare memory instead of returning it to the
+    # kernel after each batch of rows. Taking it back each time cost a tenth of a worker's time.
+    bytes(_SPARE_HEAP_BYTES)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and then stops its workers.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

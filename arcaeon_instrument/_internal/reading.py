@@ -122,9 +122,8 @@ class ContentReader:
     def __init__(self, content: Content | None, ciphers: Ciphers | None = None) -> None:
         self._content, self._ciphers = content, ciphers
         self._erased: set[str] = set()
-        self._lost_key: list[
-            str
-        ] = []  # If the last line's data key is gone, an erasure may name it like this.
+        # If the data key of the last line that was not intact is gone, an erasure may name it like this.
+        self._lost_key: list[str] = []
 
     def read(self, place: Place, row: Row | None = None) -> tuple[ContentState, bytes]:
         """Returns the state, and the bytes only if they are the ones that the row binds.
@@ -134,7 +133,6 @@ class ContentReader:
         if self._content is None:
             return "not_given", b""
         envelope = found = self._content.read(place)
-        self._lost_key = []
         if found and self._ciphers and found.startswith(ENCRYPTED):
             cipher = self._ciphers.for_line(found, place.day)
             if not isinstance(cipher, str):
@@ -142,19 +140,23 @@ class ContentReader:
             elif is_line_for(place, found):
                 if cipher == "encrypted":
                     return "encrypted", b""
+                # Without its data key, the content is as good as gone.
                 key_id = found[KEY_ID].decode(errors="replace")
-                self._lost_key = [f"{key_id} {subject}" for subject in pseudonyms_of(row or {})]
-                envelope = found = None  # Without its data key, the content is as good as gone.
+                lost_key = [f"{key_id} {subject}" for subject in pseudonyms_of(row or {})]
+                return self._state_of_absent(place, b"", lost_key), b""
         # GCM does not commit to its key, so a line that decrypts is still compared with its row.
         if envelope is not None and place.digest == f"{RAW_BYTES}:{sha256(envelope).hexdigest()}":
             return "intact", envelope
-        found = found or b""
+        return self._state_of_absent(place, found or b"", []), b""
+
+    def _state_of_absent(self, place: Place, found: bytes, lost_key: list[str]) -> ContentState:
+        self._lost_key = lost_key
         is_gone = not found.strip(b" ")
         # After a crash, or while an erasure runs, an envelope may be only partly overwritten with spaces.
         is_partly_gone = found.startswith(b" ") or found.endswith(b" ")
         if (is_gone or is_partly_gone) and self.erasure_key_for(place):
-            return "erased", b""
-        return ("missing" if is_gone else "altered"), b""
+            return "erased"
+        return "missing" if is_gone else "altered"
 
     def read_bound_by(self, row: Row) -> tuple[ContentState, bytes]:
         place = place_of_envelope(row)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from helpers import ledger_of, record
 
-from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk, link, unsealed
+from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk, link, seal, unsealed
 from arcaeon_instrument._internal.ledger.lines import row_in
 
 SEAL_BYTES = len(', "chain": ""}') + 32
@@ -111,9 +111,12 @@ def rechained(lines, body_of, start=0):
     return done
 
 
-def test_sound_rows_take_the_fast_path(lines):
-    with mock.patch.object(ChainWalk, "_judge", side_effect=AssertionError):
+def test_sound_rows_take_a_fast_path(lines):
+    with mock.patch("arcaeon_instrument._internal.ledger.chain._row_if_sound", side_effect=AssertionError):
         assert ChainWalk(lambda: [b"\n".join(lines) + b"\n"]).finish().ok
+    shuffled = [reordered(line, random.Random(1)) for line in lines]
+    with mock.patch.object(ChainWalk, "_judge", side_effect=AssertionError):
+        assert ChainWalk(lambda: [b"\n".join(shuffled) + b"\n"]).finish().ok
 
 
 @pytest.mark.parametrize("kind", CHANGES)
@@ -135,6 +138,25 @@ def test_a_value_hashed_as_written_passes_only_in_its_canonical_spelling(lines, 
     changed, count = re.subn(member, lambda _: spelling, lines[-1])
     result = agreed(rechained([*lines[:-1], changed], as_written, len(lines) - 1))
     assert count == 1 and result.ok is (as_read(changed) == as_written(changed))
+
+
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        [b"{}"],
+        [b'{"chain": "twice"}'],
+        [b'{"a": 1}, {"b": 2}'],
+        [b'{"a": {"b": 1}', b'"c": 2}'],
+        [b'{"a": 1}', b' {"b": 2}'],
+        [b'{"a": %b}' % (b"[" * 256 + b"]" * 256)],
+    ],
+)
+def test_a_chain_value_does_not_make_a_row_of_any_text(bodies):
+    chain, sealed = GENESIS, []
+    for body in bodies:
+        line, chain = seal(chain, body)
+        sealed.append(line[:-1])
+    assert agreed(sealed).ok is False
 
 
 def test_rows_swapped_removed_or_repeated_are_a_break(lines):

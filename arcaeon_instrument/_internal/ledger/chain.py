@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import chain as concatenate
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import msgspec
@@ -35,12 +35,11 @@ GENESIS = "genesis"
 
 DECLARATION_OP = "chain_break_declared"
 
-_CHAIN_FIELD_BYTES = len(', "chain": ""') + 32
-
 _BACKSLASH, _BRACKET = b"\\["  # The operator `in` is much faster with a number on its left.
 _CHAIN_BYTES = len(', "chain": ""') + 32
 _SHALLOW_BYTES = 5 * MAX_DEPTH  # Each nested object takes at least the five bytes of {"":}.
 _decode = msgspec.json.Decoder(dict, float_hook=canonical.plain_float).decode
+_NOT_PLAIN = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
 def link(previous: str, body: bytes) -> str:
@@ -68,7 +67,7 @@ def body_of_record(record: Mapping[Any, Any]) -> bytes:
         body = canonical.chain_body(canonical.parse(_as_json(record)))
     except canonical.UnreadableJSON as error:
         raise InvalidInputError(f"the record cannot be a row: {error}") from None
-    if len(body) + _CHAIN_FIELD_BYTES > canonical.MAX_ROW_BYTES:
+    if len(body) + _CHAIN_BYTES > canonical.MAX_ROW_BYTES:
         raise InvalidInputError("the record is too long for a row; bind it as an artefact")
     return body
 
@@ -184,34 +183,13 @@ class ChainWalk:
 
     def over(self, lines: list[bytes]) -> Iterator[Row]:
         """Walk through these next lines, and yield their rows."""
-        result, plain_body = self._result, canonical.plain_body
-        for line in lines:
+        result = self._result
+        # The two fast paths only accept sound rows. `_judge` decides about every other line.
+        sealed = _rows_if_sealed(lines, self.chain)
+        for line, row in zip(lines, sealed or repeat(None), strict=False):
             self.line += 1
-            # This fast path only accepts sound rows. `_judge` decides about every other line.
-            try:
-                if len(line) > MAX_ROW_BYTES:
-                    raise ValueError
-                row = _decode(line)
-                claimed = row.pop("chain")
-                body = plain_body(row)
-                # Our own lines are the body with `chain` added, which leaves no room to repeat a key.
-                has_no_repeats = len(line) == len(body) + _CHAIN_BYTES and line.startswith(body[:-1])
-                if not has_no_repeats:
-                    # A repeated key leaves the body a colon short. Only an escaped colon could hide that.
-                    has_no_repeats = line.count(b":") == body.count(b":") + 1 and (
-                        _BACKSLASH not in line or b"\\u003" not in line
-                    )
-                sound = (
-                    claimed == sha256(self.chain.encode() + body).hexdigest()[:32]
-                    and has_no_repeats
-                    and (
-                        (len(line) < _SHALLOW_BYTES and _BRACKET not in line) or not canonical.too_deep(line)
-                    )
-                )
-            except (ValueError, KeyError, RecursionError, msgspec.MsgspecError):
-                sound = False
-            if sound:
-                self.chain = row["chain"] = claimed
+            if row := row or _row_if_sound(line, self.chain):
+                self.chain = row["chain"]
                 result.rows += 1
                 result.chained += 1
                 yield row
@@ -344,6 +322,56 @@ class ChainWalk:
     @cached_property
     def _declarations(self) -> dict[tuple[int, str], Declaration]:
         return _find_declarations(self._read())
+
+
+def _rows_if_sealed(lines: list[bytes], chain: str) -> list[Row] | None:
+    """Return the rows if every line is exactly what `seal` makes of a canonical body, linked from `chain`."""
+    rows, bodies, chains = [], [], []
+    try:
+        for line in lines:
+            if (len(line) >= _SHALLOW_BYTES or _BRACKET in line) and _is_past_limits(line):
+                return None
+            body = line[: -_CHAIN_BYTES - 1] + b"}"
+            chain = sha256(chain.encode() + body).hexdigest()[:32]
+            if not line.endswith(f', "chain": "{chain}"}}'.encode()):
+                return None
+            row = _decode(body)
+            if not row or "chain" in row:
+                return None
+            rows.append(row)
+            bodies.append(body)
+            chains.append(chain)
+        # Each body is one whole object, so the lists are equal only if each body is canonical.
+        if canonical.plain_body(rows) != b"[%b]" % b", ".join(bodies):
+            return None
+    except _NOT_PLAIN:
+        return None
+    for row, claimed in zip(rows, chains, strict=True):
+        row["chain"] = claimed
+    return rows
+
+
+def _row_if_sound(line: bytes, chain: str) -> Row | None:
+    """Return the row if it links from `chain`. Its keys may have any order, as they do in Arcaeon's rows."""
+    if (len(line) >= _SHALLOW_BYTES or _BRACKET in line) and _is_past_limits(line):
+        return None
+    try:
+        row: Row = _decode(line)
+        claimed = row.pop("chain")
+        body = canonical.plain_body(row)
+        if claimed != sha256(chain.encode() + body).hexdigest()[:32]:
+            return None
+    except (KeyError, *_NOT_PLAIN):
+        return None
+    # A repeated key leaves the body a colon short. Only an escaped colon could hide that.
+    if line.count(b":") != body.count(b":") + 1 or (_BACKSLASH in line and b"\\u003" in line):
+        return None
+    row["chain"] = claimed
+    return row
+
+
+def _is_past_limits(line: bytes) -> bool:
+    return len(line) > MAX_ROW_BYTES or canonical.too_deep(line)
 
 
 def _line_digest(line: bytes) -> str:

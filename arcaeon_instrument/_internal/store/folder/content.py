@@ -32,6 +32,7 @@ from arcaeon_instrument._internal.store.rules import retired_content
 
 _INTACT_IN_A_ROW = 32  # The search for lost envelopes stops after this many consecutive intact ones.
 _MOST_GENERATIONS = 10_000
+_READ_AHEAD_BYTES = 1 << 15
 
 _BLANKS = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 
@@ -48,13 +49,14 @@ class DayFiles:
         self._searched_to: dict[LedgerName, int] = {}
 
     def read(self, place: Place) -> bytes | None:
-        file = self._open(place.day)
-        if file is None or place.length > MAX_ROW_BYTES or place.offset >> 48:
+        day, offset, length, _ = place
+        file = self._file if day == self._day else self._open(day)
+        if file is None or length > MAX_ROW_BYTES or offset >> 48:
             return None
-        file.seek(place.offset)
-        found = file.read(place.length)
+        file.seek(offset)
+        found = file.read(length)
         # A power cut leaves a file short, or with zeros where blocks were never written.
-        return found if len(found) == place.length and 0 not in found else None
+        return found if len(found) == length and 0 not in found else None
 
     def new_erasures(self) -> Iterator[Row]:
         newest = self._layout.newest(self._namespace)
@@ -97,7 +99,7 @@ class DayFiles:
         if day != self._day:
             self.close()
             path = self._layout.day(self._namespace, day)
-            self._file = path.open("rb") if is_file(path) else None
+            self._file = path.open("rb", _READ_AHEAD_BYTES) if is_file(path) else None
             self._day = day
             self._read.add(path)
         return self._file
