@@ -23,7 +23,7 @@ from mcp import Client
 from mcp.types import ElicitResult
 
 from arcaeon_instrument._internal.servers.exchange import EventParser
-from arcaeon_instrument._internal.servers.receiver.keys import add_key
+from arcaeon_instrument._internal.servers.keys import add_key
 from arcaeon_instrument._internal.store.opening import open_store
 
 ERAS = {"auto": "2026-07-28", "legacy": "2025-11-25"}

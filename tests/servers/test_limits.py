@@ -19,7 +19,7 @@ from arcaeon_instrument._internal.adapters.receiver import otlp
 from arcaeon_instrument._internal.adapters.receiver.intake import InboxFull, Intake, Sender
 from arcaeon_instrument._internal.servers import Refusal
 from arcaeon_instrument._internal.servers.http import GUARANTEED_BYTES, Shares
-from arcaeon_instrument._internal.servers.receiver.keys import add_key
+from arcaeon_instrument._internal.servers.keys import add_key
 from arcaeon_instrument._internal.store.opening import open_store
 
 JSON = {"Content-Type": "application/json"}

@@ -14,7 +14,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from traces import EXPECTED, Receiver, assert_as_expected, joined, made, run_records, single_spans
 
 from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json, decode_protobuf
-from arcaeon_instrument._internal.servers.receiver.keys import add_key
+from arcaeon_instrument._internal.servers.keys import add_key
 from arcaeon_instrument._internal.store.opening import open_store
 
 JSON = {"Content-Type": "application/json"}

@@ -13,7 +13,7 @@ from witnesses import WitnessProcess
 from arcaeon_instrument import HostedWitness, Ledger, publish_head, verify_against_witness
 from arcaeon_instrument._internal.proof import merkle
 from arcaeon_instrument._internal.proof.notes import LOG, Checkpoint, Consistency, Key, Note, Signer
-from arcaeon_instrument._internal.servers.witness import state
+from arcaeon_instrument._internal.servers import witness_state as state
 
 
 def request(witness, path, key=None, **options):

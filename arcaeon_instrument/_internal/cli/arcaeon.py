@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from arcaeon_instrument._internal.cli.main import require_extra
 from arcaeon_instrument._internal.cli.output import (
     complain,
     exit_code,
@@ -16,7 +17,6 @@ from arcaeon_instrument._internal.cli.output import (
     say,
     store_option,
 )
-from arcaeon_instrument._internal.cli.serving import require_extra
 from arcaeon_instrument._internal.ledger import canonical
 from arcaeon_instrument._internal.ledger.chain import Head
 from arcaeon_instrument._internal.ledger.entries import authority

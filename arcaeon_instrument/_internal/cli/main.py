@@ -6,13 +6,14 @@ import sys
 from collections import Counter
 from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import click
 
 from arcaeon_instrument._internal.cli.output import BLOCKS_THE_TOOL, FAILED, complain
 from arcaeon_instrument._internal.recording.options import warn_of_unknown_variables
-from arcaeon_instrument.errors import ArcaeonError
+from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
 # This has the commands as `--help` groups them, each with its module. A module is imported only when one of
 # its commands runs, so that no command waits for another's libraries.
@@ -30,12 +31,12 @@ _GROUPS = {
     "Hand over evidence": {"key": "signing", "pack": "evidence", "verify-proof": "evidence"},
     "Record from outside the agent": {
         "run": "record",
-        "proxy": "record",
+        "proxy": "serving",
         "hook": "record",
-        "serve": "receiver",
-        "import": "importing",
+        "serve": "serving",
+        "import": "record",
     },
-    "Get an outside witness": {"pin": "signing", "witness": "witness"},
+    "Get an outside witness": {"pin": "signing", "witness": "serving"},
     "Look after a store": {
         "doctor": "setup",
         "erase": "retention",
@@ -66,7 +67,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF:
             return None
-        command: click.Command = next(
+        command: click.Command = next(  # A later one may be a subcommand with the same name.
             each
             for each in vars(_module_of(cmd_name)).values()
             if isinstance(each, click.Command) and each.name == cmd_name
@@ -111,6 +112,11 @@ def commands() -> None:
     Exit codes: 0 verified, 1 broken or failed, 3 verified only within a stated scope.
     """
     warn_of_unknown_variables()
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise InvalidInputError(f"this needs an extra: pip install 'arcaeon-instrument[{extra}]'")
 
 
 def main() -> None:

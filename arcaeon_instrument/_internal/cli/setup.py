@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from arcaeon_instrument._internal.cli.main import require_extra
 from arcaeon_instrument._internal.cli.output import (
     BOUNDED,
     FAILED,
@@ -21,7 +22,6 @@ from arcaeon_instrument._internal.cli.output import (
     store_option,
     warn,
 )
-from arcaeon_instrument._internal.cli.serving import require_extra
 from arcaeon_instrument._internal.doctor import Findings, examine, threats_for
 from arcaeon_instrument._internal.retention.rekey import KeyChange
 from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, PUBLIC_KEY_VARIABLE

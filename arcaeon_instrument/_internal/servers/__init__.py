@@ -1,4 +1,4 @@
-"""The servers: the witness, the receiver of spans, and the MCP server.
+"""The servers: the witness, the receiver of spans, the MCP proxy over HTTP, and the MCP server.
 
 `Refusal` is defined here so that code which needs no web framework can raise it.
 """

@@ -37,7 +37,7 @@ from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
 from arcaeon_instrument._internal.servers import Refusal
 from arcaeon_instrument._internal.servers.exchange import Exchange
 from arcaeon_instrument._internal.servers.http import Shares, body_of, media_type_of, refused
-from arcaeon_instrument._internal.servers.receiver.keys import authenticate
+from arcaeon_instrument._internal.servers.keys import authenticate
 from arcaeon_instrument.errors import ArcaeonError
 
 JSON = "application/json"

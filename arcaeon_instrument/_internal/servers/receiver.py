@@ -1,4 +1,4 @@
-"""The receiver's HTTP interface, which is `POST /v1/traces`.
+"""The OTLP receiver, `POST /v1/traces`, which keeps the ledgers and their keys out of the agent's reach.
 
 `_TracesEndpoint` checks a request's key and size, and decodes its spans. It hands them to `WriteQueue`,
 and answers once they are on disk. Every answer is in the encoding of its request.
@@ -36,7 +36,7 @@ from arcaeon_instrument._internal.adapters.receiver.otlp import TooLarge, decode
 from arcaeon_instrument._internal.adapters.receiver.trace import QUIET_SECONDS
 from arcaeon_instrument._internal.servers import Refusal
 from arcaeon_instrument._internal.servers.http import Shares, body_of, media_type_of, refused
-from arcaeon_instrument._internal.servers.receiver.keys import authenticate
+from arcaeon_instrument._internal.servers.keys import authenticate
 from arcaeon_instrument._internal.store.batching import Batcher
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 

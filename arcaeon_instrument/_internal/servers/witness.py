@@ -1,11 +1,10 @@
-"""The witness's HTTP interface.
+"""The witness's HTTP interface. `witness_state` has its rules and its database.
 
 The routes outside `/api/` are those of c2sp.org/tlog-witness. They need no bearer key, because the log's
 own signature is the credential. No GET request changes anything.
 """
 
 import re
-import socket
 import sqlite3
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +18,8 @@ from starlette.routing import Route
 
 from arcaeon_instrument._internal.proof.notes import Consistency, Key
 from arcaeon_instrument._internal.servers import Refusal
-from arcaeon_instrument._internal.servers.http import body_of, refused, run_server
-from arcaeon_instrument._internal.servers.witness import state
+from arcaeon_instrument._internal.servers import witness_state as state
+from arcaeon_instrument._internal.servers.http import body_of, refused
 
 MAX_BODY_BYTES = 16 << 10
 BODY_SECONDS = 10
@@ -89,10 +88,6 @@ def witness_app(database: state.Database) -> Starlette:
             _route("GET", "/api/history", pin_history),
         ]
     )
-
-
-def serve(database: state.Database, listener: socket.socket) -> None:
-    run_server(witness_app(database), listener)
 
 
 def _route(method: str, path: str, handler: Handler, status: int = 200) -> Route:

@@ -1,1 +1,0 @@
-"""The witness server: `state` holds its rules and its database, and `app` serves them over HTTP."""
