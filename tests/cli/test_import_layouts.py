@@ -195,3 +195,24 @@ def test_a_bad_document_costs_no_other():
 def test_the_command_fails_if_no_call_is_understood():
     done = cli("import", "-", stdin=json.dumps(made(1, name="run tool")).encode())
     assert (done.returncode, "none is understood" in done.stderr) == (1, True)
+
+
+def chat(number, direction, part):
+    messages = json.dumps([{"parts": [{"type": part, "name": "refund"}]}])
+    return made(number, **{"gen_ai.operation.name": "chat", f"gen_ai.{direction}.messages": messages})
+
+
+@pytest.mark.parametrize(
+    ("spans", "fault"),
+    [
+        ([made(1, name="BaseTool.run", **{"span.type": "agentic.tool.invocation"})], "look like tool calls"),
+        ([chat(1, "output", "tool_call"), chat(2, "input", "tool_call_response")], "show that tools ran"),
+        ([chat(1, "output", "tool_call"), chat(2, "input", "tool_call_response"), made(3, **TOOL)], None),
+        ([chat(1, "output", "tool_call")], None),
+        ([chat(1, "input", "tool_call_response")], None),
+    ],
+)
+def test_tools_that_ran_without_a_span_that_is_understood_are_reported(spans, fault):
+    file = TraceFile(io.StringIO(json.dumps(spans)))
+    list(file.batches())
+    assert [fault in each for each in file.faults()] == ([True] if fault else [])

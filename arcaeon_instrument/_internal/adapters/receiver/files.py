@@ -65,6 +65,8 @@ class TraceFile:
         self._is_console_output = False
         self._has_calls = False
         self._lookalike: Span | None = None
+        self._model_has_asked = False
+        self._model_got_a_result = False
         self._is_empty = True
 
     def batches(self) -> Iterator[Batch]:
@@ -94,6 +96,11 @@ class TraceFile:
                 f"spans such as {self._lookalike.name[:80]!r} look like tool calls, but none is understood; "
                 "a tool's span needs the attribute gen_ai.tool.name, or another convention that is read here"
             )
+        elif self._model_has_asked and self._model_got_a_result and not self._has_calls:
+            faults.append(
+                "its model's messages show that tools ran, but no tool has a span of its own; "
+                "instrument the agent's framework as well as its model's client"
+            )
         return faults
 
     def _add_fault(self, message: str) -> None:
@@ -118,6 +125,10 @@ class TraceFile:
                 self._has_calls = role in CALL_ROLES
                 if role == "other" and not self._lookalike and _looks_like_a_tool_call(span):
                     self._lookalike = span
+                elif role == "model":
+                    # A request alone may only be structured output, and a result alone an earlier turn's.
+                    self._model_has_asked |= '"tool_call"' in _messages_of(span, "output")
+                    self._model_got_a_result |= '"tool_call_response"' in _messages_of(span, "input")
 
     def _documents(self) -> Iterator[tuple[int, str]]:
         """Yield each document, with the number of its first line.
@@ -210,9 +221,14 @@ def _with_line_number(message: str, document: str, first_line: int) -> str:
     return f"line {first_line + lines_down}: {message}"
 
 
+def _messages_of(model: Span, direction: str) -> str:
+    """Return a model's messages as text with JSON's quotes. A span may have them as text or as a list."""
+    return str(model.attributes.get(f"gen_ai.{direction}.messages")).replace("'", '"')
+
+
 def _looks_like_a_tool_call(span: Span) -> bool:
     return bool(_TOOL_IN_A_NAME.search(span.name)) or any(
-        _TOOL_IN_A_KEY.search(key) or (_KEY_OF_A_KIND.search(key) and str(value).strip('"').lower() == "tool")
+        _TOOL_IN_A_KEY.search(key) or (_KEY_OF_A_KIND.search(key) and _TOOL_IN_A_NAME.search(str(value)))
         for key, value in span.attributes.items()
     )
 
