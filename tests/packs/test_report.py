@@ -67,6 +67,15 @@ def test_a_changed_label_or_a_broken_store_is_red_and_absent_content_is_not_gree
     assert state_of(page) == "doubt"
 
 
+def test_content_that_cannot_be_decrypted_is_not_called_absent(page, store):
+    (store / "private" / "content.key").unlink()
+    cli("report", "--out", "report.html")
+    assert state_of(page) == "doubt"
+    expect(page.locator("#statements")).to_contain_text("is encrypted, and was not checked")
+    expect(page.locator("#statements")).not_to_contain_text("absent")
+    expect(page.locator("#findings")).not_to_contain_text("missing")
+
+
 def test_witnessed_and_unwitnessed_stretches(page, store, witness, namespace):
     record(store, 3, namespace)
     cli("pin", "--namespace", namespace, "--witness", witness.url)

@@ -70,6 +70,7 @@ def make_excerpt(
     ledgers, breaks = [], [*search.breaks, *_missing_ledgers(store, wanted, trust)]
     for name, by_position in sorted(chosen.rows.items()):
         ledger = LedgerExcerpt(str(name), [by_position[position] for position in sorted(by_position)], [])
+        ledger.encrypted = sorted(chosen.encrypted[name])
         ledgers.append(ledger)
         if name in records:
             try:
@@ -118,6 +119,7 @@ class _ChosenRows:
         self._size = 0
         self.linked: list[str] = []
         self.rows: dict[LedgerName, dict[int, ExcerptRow]] = defaultdict(dict)
+        self.encrypted: dict[LedgerName, set[int]] = defaultdict(set)
 
     def choose(self, search: Search, wanted: Filter, *, every_ledger: bool) -> None:
         """If the filter names subjects, no content is taken that may concern anyone else alone."""
@@ -177,6 +179,8 @@ class _ChosenRows:
         position = found.line - 1
         content = found.content.decode() if with_content and found.state == "intact" else None
         self.rows[found.name][position] = ExcerptRow(position, found.text.decode().rstrip("\r"), content)
+        if with_content and found.state == "encrypted":
+            self.encrypted[found.name].add(position)
         self._size += len(found.text) + len(content or "")
         if self._size > MAX_EXCERPT_BYTES:
             raise InvalidInputError(

@@ -69,10 +69,12 @@ class RowsProof(msgspec.Struct, omit_defaults=True):
         return {each.position: merkle.leaf_hash(encoded(each.row)) for each in covered}
 
 
-class LedgerExcerpt(msgspec.Struct):
+class LedgerExcerpt(msgspec.Struct, omit_defaults=True):
     name: str
     rows: list[ExcerptRow]
     proofs: list[RowsProof]
+    # The maker had no content key for the rows at these positions. That explains a doubt, and lifts none.
+    encrypted: list[int] = []
 
     @property
     def member(self) -> str:

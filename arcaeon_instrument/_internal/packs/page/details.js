@@ -5,7 +5,12 @@ const ATTESTATION_WORDS = {
   cosigned: "signed; its cosignature was not checked",
   signed: "signed, not witnessed",
 };
-const CONTENT_WORDS = { intact: "intact", erased: "erased", missing: "missing, and not erased" };
+const CONTENT_WORDS = {
+  intact: "intact",
+  erased: "erased",
+  missing: "missing, and not erased",
+  encrypted: "encrypted, and not checked",
+};
 
 const exactTime = (timestamp) => timestamp && `${String(timestamp).replace("T", " ").replace("Z", "")} UTC`;
 

@@ -43,13 +43,16 @@ function erasureTest(erasedRows) {
     .some((name) => isLater(newest.get(`${row.namespace} ${name}`) ?? row, row));
 }
 
-function ledgerOf({ name, rows, proofs }) {
+function ledgerOf({ name, rows, proofs, encrypted }) {
+  const unread = new Set(encrypted);
   const [namespace, generation = 1] = name.split("@");
   const where = { ledger: name, namespace, generation: Number(generation) };
   return {
     name,
     proofs,
-    rows: rows.map(([position, text, envelope]) => ({ ...where, position, text, envelope, fields: JSON.parse(text) })),
+    rows: rows.map(([position, text, envelope]) => (
+      { ...where, position, text, envelope, fields: JSON.parse(text), isEncrypted: unread.has(position) }
+    )),
   };
 }
 
@@ -59,7 +62,7 @@ function modelOf(excerpt) {
   const withOp = (op) => rows.filter((row) => row.fields.op === op);
   const wasErased = erasureTest(withOp("erased"));
   for (const row of rows.filter((each) => each.fields.call && each.envelope === null)) {
-    row.absence = wasErased(row) ? "erased" : "missing";
+    row.absence = wasErased(row) ? "erased" : row.isEncrypted ? "encrypted" : "missing";
   }
 
   const byCall = Map.groupBy(rows.filter((row) => row.fields.call), (row) => `${row.namespace} ${row.fields.call}`);
@@ -129,7 +132,7 @@ function recordOf(rows, start, end) {
     policy: end.policy ?? start.policy,
     absent: known.absent && { ...asked.data.absent, ...answered.data.absent },
     notes: notes.length ? Object.fromEntries(notes) : undefined,
-    content: ["missing", "erased"].find((absence) => absences.includes(absence)) ?? "intact",
+    content: ["missing", "erased", "encrypted"].find((absence) => absences.includes(absence)) ?? "intact",
   };
 }
 

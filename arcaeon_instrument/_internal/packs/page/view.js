@@ -15,6 +15,7 @@ const FINDINGS = [
   ["that a person rejected", ({ record }) => record.decision?.verdict === "rejected"],
   ["whose content was erased", ({ record }) => record.content === "erased"],
   ["whose content is missing", ({ record }) => record.content === "missing"],
+  ["whose content is encrypted, and was not checked", ({ record }) => record.content === "encrypted"],
   ["not shown to be witnessed", (call) => !isWitnessed(call)],
 ];
 
@@ -56,7 +57,8 @@ function showVerdict(model, found) {
 function doubtsAbout({ calls, linkedCalls, rows, trust, unrecognised }, { lacksEd25519, stores }) {
   const unsigned = rows.filter((row) => !row.attestation).length;
   const unwitnessed = trust && trust.quorum !== "none" ? rows.filter((row) => row.attestation !== "witnessed").length : 0;
-  const withheldCalls = new Set(rows.filter((row) => row.absence === "missing").map((row) => row.fields.call)).size;
+  const callsWith = (absence) => new Set(rows.filter((row) => row.absence === absence).map((row) => row.fields.call)).size;
+  const [withheldCalls, encryptedCalls] = ["missing", "encrypted"].map(callsWith);
   const withoutPause = [...calls, ...linkedCalls].filter((call) => call.lacksPause).length;
   return [
     !calls.length && "There are no calls to check.",
@@ -64,6 +66,8 @@ function doubtsAbout({ calls, linkedCalls, rows, trust, unrecognised }, { lacksE
     !lacksEd25519 && unsigned > 0 && `Not signed yet: ${counted(unsigned, "row")}.`,
     unwitnessed > 0 && `Not shown to be cosigned by the witnesses that the trust file asks for: ${counted(unwitnessed, "row")}.`,
     withheldCalls > 0 && `The content of ${counted(withheldCalls, "call")} is absent, and was not erased.`,
+    encryptedCalls > 0
+      && `The content of ${counted(encryptedCalls, "call")} is encrypted, and was not checked. This page was made without the content key.`,
     withoutPause > 0 && `The pause before ${counted(withoutPause, "call")} is not here, so a decision may be absent.`,
     stores.size > 1 && "These ledgers are of several stores.",
     unrecognised > 0 && "The store held something that belongs to no ledger, and calls could be hidden there.",
