@@ -13,7 +13,13 @@ from typing import Literal
 import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row
-from arcaeon_instrument._internal.ledger.encryption import ENCRYPTED, KEY_ID, clear_header, decrypt
+from arcaeon_instrument._internal.ledger.encryption import (
+    ENCRYPTED,
+    KEY_ID,
+    WrappedKey,
+    clear_header,
+    decrypt,
+)
 from arcaeon_instrument._internal.ledger.entries import (
     Place,
     erased_by,
@@ -213,6 +219,7 @@ class ErasurePlan(msgspec.Struct):
     unfinished: int = 0  # The ends of these calls may still be written.
     pseudonym: str | None = None
     reason: bytes = b"{}"  # This is the `data` of the `erased` row's envelope.
+    reason_key: WrappedKey | None = None  # If a saved plan has this, its reason is encrypted under it.
     has_rows: bool = False
     by: str | None = None
     holds: list[str] | None = None  # These holds were in force when the plan was made.

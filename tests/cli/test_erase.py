@@ -3,6 +3,7 @@ import shutil
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import calls, cli, content_of, ledger_of, reports, rows, stored_bytes, verdict
@@ -10,7 +11,8 @@ from traces import Receiver, joined, made
 
 from arcaeon_instrument import Ledger, Recorder, SealExporter, context, record_tool
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
-from arcaeon_instrument._internal.retention.erase import Selection, carry_out, plans_for
+from arcaeon_instrument._internal.reading import unfinished_erasures
+from arcaeon_instrument._internal.retention.erase import Selection, carry_out, finish_erasures, plans_for
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.verify.results import LedgerReport
 
@@ -113,6 +115,23 @@ def test_an_erasure_that_was_interrupted_is_finished_by_the_exporter(store, fill
         verdict(store).ok is None and "erasure_unfinished" in cli("verify", "--json", ledger_of(store)).stdout
     )
     SealExporter(Recorder("billing", store=store)).shutdown()
+    assert MARKER.encode() not in stored_bytes(store) and verdict(store)
+
+
+@pytest.mark.parametrize("has_content_key", [True, False])
+def test_a_saved_plan_does_not_show_its_reason(store, has_content_key, monkeypatch):
+    note(store, SUBJECT, MARKER)
+    opened, key = open_store(store), store / "private" / "content.key"
+    (plan,) = plans_for(opened, Selection([SUBJECT]))
+    plan.reason = b'{"reason":"a private matter"}'
+    with mock.patch.object(opened, "writer", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        carry_out(opened, [plan])
+    ((_, saved),) = unfinished_erasures(opened)
+    assert b"private matter" not in saved.reason
+    key.rename(key if has_content_key else "content.key")
+    finish_erasures(opened)
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", str(key if has_content_key else "content.key"))
+    assert (b"a private matter" if has_content_key else b"was interrupted") in stored_bytes(store)
     assert MARKER.encode() not in stored_bytes(store) and verdict(store)
 
 

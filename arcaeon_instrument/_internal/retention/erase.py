@@ -20,6 +20,9 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec.structs import replace
 
 from arcaeon_instrument._internal.holds import (
     StoreRules,
@@ -29,8 +32,8 @@ from arcaeon_instrument._internal.holds import (
     subjects_inside,
 )
 from arcaeon_instrument._internal.ledger import clock
-from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, digest_bytes, storable
-from arcaeon_instrument._internal.ledger.encryption import clear_header
+from arcaeon_instrument._internal.ledger.canonical import RAW_BYTES, Row, digest_bytes, storable
+from arcaeon_instrument._internal.ledger.encryption import KEY_ID, NONCE_BYTES, clear_header, new_data_key
 from arcaeon_instrument._internal.ledger.entries import (
     Entry,
     Place,
@@ -38,6 +41,7 @@ from arcaeon_instrument._internal.ledger.entries import (
     envelope_header,
     subject_in_envelope,
 )
+from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner
 from arcaeon_instrument._internal.reading import (
@@ -50,11 +54,13 @@ from arcaeon_instrument._internal.reading import (
 )
 from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.search.records import links_of, related_without_subject
-from arcaeon_instrument._internal.store.keyring import Ciphers
+from arcaeon_instrument._internal.store.keyring import Ciphers, key_to_wrap_to
 from arcaeon_instrument._internal.store.protocol import Store, StoredLine
+from arcaeon_instrument._internal.store.queries import rows_with
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
 _NAMES_IN_A_ROW = 1000  # One `erased` row has at most this many digests, and as many keys.
+_NONCE = bytes(NONCE_BYTES)  # The key of a saved reason is used only once.
 
 
 @dataclass(frozen=True)
@@ -197,12 +203,19 @@ def calls_left_beside(store: Store, selection: Selection) -> list[LeftCall]:
         links = {link for row in of_subjects for link in links_of(row)}
         if not links:
             continue
-        of_calls = (row for name in own for row in marked_rows(store, name, '"op": "tool.'))
+        starts = related_without_subject(_starts_without_subject(store, own), links)
+        ends = (row for name in own if starts for row in marked_rows(store, name, '"op": "tool.end"'))
         with content_reader(store, namespace) as reader:
-            for row in related_without_subject(of_calls, links):
+            for row in related_without_subject(chain(starts, ends), links):
                 if reader.read_bound_by(row)[0] != "erased":
                     left.append(LeftCall(namespace, str(row.get("call")), str(row.get("tool"))))
     return left
+
+
+def _starts_without_subject(store: Store, names: list[LedgerName]) -> Iterator[Row]:
+    for name in names:
+        with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
+            yield from rows_with(b'"op": "tool.start"', snapshot, 0, None, unless=b'"subject": "')
 
 
 def _find(
@@ -306,9 +319,9 @@ def _settle_keys(store: Store, namespace: str, plans: list[ErasurePlan]) -> None
     plan_of_key = {key: plan for plan in plans for keys in plan.keys.values() for key in keys}
     plan_of_place = {(place.day, place.offset): plan for plan in plans for place in plan.places}
     erased_under: dict[str, list[ErasurePlan]] = defaultdict(list)
-    shared = set()
+    shared, key_ids = set(), {key.encode() for key in plan_of_key}
     for day, offset, line in store.stored_lines(namespace, _keys_of(plans)) if plan_of_key else ():
-        header = clear_header(line)
+        header = clear_header(line) if line[KEY_ID] in key_ids else None
         if header is None or header.key not in plan_of_key:
             continue
         plan = plan_of_place.get((day, offset))
@@ -348,9 +361,31 @@ def carry_out(store: Store, plans: list[ErasurePlan]) -> list[ErasurePlan]:
             own = [plan for plan in plans if plan.namespace == namespace]
             _add_keys_of_subjects(store, namespace, own, rules.of(namespace).by_pseudonym)
         for name, plan in named.items():
-            store.key_values("erasures").write(name, msgspec.json.encode(plan))
-    finished = finish_erasures(store)
-    return [finished.get(name, plan) for name, plan in named.items()]
+            _save(store, name, plan)
+        _finish(store, named)
+    return plans
+
+
+def _save(store: Store, name: str, plan: ErasurePlan) -> None:
+    """Saves a plan. Its reason is content, so it is encrypted, and is left out once the rows have it."""
+    saved = replace(plan, reason=b"{}", reason_key=None)
+    if not plan.has_rows:
+        saved.reason = plan.reason
+        if public_key := key_to_wrap_to(store.keyring().public_keys(), store.location):
+            saved.reason_key, cipher = new_data_key(public_key, None)
+            saved.reason = cipher.encrypt(_NONCE, plan.reason, None)
+    store.key_values("erasures").write(name, msgspec.json.encode(saved))
+
+
+def _saved_reason(store: Store, plan: ErasurePlan) -> bytes:
+    """Returns the reason in a plan that was interrupted. The erasure goes on even if it cannot be read."""
+    if plan.reason_key is None:
+        return plan.reason
+    with suppress(InvalidInputError, InvalidTag):
+        for content_key in store.content_keys():
+            if secret := content_key.unwrap(plan.reason_key):
+                return AESGCM(secret).decrypt(_NONCE, plan.reason, None)
+    return stored_reason("unknown: this erasure was interrupted, and finished without the content key", ())
 
 
 @contextmanager
@@ -380,21 +415,27 @@ def record_and_sign(store: Store, namespace: str, entries: Sequence[Entry]) -> N
             CheckpointSigner(store, writer).checkpoint()
 
 
-def finish_erasures(store: Store) -> dict[str, ErasurePlan]:
-    """Does steps 3 to 6 for the saved plans, and returns them by name. Each step can be repeated."""
-    if not any(unfinished_erasures(store)):
-        return {}
-    with store.sealing():
-        waiting = dict(unfinished_erasures(store))
-        saved = store.key_values("erasures")
-        for name in saved.names():
-            if name.endswith(".draft") and name not in waiting:  # A crash tore it, and it may hold a reason.
-                saved.remove(name)
-        for namespace in {plan.namespace for plan in waiting.values()}:
-            named = {name: plan for name, plan in waiting.items() if plan.namespace == namespace}
-            _record(store, namespace, {name: plan for name, plan in named.items() if not plan.has_rows})
-            _destroy(store, namespace, named)
-    return waiting
+def finish_erasures(store: Store) -> None:
+    """Finishes the erasures that were interrupted."""
+    if any(unfinished_erasures(store)):
+        with store.sealing():
+            _finish(store, {})
+
+
+def _finish(store: Store, own: dict[str, ErasurePlan]) -> None:
+    """Does steps 3 to 6 for the saved plans, of which the caller made `own`. Each step can be repeated."""
+    waiting = dict(unfinished_erasures(store))
+    for name in waiting.keys() - own.keys():
+        waiting[name].reason = _saved_reason(store, waiting[name])
+    waiting |= own
+    saved = store.key_values("erasures")
+    for name in saved.names():
+        if name.endswith(".draft") and name not in waiting:  # A crash tore it.
+            saved.remove(name)
+    for namespace in {plan.namespace for plan in waiting.values()}:
+        named = {name: plan for name, plan in waiting.items() if plan.namespace == namespace}
+        _record(store, namespace, {name: plan for name, plan in named.items() if not plan.has_rows})
+        _destroy(store, namespace, named)
 
 
 def _record(store: Store, namespace: str, named: dict[str, ErasurePlan]) -> None:
@@ -408,7 +449,7 @@ def _record(store: Store, namespace: str, named: dict[str, ErasurePlan]) -> None
     record_and_sign(store, namespace, [entry for plan in plans for entry in _entries(plan)])
     for name, plan in named.items():
         plan.has_rows = True
-        store.key_values("erasures").write(name, msgspec.json.encode(plan))
+        _save(store, name, plan)
 
 
 def _destroy(store: Store, namespace: str, named: dict[str, ErasurePlan]) -> None:

@@ -177,15 +177,22 @@ def end_of_whole_rows(snapshot: Snapshot) -> int:
     return snapshot.size - len(next(snapshot.lines_backward()))
 
 
-def rows_with(mark: bytes, snapshot: Snapshot, start: int, end: int | None) -> Iterator[Row]:
-    """Yield the rows between two offsets whose text contains `mark`."""
-    for lines in split_lines(snapshot.chunks(start, end)):
+def rows_with(
+    mark: bytes, snapshot: Snapshot, start: int, end: int | None, *, unless: bytes | None = None
+) -> Iterator[Row]:
+    """Yield the rows between two offsets whose text contains `mark`, and does not contain `unless`."""
+    for lines in split_lines(_thinned(chunk, mark) for chunk in snapshot.chunks(start, end)):
         for line in lines:
-            if line.find(mark) >= 0:
+            if line.find(mark) >= 0 and (unless is None or line.find(unless) < 0):
                 try:
                     yield _decode(line)
                 except (ValueError, RecursionError, msgspec.MsgspecError):
                     continue
+
+
+def _thinned(chunk: bytes, mark: bytes) -> bytes:
+    """If a chunk lacks the mark, drop its whole lines. Its two ends may belong to lines that have it."""
+    return chunk if mark in chunk else chunk[: chunk.find(b"\n") + 1] + chunk[chunk.rfind(b"\n") + 1 :]
 
 
 def run_rows(snapshot: Snapshot, start: int, end: int | None = None, run: str = "") -> Iterator[Row]:

@@ -115,10 +115,10 @@ def stored_lines(layout: Layout, namespace: str, days: Collection[str] | None) -
     for path, size in sizes.items():
         with suppress(FileNotFoundError), path.open("r+b") as file:
             sync_file(file.fileno())  # Otherwise a power cut could give these places to other content.
-            offset = 0
+            day, offset = path.stem, 0
             for lines in split_lines(read_range(file.fileno(), 0, size)):
                 for line in lines:
-                    yield StoredLine(path.stem, offset, line)
+                    yield StoredLine(day, offset, line)
                     offset += len(line) + 1
 
 
