@@ -19,7 +19,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # Rows make many objects that live briefly, and no cycles.
-_SPARE_HEAP_BYTES = 2 << 20
+_SPARE_HEAP_BYTES = 16 << 20
 
 _function: Callable[[Any], Any]
 

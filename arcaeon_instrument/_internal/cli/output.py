@@ -8,12 +8,11 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import click
-import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE
@@ -123,15 +122,6 @@ def warn(text: str) -> None:
 
 def print_json(value: Any) -> None:
     sys.stdout.write(json.dumps(value) + "\n")
-
-
-def json_line(value: Any) -> str:
-    """Returns the line that `print_json` prints, for plain JSON values. It is several times as fast."""
-    with suppress(ValueError):
-        line = msgspec.json.format(msgspec.json.encode(value), indent=0)
-        if line.isascii() and b"\x7f" not in line:
-            return f"{line.decode()}\n"
-    return f"{json.dumps(value)}\n"  # This escapes every character that a terminal might obey.
 
 
 def print_result(value: Any, sentence: str, *, as_json: bool) -> None:

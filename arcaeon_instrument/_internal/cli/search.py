@@ -16,7 +16,6 @@ from arcaeon_instrument._internal.cli.output import (
     Command,
     complain_of_breaks,
     counted,
-    json_line,
     json_option,
     print_json,
     printable,
@@ -24,6 +23,7 @@ from arcaeon_instrument._internal.cli.output import (
     usable_cores,
     warn,
 )
+from arcaeon_instrument._internal.ledger.lines import json_line
 from arcaeon_instrument._internal.reading import NO_CONTENT_KEY
 from arcaeon_instrument._internal.search import counts
 from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of

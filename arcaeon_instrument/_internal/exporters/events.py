@@ -24,6 +24,8 @@ _PRODUCT = "arcaeon-instrument"
 _CALL_FIELDS = ("call", "run", "parent", "resumes", "tool", "via", "model", "provider")
 _ID_FIELDS = ("tool_call_id", "host_run_id", "trace_id", "span_id")
 _AUTHORITY_FIELDS = ("principal", "agent_version", "capability_version", "tool_schema_hash")
+_FIELDS_FROM_THE_START = (*_CALL_FIELDS, *_ID_FIELDS, *_AUTHORITY_FIELDS, "policy_verdict", "policy_rule")
+_PLAIN_TYPES = (str, int, float, bool)
 # For each `op` that we write, this has the event's type, and the fields that it takes from the row.
 _KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "tool.start": ("start", (*_CALL_FIELDS, *_ID_FIELDS, "at", "observed")),
@@ -51,13 +53,12 @@ _KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
 def event_of(name: LedgerName, line: int, text: bytes, row: Row, start: Event | None) -> Event:
     """Returns the event for a sound row. `start` is the event of the same call's start, if that is known."""
     kind, fields = _KINDS.get(str(row.get("op")), ("other", ()))
-    event = _plain(start, (*_CALL_FIELDS, *_ID_FIELDS, *_AUTHORITY_FIELDS, "policy_verdict", "policy_rule"))
+    event = _plain(start, _FIELDS_FROM_THE_START)
     event |= _plain(row, fields)
     if kind in ("start", "end"):
         event |= _plain(row.get("authority"), _AUTHORITY_FIELDS)
-        event |= {
-            f"policy_{key}": each for key, each in _plain(row.get("policy"), ("verdict", "rule")).items()
-        }
+        for key, each in _plain(row.get("policy"), ("verdict", "rule")).items():
+            event[f"policy_{key}"] = each
     if kind != "other" and (pseudonyms := pseudonyms_of(row)):
         event["pseudonyms"] = list(map(storable, pseudonyms))
 
@@ -98,11 +99,10 @@ def _plain(values: object, names: tuple[str, ...]) -> Event:
     """Returns those of these fields that hold text, a number or a truth value."""
     if type(values) is not dict:
         return {}
-    found = ((name, values.get(name)) for name in names)
     return {
-        name: storable(value) if type(value) is str else value
-        for name, value in found
-        if type(value) in (str, int, float, bool)
+        name: storable(value) if kind is str and not value.isascii() else value
+        for name in names
+        if name in values and (kind := type(value := values[name])) in _PLAIN_TYPES
     }
 
 

@@ -4,7 +4,6 @@ The ledger is the queue. A feed reads on from a position that is kept in the sto
 only after the destination has taken the events. So an outage or a restart loses nothing, and no agent waits.
 """
 
-import json
 import logging
 import re
 import sys
@@ -23,7 +22,7 @@ from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.exporters.events import Event, as_ocsf, as_otlp, break_event, event_of
 from arcaeon_instrument._internal.exporters.periodic import PeriodicExporter, positive
 from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
-from arcaeon_instrument._internal.ledger.lines import Unterminated, split_lines
+from arcaeon_instrument._internal.ledger.lines import Unterminated, json_line, split_lines
 from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.proof.http import Connection
 from arcaeon_instrument._internal.reading import MISSING_LEDGER
@@ -76,7 +75,7 @@ class Destination:
         """Returns once the destination has taken all of the events. Raises `NotDelivered` otherwise."""
         bodies = list(map(self._spelled, events))
         if self._connection is None:
-            sys.stdout.writelines(_ascii_json(body) + "\n" for body in bodies)
+            sys.stdout.writelines(json_line(body, spaced=False) for body in bodies)
             sys.stdout.flush()
             return
         content = as_otlp(events, bodies) if self._is_otlp else msgspec.json.Encoder().encode_lines(bodies)
@@ -98,11 +97,6 @@ class Destination:
         elif rejected := re.search(r'"rejectedLogRecords":\s*"?([1-9]\d*)', answer.text):
             # OTLP forbids sending these again, and does not say which they were.
             logger.error("%s took a batch of events, but rejected %s of them", self.label, rejected[1])
-
-
-def _ascii_json(value: Event) -> str:
-    """Escapes everything that a terminal could obey, or that a log shipper could take for a line's end."""
-    return json.dumps(value, separators=(",", ":"))
 
 
 def _checked_headers(given: Mapping[str, str] | None) -> dict[str, str]:

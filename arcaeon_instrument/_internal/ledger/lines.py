@@ -5,6 +5,7 @@ also keep a later sector of a file and lose an earlier one, which then reads as 
 """
 
 import codecs
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
@@ -99,6 +100,17 @@ def row_in(line: bytes) -> canonical.Row | None:
     except canonical.UnreadableJSON:
         return None
     return value if isinstance(value, dict) else None
+
+
+def json_line(value: object, *, spaced: bool = True) -> str:
+    """Return a line of JSON for output, with nothing that a terminal could obey or take for a line's end."""
+    try:
+        line = msgspec.json.encode(value)
+        if line.isascii() and 0x7F not in line:
+            return f"{(msgspec.json.format(line, indent=0) if spaced else line).decode()}\n"
+    except ValueError:
+        pass
+    return f"{json.dumps(value, separators=None if spaced else (',', ':'))}\n"
 
 
 class CheckpointRecord(msgspec.Struct, omit_defaults=True):
