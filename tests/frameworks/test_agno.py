@@ -244,3 +244,22 @@ def test_a_providers_tool_that_another_adapter_reads_is_one_call(store, recordin
     with provider() as url:
         Agent(model=Scripted(requests=[("research", {})]), tools=[research]).run("Go.")
     assert fields_of_calls(store, "tool", "via") == [("research", "agno"), ("web_search", "langchain")]
+
+
+def test_two_tenants_may_give_their_runs_the_same_id(store, recording, refund):
+    waiting = {}
+    for tenant in ("tenant-a", "tenant-b"):
+        agent = agent_of(
+            [tool(requires_confirmation=True)(refund)], ("refund", {"cents": 5}), db=InMemoryDb()
+        )
+        with context(namespace=tenant):
+            waiting[tenant] = agent, agent.run("Go.", run_id="1", session_id="chat-1").requirements
+    agent, requirements = waiting["tenant-a"]
+    requirements[0].confirm()
+    agent.continue_run(run_id="1", session_id="chat-1", requirements=requirements)
+    assert fields_of_calls(store, "namespace", "status") == [
+        ("tenant-a", "paused"),
+        ("tenant-b", "paused"),
+        ("tenant-a", "ok"),
+    ]
+    assert [run["namespace"] for run in find_runs(store)] == ["tenant-a", "tenant-b", "tenant-a"]

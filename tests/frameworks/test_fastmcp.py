@@ -77,3 +77,18 @@ def test_an_agents_call_of_a_server_in_its_own_process_is_one_call(store, record
 
     asyncio.run(main())
     assert fields_of_calls(store, "via", "status") == [("agent", "ok")]
+
+
+@pytest.mark.parametrize("is_mounted", [False, True])
+def test_a_tools_auth_check_runs_as_often_as_without_the_adapter(recorder, refund, is_mounted):
+    checks = []
+    server = FastMCP("billing")
+    server.tool(refund, auth=lambda asking: checks.append(asking) or True)
+    if is_mounted:
+        server, inner = FastMCP("outer"), server
+        server.mount(inner)
+    ask(server, ("refund", {"cents": 5}))
+    without = len(checks)
+    with connected(recorder):
+        assert ask(server, ("refund", {"cents": 5})) == ["refunded 5"]
+    assert len(checks) == 2 * without > 0

@@ -200,3 +200,31 @@ def test_the_run_that_answers_a_long_running_tool_keeps_its_tenant(store, instru
         ("ask_manager", "tenant-a", "customer-812"),
         ("refund", "tenant-a", "customer-812"),
     ]
+
+
+@pytest.mark.parametrize("is_confirmed", [True, False], ids=["confirmed", "long-running"])
+def test_two_tenants_may_have_the_same_session_and_request_id(store, instrumented, is_confirmed):
+    def ask_manager() -> None:
+        """Opens a ticket."""
+
+    tools = [FunctionTool(refund, require_confirmation=is_confirmed), LongRunningFunctionTool(ask_manager)]
+    waiting = {}
+    for tenant in ("tenant-a", "tenant-b"):
+        (part,) = asks(("refund", {"cents": 5}) if is_confirmed else ("ask_manager", {}))
+        part.function_call.id = "call_0"
+        runner = runner_of(agent_that_sends([part], tools))
+        with context(namespace=tenant):
+            waiting[tenant] = (
+                runner,
+                [asked for event in send(runner) for asked in event.get_function_calls()][-1],
+            )
+    runner, question = waiting["tenant-a"]
+    runner.agent.model.parts = [] if is_confirmed else asks(("refund", {"cents": 5}))
+    answer = types.FunctionResponse(id=question.id, name=question.name, response={"confirmed": True})
+    send(runner, types.Part(function_response=answer))
+    assert fields_of_calls(store, "namespace", "status") == [
+        ("tenant-a", "paused"),
+        ("tenant-b", "paused"),
+        ("tenant-a", "ok"),
+    ]
+    assert [run["namespace"] for run in find_runs(store)] == ["tenant-a", "tenant-b", "tenant-a"]

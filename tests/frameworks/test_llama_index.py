@@ -11,7 +11,6 @@ from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.program.function_program import FunctionCallingProgram
 from llama_index.core.tools import FunctionTool
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
-from llama_index.llms.openai import OpenAIResponses
 from providers import check_the_providers_call, provider
 from pydantic import BaseModel
 
@@ -52,7 +51,7 @@ def run(workflow):
 class TestLlamaIndex(AdapterConformance):
     via = "llama-index"
     is_async = True
-    lacks = ("approvals",)  # A tool can wait for a person, but the answer has no verdict.
+    lacks = ("approvals",)  # Only a tool can ask a person, so it also runs after a "no".
 
     def run_tools(self, recorder, tools, requests):
         offered = [FunctionTool.from_defaults(async_fn=each, name=name) for name, each in tools.items()]
@@ -98,7 +97,7 @@ def test_waiting_for_a_person_is_a_pause_and_an_answer(store, recording, is_rest
     paused, resumed = calls(store, subject="customer-812")
     assert (paused["status"], paused["arguments"]) == ("paused", {"cents": 5})
     assert "Refund?" in str(paused["result"])
-    assert (paused["decision"]["verdict"], paused["decision"]["approver"]) == ("answered", "manager")
+    assert (paused["decision"]["verdict"], paused["decision"]["approver"]) == ("approved", "manager")
     assert "yes" in str(paused["decision"]["response"])
     assert (resumed["status"], resumed["resumes"], resumed["result"]) == (
         "ok",
@@ -140,6 +139,8 @@ def test_structured_output_is_no_call(store, recording):
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_providers_tool_is_a_call(store, recording, refund, streaming):
+    from llama_index.llms.openai import OpenAIResponses  # The other tests are spared this slow import.
+
     with provider() as url:
         llm = OpenAIResponses("gpt-4o", api_base=url, api_key="none", built_in_tools=[{"type": "web_search"}])
         run(FunctionAgent(tools=[refund], llm=llm, streaming=streaming))

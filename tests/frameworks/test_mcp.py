@@ -1,12 +1,15 @@
 """The adapter for servers on the `mcp` SDK."""
 
 import asyncio
+from typing import Annotated
 
 import pytest
-from helpers import connected, fields_of_calls
+from helpers import calls, connected, fields_of_calls
 from mcp import Client
 from mcp.server import MCPServer, Server
-from mcp.types import CallToolResult, InputRequiredResult, ListToolsResult, TextContent
+from mcp.server.mcpserver import Elicit, Resolve
+from mcp.types import CallToolResult, ElicitResult, InputRequiredResult, ListToolsResult, TextContent
+from pydantic import BaseModel
 
 from arcaeon_instrument import context
 from arcaeon_instrument.testing import AdapterConformance
@@ -74,7 +77,47 @@ def test_a_question_for_the_client_is_a_pause(store, recording):
         return CallToolResult(content=[TextContent(text="done")])
 
     assert ask(low_level_server(call_tool), ("refund", {})) == ["done"]
-    assert fields_of_calls(store, "status") == [("paused",), ("ok",)]
+    # Another client's request could have the same state, so nothing links these two.
+    assert fields_of_calls(store, "status", "resumes") == [("paused", None), ("ok", None)]
+
+
+class Confirmation(BaseModel):
+    approve: bool
+
+
+def confirm() -> Elicit[Confirmation]:
+    return Elicit("Refund?", Confirmation)
+
+
+@pytest.mark.partly("approvals")
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize(
+    ("action", "approve", "verdict"),
+    [("accept", True, "approved"), ("accept", False, "rejected"), ("decline", None, "rejected")],
+)
+def test_the_clients_answer_is_a_decision(store, recording, mode, action, approve, verdict):
+    def refund(answer: Annotated[Confirmation, Resolve(confirm)]) -> str:
+        return "done"
+
+    async def identify(request, call_next):
+        with context(approver="manager"):
+            return await call_next(request)
+
+    async def person(request, question):
+        return ElicitResult(action=action, content=None if approve is None else {"approve": approve})
+
+    async def main():
+        server = MCPServer("billing", middleware=[identify])
+        server.add_tool(refund)
+        async with Client(server, elicitation_callback=person, mode=mode) as client:
+            await client.call_tool("refund", {})
+
+    # In the older protocol, a client in this process has a span, which sees the call before the server does.
+    with context(approver="manager" if mode == "legacy" else None):
+        asyncio.run(main())
+    asked, *resumed = calls(store)
+    assert (asked["decision"]["verdict"], asked["decision"]["approver"]) == (verdict, "manager")
+    assert [call["resumes"] for call in resumed] == ([] if mode == "legacy" else [asked["call"]])
 
 
 @pytest.mark.partly("context")

@@ -23,6 +23,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import (
+    ModelMessagesTypeAdapter,
     ModelResponse,
     NativeToolCallPart,
     NativeToolReturnPart,
@@ -248,3 +249,24 @@ def test_a_streamed_run_pauses_and_is_resumed_for_its_tenant(store, instrumented
         ("tenant-a", "paused", 3),
         ("tenant-a", "ok", 2),
     ]
+
+
+@pytest.mark.parametrize("request_id", ["c0", "pyd_ai_tool_call_id__refund"])
+def test_two_tenants_may_give_their_conversations_the_same_id(store, instrumented, request_id):
+    agent = agent_that_sends(
+        [ToolCallPart("refund", {"cents": 5}, request_id)], [Tool(refund, requires_approval=True)]
+    )
+    saved = {}
+    for tenant in ("tenant-a", "tenant-b"):
+        with context(namespace=tenant):
+            saved[tenant] = agent.run_sync("Go.", conversation_id="chat-1", run_id="1").all_messages_json()
+    history = ModelMessagesTypeAdapter.validate_json(saved["tenant-a"])
+    agent.run_sync(
+        message_history=history, deferred_tool_results=DeferredToolResults(approvals={request_id: True})
+    )
+    assert fields_of_calls(store, "namespace", "status") == [
+        ("tenant-a", "paused"),
+        ("tenant-b", "paused"),
+        ("tenant-a", "ok"),
+    ]
+    assert [run["namespace"] for run in find_runs(store)] == ["tenant-a", "tenant-b", "tenant-a"]

@@ -18,9 +18,9 @@ from arcaeon_instrument._internal.adapters.hooks import (
     parsed_arguments,
     require,
 )
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
 from arcaeon_instrument._internal.adapters.provider_tools import Step, record_steps
-from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, end_as_invalid
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook, end_as_invalid
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.events import Outcome
 from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
@@ -43,7 +43,9 @@ class _Request(ToolRequest):
 @adapter.wrap("agent_framework:Agent.run", "messages", "session")
 def _around_run(hooked: Intercepted) -> Any:
     conversation = getattr(hooked["session"], "session_id", None)
-    invocation = AgentRun(hooked, VIA, conversation=conversation, resumes=_answered_pause(hooked))
+    invocation = Invocation(
+        hooked.recorder, VIA, hooked.instance, conversation=conversation, resumes=_answered_pause(hooked)
+    )
     with invocation.step():
         output = hooked.proceed()
     if isinstance(output, ResponseStream):
@@ -82,8 +84,8 @@ class _FunctionCall(ToolHook):
         return self.new_call(tool.name, arguments, request_id, function=tool.func, schema=tool.parameters())
 
     def refuse(self, refusal: Exception) -> Any:
-        request = ToolRequest.waiting(VIA)
-        if isinstance(request, _Request) and request.call is self.call:
+        request = _Request.waiting(VIA)
+        if request and request.call is self.call:
             request.refusal = str(refusal)
         raise refusal
 
@@ -163,7 +165,7 @@ def _record_pauses(hooked: Intercepted, contents: Iterable[Any]) -> None:
 
 def _pause(hooked: Intercepted, content: Any) -> None:
     _request_of(hooked, content).new_call().pause()
-    if invocation := AgentRun.find(VIA):
+    if invocation := Invocation.current(VIA):
         invocation.status = "paused"
 
 
@@ -196,13 +198,13 @@ def _record_answers(hooked: Intercepted) -> None:
 
 @adapter.wrap(f"{_TOOLS}:FunctionInvocationLayer._update_function_invocation_continuation_state", "response")
 def _on_reply(hooked: Intercepted) -> Any:
-    if invocation := AgentRun.find(VIA):
+    if invocation := Invocation.current(VIA):
         _read_reply(hooked, invocation)
     return hooked.proceed()
 
 
 @never_raises
-def _read_reply(hooked: Intercepted, invocation: AgentRun) -> None:
+def _read_reply(hooked: Intercepted, invocation: Invocation) -> None:
     reply = hooked["response"]
     provider = getattr(hooked.instance, "OTEL_PROVIDER_NAME", "unknown")
     invocation.count_usage(reply.usage_details, reply.model, None if provider == "unknown" else provider)

@@ -21,8 +21,8 @@ from arcaeon_instrument._internal.adapters.hooks import (
     parsed_arguments,
     require,
 )
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
-from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, end_as_invalid
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, is_random
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook, end_as_invalid
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
 
@@ -33,17 +33,18 @@ replies.watch(adapter, VIA, "agno")
 
 require("agno.tools.function:FunctionCall", "function", "arguments", "call_id", "error")
 require("agno.tools.function:Function", "entrypoint", "parameters", "requires_confirmation", "_run_context")
+require("agno.run:RunContext", "run_id", "messages")
 
 _MODEL = "agno.models.base:Model"
 _PAUSED = ModelResponseEvent.tool_call_paused.value
 _ENDINGS = {"paused": "paused", "cancelled": "cancelled", "error": "error", "completed": "ok"}
 
 
-class _AgnoRun(AgentRun):
+class _AgnoRun(Invocation):
     def __init__(self, hooked: Intercepted, resumes: PausedCall | None = None) -> None:
-        self.team = _AgnoRun.find(VIA)  # A member's pause is also a pause of its team.
+        self.team = _AgnoRun.current(VIA)  # A member's pause is also a pause of its team.
         self.paused: PausedCall | None = None
-        super().__init__(hooked, VIA, metadata=hooked["metadata"], resumes=resumes)
+        super().__init__(hooked.recorder, VIA, hooked.instance, metadata=hooked["metadata"], resumes=resumes)
 
     def look_at(self, output: Any) -> None:
         """Agno reports how a run ended as a status or as an event, and does not raise."""
@@ -53,7 +54,14 @@ class _AgnoRun(AgentRun):
         ending = getattr(getattr(output, "status", None), "name", event.lower())
         self.status = _ENDINGS.get(ending, self.status)
         if ending == "paused" and self.paused:
-            save_pauses(self.recorder.internal, f"{VIA}/{output.run_id}", [self.paused])
+            for key in _keys_of_run(output.run_id, output.requirements):
+                save_pauses(self.recorder.internal, key, [self.paused])
+
+
+def _keys_of_run(run_id: object, requirements: Any) -> list[str]:
+    """Return the names of a paused run. Its id is no such name if the application has chosen it."""
+    names = (run_id, *(getattr(each, "id", None) for each in requirements or ()))
+    return [f"{VIA}/{name}" for name in names if is_random(name)]
 
 
 def _around_run(hooked: Intercepted) -> Any:
@@ -61,20 +69,24 @@ def _around_run(hooked: Intercepted) -> Any:
 
 
 def _around_continued_run(hooked: Intercepted) -> Any:
-    run_id = getattr(hooked["run_response"], "run_id", None) or hooked["run_id"]
-    return _AgnoRun(hooked, hooked.recorder.find_pause(f"{VIA}/{run_id}")).around(hooked.proceed)
+    output = hooked["run_response"]
+    run_id, requirements = (
+        getattr(output, name, None) or hooked[name] for name in ("run_id", "requirements")
+    )
+    paused = next(filter(None, map(hooked.recorder.find_pause, _keys_of_run(run_id, requirements))), None)
+    return _AgnoRun(hooked, paused).around(hooked.proceed)
 
 
 for _owner in ("agno.agent:Agent", "agno.team:Team"):
     for _method in ("run", "arun"):
         adapter.wrap(f"{_owner}.{_method}")(_around_run)
     for _method in ("continue_run", "acontinue_run"):
-        adapter.wrap(f"{_owner}.{_method}", "run_response", "run_id")(_around_continued_run)
+        adapter.wrap(f"{_owner}.{_method}", "run_response", "run_id", "requirements")(_around_continued_run)
 
 
 @adapter.wrap("agno.metrics:accumulate_model_metrics", "model_response", "model")
 def _count_reply(hooked: Intercepted) -> Any:
-    if invocation := AgentRun.find(VIA):
+    if invocation := Invocation.current(VIA):
         usage = hooked["model_response"].response_usage
         model = hooked["model"]
         invocation.count_usage(usage, model.id, model.provider, getattr(usage, "cost", None))
@@ -96,8 +108,17 @@ def _request_of(hooked: Intercepted, function: Any, arguments: Any, request_id: 
         schema=function.parameters,
         conversation=run and run.session_id,
         host_run_id=run and run.run_id,
-        pause_key=f"{VIA}/{run and run.run_id}/{request_id}",
+        pause_key=f"{VIA}/{run and _thread_of(run, request_id)}/{request_id}",
     )
+
+
+def _thread_of(run: Any, request_id: object) -> object:
+    """Return a random name for the place of a request. The application may have chosen the run's id."""
+    if not is_random(run.run_id):
+        for message in reversed(run.messages or ()):
+            if any(asked.get("id") == request_id for asked in message.tool_calls or ()):
+                return message.id
+    return run.run_id
 
 
 def _request_in(hooked: Intercepted, function_call: Any) -> ToolRequest:
@@ -110,17 +131,12 @@ class _EntrypointCall(ToolHook):
     via = VIA
 
     def __init__(self, hooked: Intercepted, request: ToolRequest, enter: Callable[[], Any]) -> None:
-        super().__init__(hooked)
+        super().__init__(hooked, enter)
         self._request = request
-        self._enter = enter
 
     def describe(self) -> Call:
-        return self._request.new_call(
-            arguments=self.hooked.instance.arguments or {}
-        )  # A hook may change them.
-
-    def proceed(self) -> Any:
-        return self._enter()
+        arguments = self.hooked.instance.arguments or {}  # A hook may have changed them.
+        return self._request.new_call(arguments=arguments)
 
     def finish(self, call: Call, value: Any) -> Any:
         if isgenerator(value) or isasyncgen(value):
@@ -230,7 +246,7 @@ def _record_pause(hooked: Intercepted, event: Any) -> None:
     function_call = next(each for each in hooked["function_calls"] if each.call_id == waiting)
     call = _request_in(hooked, function_call).new_call()
     call.pause()
-    invocation = _AgnoRun.find(VIA)
+    invocation = _AgnoRun.current(VIA)
     while invocation:
         invocation.paused = call.paused
         invocation = invocation.team

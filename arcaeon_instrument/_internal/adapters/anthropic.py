@@ -9,9 +9,9 @@ from anthropic.lib.tools._toolsets._runnable import toolset_result_block
 from anthropic.types.beta import BetaMessage
 
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
 from arcaeon_instrument._internal.adapters.provider_tools import record_steps, steps_in
-from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.dedup import Announcement
 
@@ -26,11 +26,11 @@ require(f"{_RUNNERS}:BaseToolRunner", "_runnable_tools", "_toolsets_by_family")
 require("anthropic.types.beta:BetaToolUseBlock", "id", "name", "input", "toolset_name")
 
 
-class _RunnerRun(AgentRun):
+class _RunnerRun(Invocation):
     """The loop of one runner. The application can also run its tools between the loop's steps."""
 
     def __init__(self, hooked: Intercepted) -> None:
-        super().__init__(hooked, VIA)
+        super().__init__(hooked.recorder, VIA, hooked.instance)
         self.provider = "anthropic"
         self.asked: list[Any] = []  # These are the requests of the turn that is being answered.
         self.recorded: set[str] = set()

@@ -5,11 +5,13 @@ Claude Code refuses has no later event, so the adapter also reads the connection
 runs, the tokens and the tools that the provider runs too.
 """
 
+import asyncio
 import inspect
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from contextvars import Context, copy_context
+from functools import cache, partial
 from typing import Any
 
 import anyio.to_thread
@@ -26,7 +28,8 @@ from arcaeon_instrument._internal.adapters.hooks import (
 )
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, text_or_blocks
 from arcaeon_instrument._internal.adapters.provider_tools import record_steps, steps_in
-from arcaeon_instrument._internal.recording.events import ABSENT, Outcome
+from arcaeon_instrument._internal.recording.background import in_asyncio
+from arcaeon_instrument._internal.recording.events import ABSENT, Outcome, schema_from
 from arcaeon_instrument._internal.recording.execution import current_execution
 from arcaeon_instrument._internal.recording.recorder import Recorder
 
@@ -57,12 +60,27 @@ class _Request(ToolRequest):
             self.recorder.decide(self.recorder.find_pause(self.pause_key), verdict)
 
 
+def _about_tool(servers: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return the function and the schema of a tool in this process. Claude Code tells of no others."""
+    for server_name, server in servers.items():
+        tool = name.removeprefix(f"mcp__{server_name}__")
+        if tool == name and name.startswith("mcp__"):
+            continue
+        with suppress(Exception):
+            handler = server.get_request_handler("tools/call").handler
+            run_tool = inspect.getclosurevars(handler).nonlocals["run_tool"]
+            known = inspect.getclosurevars(run_tool).nonlocals
+            schema = schema_from(known["schemas"][tool])
+            return {"function": known["tools_by_name"][tool].handler, "schema": schema}
+    return {}
+
+
 class _Connection:
     """The calls and the runs of one Claude Code process. A run lasts from a prompt to its result."""
 
     def __init__(self, recorder: Recorder, query: Any) -> None:
         self._recorder = recorder
-        self._servers = query.sdk_mcp_servers
+        self._about_tool = cache(partial(_about_tool, query.sdk_mcp_servers))
         self._ask = query.can_use_tool
         # The hooks run in the connection's own tasks, so they borrow the context of whoever sent the prompt.
         self._context = copy_context()
@@ -112,23 +130,14 @@ class _Connection:
             )
         return self._requests[request_id]
 
-    def _about_tool(self, name: str) -> dict[str, Any]:
-        """Return the function and the schema of a tool in this process. Claude Code tells of no others."""
-        for server_name, server in self._servers.items():
-            tool = name.removeprefix(f"mcp__{server_name}__")
-            if tool == name and name.startswith("mcp__"):
-                continue
-            with suppress(Exception):
-                handler = server.get_request_handler("tools/call").handler
-                run_tool = inspect.getclosurevars(handler).nonlocals["run_tool"]
-                known = inspect.getclosurevars(run_tool).nonlocals
-                return {"function": known["tools_by_name"][tool].handler, "schema": known["schemas"][tool]}
-        return {}
-
     async def _start(self, request: _Request, **changes: Any) -> str | None:
         """Start a call of `request`. Return why its tool must not run, if it must not."""
         try:
-            await anyio.to_thread.run_sync(self._in_context, lambda: request.new_call(**changes).start())
+            call = self._in_context(partial(request.new_call, **changes))
+            if in_asyncio():
+                await asyncio.create_task(call.start_async(), context=self._context.copy())
+            else:
+                await anyio.to_thread.run_sync(self._in_context, call.start)
         except Exception as refusal:  # Claude Code would run the tool after any exception.
             request.is_over = True
             return str(refusal)
@@ -207,8 +216,8 @@ class _Connection:
 
     @never_raises
     def read(self, message: Any) -> None:
-        kind = message.get("type")
-        content = message["message"].get("content") if kind in ("assistant", "user") else None
+        kind = message["type"]
+        content = None if kind == "result" else message["message"].get("content")
         blocks = content if isinstance(content, list) else []
         if kind == "assistant":
             self._read_reply(message["session_id"], message["message"].get("model"), blocks)
@@ -224,7 +233,7 @@ class _Connection:
         for block in blocks:
             if block.get("type") == "tool_use":
                 self._request(session, block["id"], block["name"], block.get("input"))
-        if steps := list(steps_in(blocks)):
+        if steps := list(steps_in(block for block in blocks if "_tool_" in block["type"])):
             self._in_context(lambda: record_steps(self._recorder, VIA, steps, invocation=invocation))
 
     def _read_answer(self, block: Any) -> None:
@@ -285,7 +294,8 @@ class _WatchedTransport(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     async def read_messages(self) -> AsyncIterator[Any]:
         async for message in self.__wrapped__.read_messages():
-            self._self_connection.read(message)
+            if message.get("type") in ("assistant", "user", "result"):
+                self._self_connection.read(message)
             yield message
 
     async def close(self) -> None:
@@ -328,7 +338,7 @@ async def _send_prompt(hooked: Intercepted) -> None:
 
 
 @adapter.wrap(f"{_QUERY}._handle_sdk_mcp_request", "message")
-async def _serve_tool(hooked: Intercepted) -> Any:
+def _serve_tool(hooked: Intercepted) -> Any:
     if connection := _connection_of(hooked.instance):
         connection.enter_tool(hooked["message"])  # Each request has a task, and so a context, of its own.
-    return await hooked.proceed()
+    return hooked.proceed()

@@ -7,6 +7,7 @@ wraps the functions that serve a request, and each execution of a tool.
 
 from collections.abc import Callable
 from functools import partial
+from inspect import iscoroutinefunction
 from traceback import walk_tb
 from typing import Any
 
@@ -17,7 +18,6 @@ from crewai.utilities.string_utils import sanitize_tool_name
 
 from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import (
-    REFUSALS,
     Adapter,
     Intercepted,
     never_raises,
@@ -25,9 +25,9 @@ from arcaeon_instrument._internal.adapters.hooks import (
     require_in_code,
 )
 from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook
 from arcaeon_instrument._internal.recording.background import in_asyncio
 from arcaeon_instrument._internal.recording.call import Call
-from arcaeon_instrument._internal.recording.events import ABSENT
 
 VIA = "crewai"
 
@@ -46,36 +46,9 @@ require_in_code(f"{_USAGE}._ause", "ainvoke")
 class _Request(ToolRequest):
     refusal: Exception | None = None  # CrewAI tries again after any error, but one denial is enough.
 
-    def describe(self, tool: Any, arguments: Any) -> Call:
-        """Describe one execution. The user's hooks may have changed the model's arguments."""
-        if self.refusal:
-            raise self.refusal
-        functions = [getattr(tool, "func", None), getattr(tool, "_run", tool)]
-        schema = getattr(tool, "args_schema", None)
-        return self.new_call(arguments=arguments, schema=schema, function=list(filter(None, functions)))
-
-    def note_end(self, call: Call, error: BaseException | None, result: Any = ABSENT) -> None:
-        if isinstance(error, REFUSALS) and call.execution.ended_ns:
-            self.refusal = error
-        elif error and _is_about_arguments(error):
-            call.skip("invalid_arguments", str(error))
-        elif error:
-            call.fail(error)
-        elif isinstance(result, ToolFailure):
-            call.fail(result.message)
-        else:
-            call.succeed(result)
-
-    def execute(self, tool: Any, arguments: Any, work: Callable[[], Any]) -> Any:
-        call = self.describe(tool, arguments)
-        try:
-            call.start(inline=True)
-            result = work()
-        except BaseException as error:
-            self.note_end(call, error)
-            raise
-        self.note_end(call, None, result)
-        return result
+    def __init__(self, hooked: Intercepted, tool: str, arguments: Any, request_id: object = None) -> None:
+        super().__init__(hooked.recorder, VIA, tool, arguments, request_id)
+        self.hooked = hooked
 
     def note_answer(self, told: Any, failure: Any, *, is_cached: bool = False) -> None:
         """Record the request, if CrewAI has answered it without the tool."""
@@ -83,16 +56,46 @@ class _Request(ToolRequest):
         self.skip("cached" if is_cached else reason, told)
 
 
+class _Execution(ToolHook):
+    """One execution for a request. The user's hooks may have changed the model's arguments."""
+
+    via = VIA
+
+    def __init__(self, request: _Request, tool: Any, arguments: Any, work: Callable[[], Any]) -> None:
+        super().__init__(request.hooked, work)
+        self._request = request
+        self._tool = getattr(tool, "_original_tool", None) or tool
+        self._arguments = parsed_arguments(arguments)
+
+    def describe(self) -> Call:
+        if self._request.refusal:
+            raise self._request.refusal
+        tool = self._tool
+        functions = list(filter(None, [getattr(tool, "func", None), getattr(tool, "_run", tool)]))
+        schema = getattr(tool, "args_schema", None)
+        return self._request.new_call(arguments=self._arguments, schema=schema, function=functions)
+
+    def refuse(self, refusal: Exception) -> Any:
+        self._request.refusal = refusal
+        raise refusal
+
+    def finish(self, call: Call, value: Any) -> Any:
+        if isinstance(value, ToolFailure):
+            call.fail(value.message)
+        return super().finish(call, value)
+
+    def fail(self, call: Call, error: BaseException) -> None:
+        if _is_about_arguments(error):
+            call.skip("invalid_arguments", str(error))
+        else:
+            call.fail(error)
+
+
 def _is_about_arguments(error: BaseException) -> bool:
     """Return whether CrewAI refused the arguments. It did not if the tool's code is in the traceback."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
     is_before_the_tool = all(module.startswith(("crewai.", "arcaeon_instrument.")) for module in modules)
     return is_before_the_tool and "arguments validation failed" in str(error).lower()
-
-
-def _waiting() -> _Request | None:
-    request = ToolRequest.waiting(VIA)
-    return request if isinstance(request, _Request) else None
 
 
 # Runs and replies
@@ -155,16 +158,18 @@ class _Guarded(dict[str, Any]):
     """CrewAI's table of functions. A function that is looked up to serve a request records its execution."""
 
     def __getitem__(self, name: str) -> Any:
-        function, request = super().__getitem__(name), _waiting()
+        function, request = super().__getitem__(name), _Request.waiting(VIA)
         if request is None:
             return function
         tool = getattr(function, "__self__", function)
-        return lambda **arguments: request.execute(tool, arguments, partial(function, **arguments))
+        return lambda **arguments: _Execution(
+            request, tool, arguments, partial(function, **arguments)
+        ).execute()
 
 
 def _native_request(hooked: Intercepted, tool_call: Any) -> _Request:
     request_id, name, arguments = extract_tool_call_info(tool_call) or (None, "unknown", None)
-    return _Request(hooked.recorder, VIA, name, parsed_arguments(arguments), request_id)
+    return _Request(hooked, name, parsed_arguments(arguments), request_id)
 
 
 @adapter.wrap(_SERVE_NATIVELY, "tool_call")
@@ -197,7 +202,7 @@ def _serve_request_of_a_plan(hooked: Intercepted) -> Any:
 )
 def _serve_request_inside_the_model(hooked: Intercepted) -> Any:
     hooked["available_functions"] = _Guarded(hooked["available_functions"])
-    with _Request(hooked.recorder, VIA, hooked["function_name"], hooked["function_args"], None) as request:
+    with _Request(hooked, hooked["function_name"], hooked["function_args"]) as request:
         answer = hooked.proceed()
         request.skip("unknown_tool")
     return str(request.refusal) if request.refusal else answer
@@ -219,9 +224,9 @@ def _serve_request_inside_litellm(hooked: Intercepted) -> Any:
 def _text_request(hooked: Intercepted) -> _Request | None:
     """Return a new request, or None if CrewAI is trying the same one again."""
     asked = hooked["calling"]
-    if _waiting() or not hasattr(asked, "tool_name"):
+    if _Request.waiting(VIA) or not hasattr(asked, "tool_name"):
         return None
-    return _Request(hooked.recorder, VIA, sanitize_tool_name(asked.tool_name), asked.arguments or {}, None)
+    return _Request(hooked, sanitize_tool_name(asked.tool_name), asked.arguments or {})
 
 
 def _text_answer(hooked: Intercepted, request: _Request, told: Any) -> Any:
@@ -248,35 +253,18 @@ async def _serve_text_async(hooked: Intercepted) -> Any:
 
 
 @adapter.wrap(f"{_STRUCTURED}.invoke", "input")
-def _run_tool(hooked: Intercepted) -> Any:
-    if (request := _waiting()) is None:
-        return hooked.proceed()
-    return request.execute(_tool_behind(hooked.instance), parsed_arguments(hooked["input"]), hooked.proceed)
-
-
 @adapter.wrap(f"{_STRUCTURED}.ainvoke", "input")
-async def _run_tool_async(hooked: Intercepted) -> Any:
-    if (request := _waiting()) is None:
-        return await hooked.proceed()
-    call = request.describe(_tool_behind(hooked.instance), parsed_arguments(hooked["input"]))
-    try:
-        await call.start_async(inline=True)
-        result = await hooked.proceed()
-    except BaseException as error:
-        request.note_end(call, error)
-        raise
-    request.note_end(call, None, result)
-    return result
-
-
-def _tool_behind(structured: Any) -> Any:
-    return getattr(structured, "_original_tool", None) or structured
+def _run_tool(hooked: Intercepted) -> Any:
+    if (request := _Request.waiting(VIA)) is None:
+        return hooked.proceed()
+    execution = _Execution(request, hooked.instance, hooked["input"], hooked.proceed)
+    return execution.execute_async() if iscoroutinefunction(hooked.original) else execution.execute()
 
 
 @adapter.wrap("crewai.utilities.tool_utils:handle_tool_failure", "failure", "tool_name", "tool_args", "tool")
 def _on_unusable_text(hooked: Intercepted) -> Any:
     if hooked["tool"] is None:  # The request has not got as far as a tool.
-        request = _Request(hooked.recorder, VIA, hooked["tool_name"], hooked["tool_args"], None)
+        request = _Request(hooked, hooked["tool_name"], hooked["tool_args"])
         request.new_call(tool_exists=False).skip(
             _REASONS.get(hooked["failure"].reason.value, "refused"), hooked["failure"].message
         )

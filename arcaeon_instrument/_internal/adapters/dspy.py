@@ -6,8 +6,8 @@ from typing import Any
 
 from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, require, require_in_code
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
-from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.dedup import Announcement
 
@@ -24,12 +24,12 @@ require_in_code("dspy._vendor.lm15.transports:TransportResponse.__iter__", "_chu
 @adapter.wrap("dspy:ReAct.forward")
 @adapter.wrap("dspy:ReAct.aforward")
 def _around_run(hooked: Intercepted) -> Any:
-    return AgentRun(hooked, VIA).around(hooked.proceed)
+    return Invocation(hooked.recorder, VIA, hooked.instance).around(hooked.proceed)
 
 
 @adapter.wrap("dspy.clients.execution:finalize", "lm", "result")
 def _count_reply(hooked: Intercepted) -> Any:
-    invocation = AgentRun.find(VIA)
+    invocation = Invocation.current(VIA)
     result = hooked["result"]
     if invocation:
         name = str(hooked["lm"].model)
@@ -73,7 +73,7 @@ def _announce(hooked: Intercepted) -> Announcement:
     for request in requests:
         if request[0] not in hooked.instance.tools:
             ToolRequest(hooked.recorder, VIA, *request).skip("unknown_tool")
-    if invocation := AgentRun.find(VIA):
+    if invocation := Invocation.current(VIA):
         invocation.expect(requests)
     return Announcement([span for name, _, _ in requests for span in _span_names(name)])
 
@@ -94,7 +94,7 @@ class _ToolCall(ToolHook):
         if is_reply or self.is_inner_layer_of(tool):
             return None
         arguments = self.hooked.given[1]
-        invocation = AgentRun.find(VIA)
+        invocation = Invocation.current(VIA)
         return self.call_of(
             tool, tool.name, arguments, invocation and invocation.take_id(tool.name, arguments)
         )

@@ -1,8 +1,9 @@
 """The adapter for FastMCP servers. A call is recorded inside the user's middleware, around all the rest."""
 
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastmcp.exceptions import DisabledError, NotFoundError, ToolError, ValidationError
 from fastmcp.server.providers.fastmcp_provider import FastMCPProviderTool
@@ -18,9 +19,17 @@ from arcaeon_instrument._internal.recording.dedup import Announcement
 adapter = Adapter()
 
 
+class _Lookup(NamedTuple):
+    asked: tuple[Any, str, Any]  # These are a server, a tool's name and its version.
+    found: list[Any]  # This is empty until the server has answered with a tool, or with None.
+
+
+_lookup: ContextVar[_Lookup | None] = ContextVar("arcaeon_fastmcp_lookup", default=None)
+
+
 class _ServerCall(mcp_servers.ServedCall):
     def __init__(self, hooked: Intercepted, handle: Any, message: Any, tool: Any) -> None:
-        super().__init__(hooked)
+        super().__init__(hooked, self._proceed)
         self._handle = handle
         self._message = message
         self._tool = tool
@@ -41,7 +50,7 @@ class _ServerCall(mcp_servers.ServedCall):
             tool_exists=tool is not None,
         )
 
-    async def proceed(self) -> Any:
+    async def _proceed(self) -> Any:
         if not isinstance(self._tool, FastMCPProviderTool):
             return await self._handle()
         # Each level of mounting has its own spans, also the levels that record no call.
@@ -78,8 +87,27 @@ def _add_middleware(hooked: Intercepted) -> Any:
 
 
 async def _serve(hooked: Intercepted, call_next: Any, context: Any) -> Any:
-    tool = await hooked.instance.get_tool(context.message.name, _message_version(context.message.meta, None))
-    return await _ServerCall(hooked, partial(call_next, context), context.message, tool).execute_async()
+    server, message = hooked.instance, context.message
+    lookup = _Lookup((server, message.name, _message_version(message.meta, None)), [])
+    token = _lookup.set(lookup)
+    try:
+        tool = await server.get_tool(*lookup.asked[1:])
+        return await _ServerCall(hooked, partial(call_next, context), message, tool).execute_async()
+    finally:
+        _lookup.reset(token)
+
+
+@adapter.wrap("fastmcp.server.server:FastMCP.get_tool", "name", "version")
+async def _get_tool(hooked: Intercepted) -> Any:
+    """Give the server's own look-up the answer to ours, so that the user's `auth` checks do not run again."""
+    lookup = _lookup.get()
+    if lookup is None or lookup.asked != (hooked.instance, hooked["name"], hooked["version"]):
+        return await hooked.proceed()
+    if lookup.found:
+        _lookup.set(None)
+    else:
+        lookup.found.append(await hooked.proceed())
+    return lookup.found[0]
 
 
 with suppress(ImportError):  # FastMCP can be installed without its client.

@@ -5,18 +5,19 @@ show whether the tool ran. So this wraps the function that serves a request, and
 """
 
 import copy
+import os
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
 from google.adk.events import RequestInput
 
 from arcaeon_instrument._internal.adapters.hooks import REFUSALS, Adapter, Intercepted, never_raises, require
-from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, is_random
 from arcaeon_instrument._internal.adapters.provider_tools import google_steps, record_steps
 from arcaeon_instrument._internal.recording.events import ABSENT, NO_SCHEMA, Schema, schema_from
-from arcaeon_instrument._internal.recording.notes import save_pauses
+from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
 from arcaeon_instrument._internal.recording.recorder import Recorder
 
 VIA = "google-adk"
@@ -37,39 +38,56 @@ _schemas: weakref.WeakKeyDictionary[Any, Schema] = weakref.WeakKeyDictionary()
 # Runs and replies
 
 
+def _pause_key(request_id: object, events: Sequence[Any]) -> str:
+    """Name a request. Two tenants' session services may have the same users and sessions, but not events."""
+    if not is_random(request_id):
+        for event in reversed(events):
+            if any(asked.id == request_id for asked in event.get_function_calls()):
+                return f"{VIA}/{event.id}/{request_id}"
+        return os.urandom(16).hex()  # A pause is better lost than another tenant's.
+    return f"{VIA}/{request_id}"
+
+
+class _RunnerRun(Invocation):
+    def look_at(self, output: Any) -> None:
+        if output.long_running_tool_ids:
+            self.status = "paused"
+            # ADK asks a person in a request with an id of its own, and the answer has only that id.
+            for question in output.long_running_tool_ids:
+                self.save_pause(_pause_key(question, [output]))
+        elif output.error_code:
+            self.status = "error"
+        elif output.is_final_response() and not output.get_function_responses():
+            self.status = "ok"
+
+
 @adapter.wrap("google.adk.runners:Runner.run_async", "user_id", "session_id", "new_message", "run_config")
 @adapter.wrap("google.adk.runners:Runner.run_live", "session_id", "run_config")
 async def _run(hooked: Intercepted) -> Any:
-    session = f"{VIA}/{hooked.instance.app_name}/{hooked['user_id']}/{hooked['session_id']}"
-    parts = getattr(hooked["new_message"], "parts", None) or ()
-    answered = [part.function_response.id for part in parts if part.function_response]
-    invocation = Invocation(
+    invocation = _RunnerRun(
         hooked.recorder,
         VIA,
-        hooked.instance.agent.name,
+        hooked.instance.agent,
         metadata=getattr(hooked["run_config"], "custom_metadata", None),
         conversation=hooked["session_id"],
-        pause_key=session,
-        is_resuming=bool(answered),
-        resumes=hooked.recorder.find_pause(f"{session}/{answered[0]}") if answered else None,
+        resumes=await _answered_pause(hooked),
     )
-    async with aclosing(invocation.follow(hooked.proceed(), _watch)) as events:
+    async with aclosing(invocation.around(hooked.proceed)) as events:
         async for event in events:
             yield event
 
 
-@never_raises
-def _watch(invocation: Invocation, event: Any) -> None:
-    if event.long_running_tool_ids:
-        invocation.status = "paused"
-        # ADK asks a person in a request with an id of its own, and the answer has only that id.
-        if pauses := [call.paused for call in invocation.newest_calls if call.paused]:
-            for question in event.long_running_tool_ids:
-                save_pauses(invocation.recorder.internal, f"{invocation.pause_key}/{question}", pauses[:1])
-    elif event.error_code:
-        invocation.status = "error"
-    elif event.is_final_response() and not event.get_function_responses():
-        invocation.status = "ok"
+async def _answered_pause(hooked: Intercepted) -> PausedCall | None:
+    runner, parts = hooked.instance, getattr(hooked["new_message"], "parts", None) or ()
+    answered = next((part.function_response.id for part in parts if part.function_response), None)
+    if answered is None:
+        return None
+    session = None
+    if not is_random(answered):
+        with suppress(Exception):  # The runner is about to load the session too, and reports any failure.
+            names = {name: hooked[name] for name in ("user_id", "session_id")}
+            session = await runner.session_service.get_session(app_name=runner.app_name, **names)
+    return hooked.recorder.find_pause(_pause_key(answered, session.events if session else ()))
 
 
 @adapter.wrap(
@@ -120,7 +138,7 @@ def _request(recorder: Recorder, tool: Any, arguments: Any, context: Any) -> Too
         function=getattr(tool, "func", None),
         schema=_schema_of(tool),
         host_run_id=context.invocation_id,
-        pause_key=f"{VIA}/{context.session.app_name}/{context.user_id}/{context.session.id}/{request_id}",
+        pause_key=_pause_key(request_id, context.session.events),
     )
 
 

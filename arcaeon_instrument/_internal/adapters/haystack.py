@@ -10,8 +10,8 @@ from haystack.tools.errors import ToolInvocationError
 
 from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
-from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.notes import PausedCall
 
@@ -27,15 +27,15 @@ _TOOL_CALLING = "haystack.components.agents.tool_calling"
 _CONFIRMATION = "haystack.hooks.human_in_the_loop.strategies"
 
 
-class _HaystackRun(AgentRun):
+class _HaystackRun(Invocation):
     def __init__(self, hooked: Intercepted) -> None:
-        super().__init__(hooked, VIA)
+        super().__init__(hooked.recorder, VIA, hooked.instance)
         self.decided: dict[tuple[str, object], PausedCall | None] = {}  # The key is a tool and a request id.
 
 
 def _request_of(hooked: Intercepted, asked: Any) -> ToolRequest:
     request = ToolRequest(hooked.recorder, VIA, asked.tool_name, asked.arguments, asked.id)
-    if invocation := _HaystackRun.find(VIA):
+    if invocation := _HaystackRun.current(VIA):
         request.resumes = invocation.decided.pop((asked.tool_name, asked.id), None)
     return request
 
@@ -48,7 +48,7 @@ def _around_run(hooked: Intercepted) -> Any:
 
 @adapter.wrap("haystack.components.agents.agent:_record_llm_usage", "llm_messages")
 def _count_reply(hooked: Intercepted) -> Any:
-    invocation = AgentRun.find(VIA)
+    invocation = Invocation.current(VIA)
     if invocation and hooked["llm_messages"]:
         about = hooked["llm_messages"][0].meta  # Each choice of one reply repeats its usage.
         invocation.count_usage(about.get("usage"), about.get("model"))
@@ -80,15 +80,15 @@ class _DirectCall(ToolHook):
 class _RequestedCall(_DirectCall):
     """A call of an agent. The wrapped function makes a job, which returns an error instead of raising it."""
 
+    def __init__(self, hooked: Intercepted) -> None:
+        # The job copies the context, so it has to be made inside the call.
+        super().__init__(hooked, lambda: hooked.proceed()())
+
     def describe(self) -> Call:
         tool = self.inner = self.hooked["tool"]
         asked = self.hooked["tool_call"]
         injected = {name: value for name, value in self.hooked["args"].items() if name not in asked.arguments}
         return _request_of(self.hooked, asked).new_call(injected=injected, **_details_of(tool))
-
-    def proceed(self) -> Any:
-        job = self.hooked.proceed()  # The job copies the context, so it has to be made inside the call.
-        return job()
 
     def refuse(self, refusal: Exception) -> Any:
         return ToolInvocationError(str(refusal), tool_name=self.hooked["tool"].name)
@@ -142,7 +142,7 @@ class _RecordedInterface:
     def get_user_confirmation(self, tool_name: str, description: str, arguments: dict[str, Any]) -> Any:
         recorder = self._hooked.recorder
         request_id = self._hooked["tool_call_id"]
-        call = ToolRequest(recorder, VIA, tool_name, arguments, request_id).new_call(pause_key=None)
+        call = ToolRequest(recorder, VIA, tool_name, arguments, request_id).new_call()
         call.pause()
         answer = self._hooked.instance.confirmation_ui.get_user_confirmation(
             tool_name, description, arguments
@@ -152,7 +152,7 @@ class _RecordedInterface:
         else:
             verdict = {"confirm": "approved", "reject": "rejected"}.get(answer.action, "answered")
             recorder.decide(call.paused, verdict, response=answer.feedback)
-        if invocation := _HaystackRun.find(VIA):
+        if invocation := _HaystackRun.current(VIA):
             invocation.decided[tool_name, request_id] = call.paused
         return answer
 

@@ -15,8 +15,8 @@ from workflows.runtime.types.results import StepWorkerStateContextVar, WaitingFo
 
 from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
-from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, named_arguments
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, plain_verdict
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook, named_arguments
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.recording.blocks import current_scope
 from arcaeon_instrument._internal.recording.call import Call
@@ -39,7 +39,7 @@ _STRUCTURED_OUTPUT = "llama_index.core.program.function_program"
 _senders: BoundedDict[int, tuple[object, str]] = BoundedDict(10_000)
 
 
-class _WorkflowRun(AgentRun):
+class _WorkflowRun(Invocation):
     host_run_id: str | None = None
 
 
@@ -47,14 +47,16 @@ class _DirectCall(ToolHook):
     via = VIA
 
     def describe(self) -> Call | None:
-        tool = self.hooked.instance
-        fields = getattr(tool.metadata.fn_schema, "model_fields", ())
-        return self.call_of(tool, named_arguments(fields, *self.hooked.given))
+        return self.call_of(self.hooked.instance, None)
 
-    def call_of(self, tool: Any, arguments: dict[str, Any]) -> Call | None:
+    def call_of(self, tool: Any, arguments: dict[str, Any] | None) -> Call | None:
         function = getattr(tool, "_real_fn", None)
         if self.is_inner_layer_of(tool) or getattr(function, "__module__", None) == _STRUCTURED_OUTPUT:
             return None
+        if arguments is None:
+            arguments = named_arguments(
+                getattr(tool.metadata.fn_schema, "model_fields", ()), *self.hooked.given
+            )
         preset = getattr(tool, "partial_params", None) or {}
         return self.new_call(
             tool.metadata.name,
@@ -98,7 +100,7 @@ class _AgentCall(_SelectedCall):
 
 async def _around_request(hooked: Intercepted) -> Any:
     event = hooked["ev"]
-    invocation = _WorkflowRun.find(VIA)
+    invocation = _WorkflowRun.current(VIA)
     details: dict[str, Any] = {
         "pause_key": os.urandom(16).hex(),
         "host_run_id": invocation and invocation.host_run_id,
@@ -119,7 +121,7 @@ async def _around_request(hooked: Intercepted) -> Any:
 
 @never_raises
 def _resumed_call(hooked: Intercepted, event: Any) -> PausedCall | None:
-    """Record the answer that a tool was waiting for. Only the tool knows if it means yes or no."""
+    """Record the answer that a tool was waiting for."""
     key = event.get(_PAUSE_KEY)
     if key is None:
         return None
@@ -128,7 +130,9 @@ def _resumed_call(hooked: Intercepted, event: Any) -> PausedCall | None:
         answer = waiter.resolved_event
         if answer is not None and waiter.event.get(_PAUSE_KEY) == key:
             _, approver = _senders.get(id(answer)) or (None, None)
-            hooked.recorder.decide(paused, "answered", response=answer.model_dump(), approver=approver)
+            response = answer.model_dump()
+            verdict = plain_verdict(answer.get("response", response))
+            hooked.recorder.decide(paused, verdict, response=response, approver=approver)
     return paused
 
 
@@ -147,7 +151,7 @@ async def _count_reply(hooked: Intercepted) -> Any:
 
 @never_raises
 def _count(workflow: Any, output: Any) -> None:
-    if invocation := AgentRun.find(VIA):
+    if invocation := Invocation.current(VIA):
         agent = workflow.agents[output.current_agent_name] if hasattr(workflow, "agents") else workflow
         raw = output.raw if isinstance(output.raw, dict) else {}
         usage = raw.get("usage") or raw.get("usage_metadata")
@@ -169,7 +173,7 @@ def _restored_pause(hooked: Intercepted) -> PausedCall | None:
 
 
 def _around_run(hooked: Intercepted) -> Any:
-    invocation = _WorkflowRun(hooked, VIA, resumes=_restored_pause(hooked))
+    invocation = _WorkflowRun(hooked.recorder, VIA, hooked.instance, resumes=_restored_pause(hooked))
     with invocation.step():  # The workflow's tasks are made here, and copy the context.
         handler = hooked.proceed()
     invocation.host_run_id = handler.run_id
@@ -177,7 +181,7 @@ def _around_run(hooked: Intercepted) -> Any:
     return handler
 
 
-def _end_run(invocation: AgentRun, task: Task[Any]) -> None:
+def _end_run(invocation: Invocation, task: Task[Any]) -> None:
     invocation.end(CancelledError() if task.cancelled() else task.exception())
 
 

@@ -15,11 +15,13 @@ from mcp.types import CallToolResult, TextContent
 from pydantic import ValidationError
 
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, report_blind_spot
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
+from arcaeon_instrument._internal.adapters.invocations import ToolRequest, is_random, plain_verdict
 from arcaeon_instrument._internal.adapters.wrapping import ToolHook, end_as_invalid
 from arcaeon_instrument._internal.ledger.canonical import error_text
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.dedup import innermost_function
+from arcaeon_instrument._internal.recording.notes import save_pauses
+from arcaeon_instrument._internal.recording.recorder import Recorder
 
 VIA = "mcp-server"
 
@@ -52,6 +54,47 @@ class ServedCall(ToolHook):
         else:
             call.succeed(_content_of(fields))
         return value
+
+
+class _Request(ToolRequest):
+    """A client's request. After a question, the client repeats it with the server's state and the answers."""
+
+    def __init__(self, recorder: Recorder, context: Any) -> None:
+        super().__init__(recorder, VIA, *_asked_in(context), context.request_id)
+        self.span_names.append("tools/call")  # FastMCP names its span only once it has found the tool.
+        self._params = context.params or {}
+
+    def new_call(self, **changes: Any) -> Call:
+        never_raises(self._note_answers)()  # By now the server's middleware has said who is answering.
+        return super().new_call(**changes)
+
+    def _note_answers(self) -> None:
+        params, self._params = self._params, {}
+        if state := params.get("requestState"):
+            self.resumes = self.recorder.find_pause(f"{VIA}/{state}")
+            answers = params.get("inputResponses") or {}
+            # The other answers are from the client's model or from the client itself, and not from a person.
+            if verdicts := {_verdict_of(each) for each in answers.values() if "action" in each}:
+                verdict = verdicts.pop() if len(verdicts) == 1 else "answered"
+                self.recorder.decide(self.resumes, verdict, response=answers)
+
+    @never_raises
+    def note_result(self, result: Any) -> None:
+        if self.call is None:
+            self._params = {}  # The server may have refused the state, and with it the answers.
+            fields = _fields_of(result)
+            call = self.new_call(tool_exists=False)  # Nothing has checked the name, so it is content.
+            call.skip("refused" if fields.get("isError") else "answered", _content_of(fields))
+        elif self.call.paused and is_random(state := _fields_of(result).get("requestState")):
+            save_pauses(self.recorder.internal, f"{VIA}/{state}", [self.call.paused])
+
+
+def _verdict_of(answer: dict[str, Any]) -> str:
+    """To accept a form is only to send it, so what it says decides, unless it has no fields."""
+    form = answer.get("content")
+    if answer["action"] != "accept" or not form:
+        return {"accept": "approved", "decline": "rejected"}.get(answer["action"], "answered")
+    return plain_verdict(form)
 
 
 def _fields_of(result: Any) -> dict[str, Any]:
@@ -110,17 +153,13 @@ adapter.wrap(f"{_SERVER}.tools:ToolManager.call_tool", "name", "arguments", "con
 
 class _HandlerCall(ServedCall):
     def __init__(self, hooked: Intercepted, handle: Any, context: Any) -> None:
-        super().__init__(hooked)
-        self._handle = handle
+        super().__init__(hooked, partial(handle, context))
         self._context = context
 
     def describe(self) -> Call:
         name, arguments = _asked_in(self._context)
         self.inner = sys.intern(name)
         return self.new_call(name, arguments, self._context.request_id)
-
-    def proceed(self) -> Any:
-        return self._handle(self._context)
 
     def refuse(self, refusal: Exception) -> Any:
         told = TextContent(type="text", text=str(refusal))
@@ -138,31 +177,32 @@ def _asked_in(context: Any) -> tuple[str, Any]:
 
 def _add_middleware(hooked: Intercepted) -> Any:
     """Put one function around the server's middleware, and another inside it."""
+    entry = hooked.instance.server.get_request_handler("tools/call")
+    # The Claude Agent SDK's own adapter records its calls, under the names that the model used.
+    if entry and _package_of(entry.handler) == "claude_agent_sdk":
+        return hooked.proceed()
     hooked["inner"] = partial(_around_handler, hooked, hooked["inner"])
     return partial(_around_request, hooked, hooked.proceed())
 
 
 def _package_that_serves(hooked: Intercepted, context: Any) -> str | None:
-    """Return the package of the handler, if the message is a call that this adapter has to record."""
+    """Return the package of the handler, if the message is a call of a tool."""
     if context.method != "tools/call" or context.request_id is None:
         return None
     entry = hooked.instance.server.get_request_handler(context.method)
-    package = _package_of(entry.handler) if entry else None
-    # The Claude Agent SDK's own adapter records its calls, under the names that the model used.
-    return None if package == "claude_agent_sdk" else package
+    return _package_of(entry.handler) if entry else None
 
 
 async def _around_request(hooked: Intercepted, call_next: Any, context: Any) -> Any:
     if _package_that_serves(hooked, context) is None:
         return await call_next(context)
-    with ToolRequest(hooked.recorder, VIA, *_asked_in(context), context.request_id) as request:
-        request.span_names.append("tools/call")  # FastMCP names its span only once it has found the tool.
+    with _Request(hooked.recorder, context) as request:
         try:
             result = await call_next(context)
         except Exception as error:
-            _skip_unless_called(request, {"isError": True, "structuredContent": error_text(error)})
+            request.note_result({"isError": True, "structuredContent": error_text(error)})
             raise
-        _skip_unless_called(request, result)
+        request.note_result(result)
     return result
 
 
@@ -171,16 +211,6 @@ async def _around_handler(hooked: Intercepted, call_next: Any, context: Any) -> 
     if package is None or package in recorded_further_in:
         return await call_next(context)
     return await _HandlerCall(hooked, call_next, context).execute_async()
-
-
-@never_raises
-def _skip_unless_called(request: ToolRequest, result: Any) -> None:
-    if request.call is None:
-        fields = _fields_of(result)
-        call = request.new_call(
-            tool_exists=False
-        )  # Nothing has checked the name, so it is stored as content.
-        call.skip("refused" if fields.get("isError") else "answered", _content_of(fields))
 
 
 async def _serve_in_release_1(hooked: Intercepted) -> Any:
@@ -205,7 +235,18 @@ def _package_of_decorated(handler: Any) -> str | None:
     return handler and _package_of(getclosurevars(handler).nonlocals.get("func", handler))
 
 
+async def _ask_during_call(hooked: Intercepted) -> Any:
+    """Before the protocol of 2026, a tool asks its question without pausing, and waits for the answer."""
+    answer = await hooked.proceed()
+    request = ToolRequest.current(VIA)
+    if request and request.call and request.call.id:
+        fields = _fields_of(answer)
+        hooked.recorder.decide(request.call, _verdict_of(fields), response=fields)
+    return answer
+
+
 if _IS_RELEASE_1:
     adapter.wrap("mcp.server.lowlevel:Server._handle_message", "message")(_serve_in_release_1)
 else:
     adapter.wrap("mcp.server.runner:ServerRunner._compose_server_middleware", "inner")(_add_middleware)
+    adapter.wrap("mcp.server.session:ServerSession.elicit_form")(_ask_during_call)

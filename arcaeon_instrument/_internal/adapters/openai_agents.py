@@ -67,10 +67,12 @@ class _Request(ToolRequest):
             arguments = {name: plain[name] for name in names if plain.get(name) is not None}
             arguments = arguments.get("action") or arguments.get("operation") or arguments
         name = get_tool_call_qualified_name(item) or tool or "tool"
-        if fields.get("type") == "mcp_approval_request":  # The call that resumes it gives only this id.
-            details["pause_key"] = f"{VIA}/{fields['id']}"
         super().__init__(recorder, VIA, name, arguments, fields.get("call_id") or fields.get("id"), **details)
-        self.thread = _thread.get()
+        self.is_hosted = fields.get("type") == "mcp_approval_request"
+        if self.is_hosted:  # The call that resumes it gives only this id.
+            self.details["pause_key"] = f"{VIA}/{fields['id']}"
+        else:
+            self.set_pause_key(_thread.get())
 
     def note_answer(self, verdict: str, response: Any = ABSENT) -> bool:
         """Link the request to its pause, and record the decision once. Return whether it is new.
@@ -119,16 +121,16 @@ def _in_thread_of(state: Any) -> Iterator[str]:
         _thread.set(outer)
 
 
-def _note_end(invocation: Invocation, around: ToolRequest | None, result: Any) -> None:
+def _note_end(invocation: Invocation, around: _Request | None, result: Any) -> None:
     if result.interruptions:
         invocation.status = "paused"
-    if isinstance(around, _Request):
+    if around:
         around.is_waiting_inside = bool(result.interruptions)
 
 
 @adapter.wrap("agents.run:AgentRunner.run", "starting_agent", "input")
 async def _run(hooked: Intercepted) -> Any:
-    around = ToolRequest.current(VIA)
+    around = _Request.current(VIA)
     given = hooked["input"]
     with _in_thread_of(given) as thread, _invocation(hooked, hooked["run_config"], given) as invocation:
         result = await hooked.proceed()
@@ -139,7 +141,7 @@ async def _run(hooked: Intercepted) -> Any:
 
 @adapter.wrap("agents.run:start_streaming", "starting_agent", "streamed_result", "run_config", "run_state")
 async def _run_streamed(hooked: Intercepted) -> None:
-    around = ToolRequest.current(VIA)
+    around = _Request.current(VIA)
     given = hooked["run_state"]
     with _in_thread_of(given) as thread, _invocation(hooked, hooked["run_config"], given) as invocation:
         setattr(hooked["streamed_result"], _THREAD, thread)
@@ -214,8 +216,8 @@ async def _serve_request(hooked: Intercepted) -> Any:
 @adapter.wrap("agents.tool:_invoke_function_tool_with_metadata", "function_tool", "context", "arguments")
 async def _run_function_tool(hooked: Intercepted) -> Any:
     tool, context = hooked["function_tool"], hooked["context"]
-    request = ToolRequest.waiting(VIA)
-    if not isinstance(request, _Request):  # A realtime session runs tools without a runner.
+    request = _Request.waiting(VIA)
+    if request is None:  # A realtime session runs tools without a runner.
         item = {"name": tool.name, "arguments": hooked["arguments"], "call_id": context.tool_call_id}
         with _Request(hooked.recorder, item, schema=tool.params_json_schema):
             return await _run_function_tool(hooked)
@@ -400,11 +402,11 @@ def _decide(hooked: Intercepted) -> None:
 def _on_decision(recorder: Recorder, item: Any, verdict: str, response: Any) -> None:
     """Record a decision as it is made, if its approver is known. Otherwise the resumption may know them."""
     request = _Request(recorder, item.raw_item, item.tool_name)
-    serving = ToolRequest.waiting(VIA)
+    serving = _Request.waiting(VIA)
     if serving and serving.tool_call_id == request.tool_call_id:
         serving.new_call().pause()  # A tool's `on_approval` decides without stopping the run.
         serving.call = None
-    if "pause_key" in request.details:  # The provider runs this tool, so no later hook sees the decision.
+    if request.is_hosted:  # The provider runs this tool, so no later hook sees the decision.
         if request.note_answer(verdict, response) and verdict == "rejected":
             request.skip("rejected", response)  # The provider never mentions this request again.
     elif current_scope().approver:
@@ -414,8 +416,8 @@ def _on_decision(recorder: Recorder, item: Any, verdict: str, response: Any) -> 
 @adapter.wrap("agents:RunContextWrapper.get_approval_status", "call_id")
 def _on_approval_check(hooked: Intercepted) -> Any:
     is_approved = hooked.proceed()
-    request = ToolRequest.waiting(VIA)
-    if is_approved and isinstance(request, _Request) and request.tool_call_id == hooked["call_id"]:
+    request = _Request.waiting(VIA)
+    if is_approved and request and request.tool_call_id == hooked["call_id"]:
         request.note_answer("approved")
     return is_approved
 
@@ -427,8 +429,8 @@ def _on_approval_check(hooked: Intercepted) -> Any:
 @adapter.wrap(f"{_ACTIONS}:resolve_approval_rejection_message", "tool_call", "tool_name", "existing_pending")
 async def _on_rejection(hooked: Intercepted) -> Any:
     told = await hooked.proceed()
-    request = ToolRequest.waiting(VIA)
-    if not isinstance(request, _Request):
+    request = _Request.waiting(VIA)
+    if request is None:
         item = hooked["tool_call"] or hooked["existing_pending"].raw_item
         request = _Request(hooked.recorder, item, hooked["tool_name"])
     request.note_answer("rejected", told)

@@ -5,6 +5,7 @@ A capability, which is added to each run, sees the run and the model's replies. 
 `wrap_tool_execute`. The adapter does not listen to events, since that would make every model call stream.
 """
 
+from collections.abc import Iterator
 from contextlib import aclosing
 from typing import Any
 
@@ -28,11 +29,13 @@ from arcaeon_instrument._internal.adapters.hooks import (
     parsed_arguments,
     require,
 )
-from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, is_random
 from arcaeon_instrument._internal.adapters.provider_tools import Step, record_steps
 from arcaeon_instrument._internal.bounded import BoundedDict
+from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.dedup import Announcement, are_equal
 from arcaeon_instrument._internal.recording.events import Outcome
+from arcaeon_instrument._internal.recording.notes import PausedCall, save_pauses
 from arcaeon_instrument._internal.recording.recorder import Recorder
 
 VIA = "pydantic-ai"
@@ -44,25 +47,22 @@ require("pydantic_ai.capabilities:AbstractCapability", "wrap_run", "after_model_
 require("pydantic_ai:RunContext", "run_id", "conversation_id", "tool_call_approved", "_answered_by")
 require("pydantic_ai.tool_manager:ValidatedToolCall", "call", "tool", "ctx", "args_valid", "validated_args")
 
-# These requests have paused inside their tool, by run and id. The run then lists them as deferred too.
-_paused_inside: BoundedDict[tuple[object, str], bool] = BoundedDict(10_000)
+# These calls have paused inside their tool, by run and id. The run then lists them as deferred too.
+_paused_inside: BoundedDict[tuple[object, str], Call] = BoundedDict(10_000)
 
 
 class _Ledger(AbstractCapability):
-    def __init__(self, recorder: Recorder, *, is_resuming: bool) -> None:
+    def __init__(self, recorder: Recorder, answers: Any) -> None:
         self._recorder = recorder
-        self._is_resuming = is_resuming
+        self._answered = [*answers.approvals, *answers.calls] if answers else []
 
     def get_ordering(self) -> Any:
         return CapabilityOrdering(position="outermost", wraps=[Instrumentation])  # Its span joins our run.
 
     async def wrap_run(self, ctx: Any, *, handler: Any) -> Any:
         name = ctx.agent.name if ctx.agent else None
-        pausing: dict[str, Any] = {
-            "pause_key": f"{VIA}/{ctx.conversation_id}",
-            "is_resuming": self._is_resuming,
-        }
-        with Invocation(self._recorder, VIA, name, metadata=ctx.metadata, **pausing) as invocation:
+        resumes = _pause_of(self._recorder, ctx, self._answered[0]) if self._answered else None
+        with Invocation(self._recorder, VIA, name, metadata=ctx.metadata, resumes=resumes) as invocation:
             result = await handler()
             if isinstance(result.output, DeferredToolRequests):
                 invocation.status = "paused"
@@ -107,7 +107,7 @@ def _provider_step(part: Any) -> Step | None:
 
 @adapter.wrap("pydantic_ai.agent:Agent.iter", "capabilities", "deferred_tool_results")
 def _add_capability(hooked: Intercepted) -> Any:
-    ledger = _Ledger(hooked.recorder, is_resuming=hooked["deferred_tool_results"] is not None)
+    ledger = _Ledger(hooked.recorder, hooked["deferred_tool_results"])
     hooked["capabilities"] = [ledger, *(hooked["capabilities"] or ())]
     return hooked.proceed()
 
@@ -121,21 +121,25 @@ def _about(ctx: Any) -> dict[str, Any]:
 
 class _Request(ToolRequest):
     validated: Any = None  # These are the arguments after validation, before any capability changed them.
+    ctx: Any = None
+
+    def find_pause(self) -> None:
+        self.resumes = _pause_of(self.recorder, self.ctx, self.tool_call_id)
 
 
 def _request(recorder: Recorder, manager: Any, part: Any) -> _Request:
     definition = manager.get_tool_def(part.tool_name)
-    return _Request(
+    request = _Request(
         recorder,
         VIA,
         part.tool_name,
         parsed_arguments(part.args),
         part.tool_call_id,
         schema=definition.parameters_json_schema if definition else None,
-        # A person may edit the arguments, so they cannot be part of the key.
-        pause_key=f"{VIA}/{manager.ctx.conversation_id}/{part.tool_call_id}",
         **_about(manager.ctx),
     )
+    request.ctx = manager.ctx
+    return request
 
 
 @adapter.wrap(f"{_MANAGER}.validate_tool_call", "call")
@@ -174,8 +178,9 @@ async def _serve_request(hooked: Intercepted) -> Any:
         try:
             result = await hooked.proceed()
         except (ApprovalRequired, CallDeferred) as pause:
-            _paused_inside[validated.ctx.run_id, validated.call.tool_call_id] = True
-            (request.call or request.new_call()).fail(pause)
+            call = request.call or request.new_call()
+            call.fail(pause)
+            _paused_inside[validated.ctx.run_id, validated.call.tool_call_id] = call
             raise
         request.skip("answered", result)  # A capability has answered in the tool's place.
     return result
@@ -183,8 +188,8 @@ async def _serve_request(hooked: Intercepted) -> Any:
 
 @adapter.wrap(f"{_MANAGER}._raw_execute", "validated")
 async def _run_tool(hooked: Intercepted) -> Any:
-    request, validated = ToolRequest.waiting(VIA), hooked["validated"]
-    if not isinstance(request, _Request):
+    request, validated = _Request.waiting(VIA), hooked["validated"]
+    if request is None:
         return await hooked.proceed()
     is_changed = not are_equal(validated.validated_args, request.validated)
     changes = {"arguments": validated.validated_args} if is_changed else {}
@@ -231,18 +236,42 @@ async def _on_end_of_step(hooked: Intercepted) -> Any:
 @never_raises
 def _record_pauses(recorder: Recorder, manager: Any, requests: Any) -> None:
     for part in (*requests.approvals, *requests.calls):
-        if not _paused_inside.pop((manager.ctx.run_id, part.tool_call_id), False):
-            _request(recorder, manager, part).new_call().pause()
+        call = _paused_inside.pop((manager.ctx.run_id, part.tool_call_id), None)
+        call = call or _request(recorder, manager, part).new_call()
+        call.pause()
+        for key in _pause_keys(manager.ctx, part.tool_call_id):
+            save_pauses(recorder.internal, key, [call.paused or call.reference()])
+
+
+def _asked_in(ctx: Any, request_id: object) -> tuple[Any, Any]:
+    """Return the newest reply that has this request, and the request as the model made it."""
+    replies = (message for message in reversed(ctx.messages) if message.kind == "response")
+    found = (
+        (reply, part) for reply in replies for part in reply.tool_calls if part.tool_call_id == request_id
+    )
+    return next(found, (None, None))
+
+
+def _pause_keys(ctx: Any, request_id: object) -> Iterator[str]:
+    """Yield the names of a request's pause. Two tenants may have the same conversation id and request id."""
+    reply, part = _asked_in(ctx, request_id)
+    if reply and reply.run_id:
+        yield f"{VIA}/{reply.run_id}/{reply.timestamp.timestamp()}/{request_id}"
+    # A history that has been through a browser has lost its runs and its times.
+    if is_random(ctx.conversation_id) or (part and is_random(request_id, part.tool_name)):
+        yield f"{VIA}/{ctx.conversation_id}/{request_id}"
+
+
+@never_raises
+def _pause_of(recorder: Recorder, ctx: Any, request_id: object) -> PausedCall | None:
+    return next(filter(None, map(recorder.find_pause, _pause_keys(ctx, request_id))), None)
 
 
 @never_raises
 def _record_approval(request: ToolRequest, validated: Any) -> None:
-    replies = (message for message in reversed(validated.ctx.messages) if message.kind == "response")
-    asked = (
-        part for reply in replies for part in reply.tool_calls if part.tool_call_id == request.tool_call_id
-    )
+    _, asked = _asked_in(validated.ctx, request.tool_call_id)
     arguments = request.details["arguments"]
-    if parsed_arguments(next(asked, validated.call).args) == arguments:
+    if parsed_arguments((asked or validated.call).args) == arguments:
         request.decide("approved", approver=validated.ctx._answered_by)
     else:
         request.decide("edited", arguments=arguments, approver=validated.ctx._answered_by)

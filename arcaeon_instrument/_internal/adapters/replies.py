@@ -20,7 +20,7 @@ import msgspec
 import wrapt
 
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, report_blind_spot
-from arcaeon_instrument._internal.adapters.invocations import Invocation
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
 from arcaeon_instrument._internal.adapters.provider_tools import google_steps, record_steps, steps_in
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.recording.recorder import Recorder
@@ -72,8 +72,13 @@ class Reply:
                 return None
             if found := _watched.get(module.partition(".")[0]):
                 break
-        else:  # The client has moved to a thread or a task of its own.
-            found = next((each for each in list(_watched.values()) if Invocation.current(each[1])), None)
+        else:  # The client or the tool runs in a thread or a task of its own.
+            serving = (
+                each
+                for each in list(_watched.values())
+                if Invocation.current(each[1]) or ToolRequest.current(each[1])
+            )
+            found = next(serving, None)
         recorder = found and found[0].recorder
         return Reply(recorder, found[1]) if found and recorder else None
 

@@ -8,8 +8,8 @@ from smolagents.utils import AgentToolCallError, AgentToolExecutionError
 
 from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, report_blind_spot, require
-from arcaeon_instrument._internal.adapters.invocations import ToolRequest
-from arcaeon_instrument._internal.adapters.wrapping import AgentRun, ToolHook, named_arguments
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
+from arcaeon_instrument._internal.adapters.wrapping import ToolHook, named_arguments
 from arcaeon_instrument._internal.recording.call import Call
 
 VIA = "smolagents"
@@ -29,7 +29,7 @@ def _around_run(hooked: Intercepted) -> Any:
             "process. Call instrument() there, or use the local executor."
         )
         report_blind_spot(hooked.recorder, "unsupported_host", message)
-    invocation = AgentRun(hooked, VIA)
+    invocation = Invocation(hooked.recorder, VIA, hooked.instance)
     invocation.model = getattr(agent.model, "model_id", None)
     invocation.announce([*agent.tools, *agent.managed_agents])
     return invocation.around(hooked.proceed)
@@ -37,7 +37,7 @@ def _around_run(hooked: Intercepted) -> Any:
 
 @adapter.wrap("smolagents:MultiStepAgent._finalize_step", "memory_step")
 def _count_reply(hooked: Intercepted) -> Any:
-    invocation = AgentRun.find(VIA)
+    invocation = Invocation.current(VIA)
     step = hooked["memory_step"]
     if invocation and hasattr(step, "token_usage"):
         invocation.count_usage(step.token_usage, invocation.model)
@@ -46,7 +46,7 @@ def _count_reply(hooked: Intercepted) -> Any:
 
 @adapter.wrap("smolagents:ToolCallingAgent.process_tool_calls", "chat_message")
 def _note_requests(hooked: Intercepted) -> Any:
-    if invocation := AgentRun.find(VIA):
+    if invocation := Invocation.current(VIA):
         asked = hooked["chat_message"].tool_calls or ()
         invocation.expect((each.function.name, each.function.arguments, each.id) for each in asked)
     return hooked.proceed()
@@ -91,7 +91,7 @@ class _RequestedCall(_DirectCall):
         agent = self.hooked.instance
         name = self.hooked["tool_name"]
         given = self.hooked["arguments"]
-        invocation = AgentRun.find(VIA)
+        invocation = Invocation.current(VIA)
         request_id = invocation and invocation.take_id(name, given)
         tool = agent.managed_agents.get(name) or agent.tools.get(name)
         if tool is None:

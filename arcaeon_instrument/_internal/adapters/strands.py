@@ -4,9 +4,9 @@ Strands' hooks and middleware belong to one agent, show no sign of a pause, and 
 that change the call. So this wraps the executor's stream of a request, and the last link of its middleware.
 """
 
+import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 from strands.types._events import ToolCancelEvent, ToolInterruptEvent, ToolResultEvent
@@ -23,7 +23,8 @@ from arcaeon_instrument._internal.adapters.hooks import (
 from arcaeon_instrument._internal.adapters.invocations import (
     Invocation,
     ToolRequest,
-    steps_inside,
+    Values,
+    set_variables,
     text_or_blocks,
 )
 from arcaeon_instrument._internal.recording.call import Call
@@ -47,20 +48,24 @@ require("strands:Agent", "session_id")
 # Runs and replies
 
 
+class _StrandsRun(Invocation):
+    def __init__(self, hooked: Intercepted) -> None:
+        agent = self._agent = hooked.instance
+        is_resuming = agent._interrupt_state.activated
+        resumes = hooked.recorder.find_pause(f"{VIA}/{_reply_id(agent)}") if is_resuming else None
+        about = {"metadata": hooked["invocation_state"], "conversation": agent.session_id}
+        super().__init__(hooked.recorder, VIA, agent, resumes=resumes, **about)
+        self.model, self.provider = _model_of(agent) or (None, None)
+
+    def look_at(self, output: Any) -> None:
+        if stop_reason := getattr(output.get("result"), "stop_reason", None):
+            self.status = {"interrupt": "paused", "cancelled": "cancelled"}.get(stop_reason, "ok")
+            self.save_pause(f"{VIA}/{_reply_id(self._agent)}")
+
+
 @adapter.wrap("strands:Agent.stream_async", "invocation_state")
 async def _run(hooked: Intercepted) -> Any:
-    agent = hooked.instance
-    invocation = Invocation(
-        hooked.recorder,
-        VIA,
-        agent.name,
-        metadata=hooked["invocation_state"],
-        conversation=agent.session_id,
-        pause_key=f"{VIA}/{_reply_id(agent)}",
-        is_resuming=agent._interrupt_state.activated,
-    )
-    invocation.model, invocation.provider = _model_of(agent) or (None, None)
-    async with aclosing(invocation.follow(hooked.proceed(), partial(_watch, agent))) as events:
+    async with aclosing(_StrandsRun(hooked).around(hooked.proceed)) as events:
         async for event in events:
             yield event
 
@@ -79,13 +84,7 @@ def _reply_id(agent: Any) -> object:
     pending = agent._interrupt_state.pending_tool_execution
     messages = [pending.assistant_message] if pending and agent._interrupt_state.activated else agent.messages
     reply: Any = next((each for each in reversed(messages) if each.get("role") == "assistant"), {})
-    return reply.get("tracking_id") or agent.session_id
-
-
-def _watch(agent: Any, invocation: Invocation, event: Any) -> None:
-    if stop_reason := getattr(event.get("result"), "stop_reason", None):
-        invocation.status = {"interrupt": "paused", "cancelled": "cancelled"}.get(stop_reason, "ok")
-        invocation.pause_key = f"{VIA}/{_reply_id(agent)}"
+    return reply.get("tracking_id") or os.urandom(16).hex()  # A pause is better lost than another tenant's.
 
 
 @adapter.wrap("strands.telemetry.metrics:EventLoopMetrics.update_usage", "usage")
@@ -108,10 +107,24 @@ def _on_usage(hooked: Intercepted) -> None:
 # Tools
 
 
+async def _steps_inside(values: Values, stream: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """Yield the items of `stream`, with the context variables set only while it works on one."""
+    async with aclosing(stream):
+        while True:
+            earlier = set_variables(values)
+            try:
+                item = await anext(stream)
+            except StopAsyncIteration:
+                return
+            finally:
+                values = set_variables(earlier)
+            yield item
+
+
 class _Request(ToolRequest):
     def __init__(self, recorder: Recorder, agent: Any, use: Any) -> None:
         super().__init__(recorder, VIA, use["name"], use.get("input"), use.get("toolUseId"))
-        self.thread = _reply_id(agent)
+        self.set_pause_key(_reply_id(agent))
         # The id of an interrupt has that of its request in it. A hook's comes before the tool's own.
         self._answered = [
             each
@@ -119,7 +132,7 @@ class _Request(ToolRequest):
             if each.response is not None and f":{self.tool_call_id}:" in each.id
         ]
         if self._answered:
-            self.find_pause()  # This cannot wait, since a hook may change the arguments, and so the key.
+            self.find_pause()
 
     def note_decision(self, verdict: str) -> None:
         """Record the answer that has resumed this request. Only what happens next shows what it meant."""
@@ -150,7 +163,7 @@ class _Request(ToolRequest):
 async def _serve_request(hooked: Intercepted) -> Any:
     request = _Request(hooked.recorder, hooked["agent"], hooked["tool_use"])
     try:
-        async with aclosing(steps_inside({announcement: request}, hooked.proceed())) as events:
+        async with aclosing(_steps_inside({announcement: request}, hooked.proceed())) as events:
             async for event in events:
                 request.note_event(event)
                 yield event
@@ -169,8 +182,8 @@ def _guard_terminal(hooked: Intercepted) -> Any:
 
 async def _run_tool(recorder: Recorder, context: Any, work: AsyncGenerator[Any, None]) -> Any:
     use, tool = context.tool_use, context.tool
-    request = ToolRequest.waiting(VIA)
-    if not isinstance(request, _Request) or request.tool_call_id != use.get("toolUseId"):
+    request = _Request.waiting(VIA)
+    if request is None or request.tool_call_id != use.get("toolUseId"):
         request = _Request(recorder, context.agent, use)
     request.note_decision("approved")
     call = request.new_call(
@@ -194,7 +207,7 @@ async def _run_tool(recorder: Recorder, context: Any, work: AsyncGenerator[Any, 
         values = {current_execution: call.execution}
         current_execution.set(outer)
     try:
-        async with aclosing(steps_inside(values, work)) as events:
+        async with aclosing(_steps_inside(values, work)) as events:
             async for event in events:
                 _end_with(call, event)
                 yield event

@@ -345,7 +345,8 @@ _executed: BoundedDict[tuple[object, object], None] = BoundedDict(10_000)
 
 
 def _key_of(chain: Chain, request: ModelRequest) -> tuple[object, object]:
-    return str(chain.metadata.get("thread_id") or chain.root.id), request["id"]
+    thread = chain.metadata.get("thread_id") or chain.root.id  # Two tenants may use the same thread id.
+    return f"{chain.root.block.scope.namespace}/{thread}", request["id"]
 
 
 def _remember_executions(chain: Chain, node: Node) -> None:

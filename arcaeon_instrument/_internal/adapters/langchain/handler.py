@@ -82,6 +82,7 @@ def _before_start(
         if chain:
             chain.add_to(description)
         tool = RunningTool(details["run_id"], frame, description, chain)
+        return tool, recorder.call(**description)
     return tool, recorder.call(**tool.description, same_as=tool.call)
 
 

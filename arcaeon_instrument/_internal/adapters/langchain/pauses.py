@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from arcaeon_instrument._internal.adapters.invocations import VERDICT_KEYS, plain_verdict
 from arcaeon_instrument._internal.adapters.langchain.graphs import Chain, ModelRequest, Node, describe_request
 from arcaeon_instrument._internal.adapters.langchain.tools import describe
 from arcaeon_instrument._internal.recording.blocks import Block
@@ -24,13 +25,6 @@ from arcaeon_instrument._internal.recording.notes import (
 )
 from arcaeon_instrument._internal.recording.scope import Scope
 
-_WORDS_BY_VERDICT = {
-    "approved": ("approve", "approved", "accept", "accepted", "yes", "y", "ok", "confirm", "allow", "true"),
-    "rejected": ("reject", "rejected", "deny", "denied", "decline", "no", "n", "cancel", "ignore", "false"),
-    "edited": ("edit", "edited", "update", "modify"),
-}
-_VERDICTS = {word: verdict for verdict, words in _WORDS_BY_VERDICT.items() for word in words}
-_VERDICT_KEYS = ("type", "action", "decision", "verdict", "approved", "approve")
 _EDIT_KEYS = ("edited_action", "args", "arguments", "data")
 _INTERRUPT_ID = re.compile("[0-9a-f]{32}")
 
@@ -174,7 +168,7 @@ def note_resumption(chain: Chain) -> None:
         for pause in waiting:
             answer = _answer_to(pause, chain.resume_value, len(waiting))
             if answer is not ABSENT:
-                verdict = _verdict_of(answer)
+                verdict = plain_verdict(answer)
                 edit = _edit_in(answer) if verdict == "edited" else {}
                 recorder.decide(pause, verdict, response=answer, approver=chain.block.take_approver(), **edit)
                 pause.interrupt = None  # A graph keeps a task's first answer, whatever it is given later.
@@ -205,21 +199,11 @@ def _answer_to(pause: _GraphPause, resume_value: Any, waiting: int) -> Any:
     return answer
 
 
-def _verdict_of(answer: Any) -> str:
-    """Return what an answer plainly says. An unclear or contradictory answer is just `answered`."""
-    words = [answer[key] for key in _VERDICT_KEYS if key in answer] if isinstance(answer, dict) else [answer]
-    verdicts = {
-        _VERDICTS.get(str(word).strip().lower(), "answered") if isinstance(word, str | bool) else "answered"
-        for word in words
-    }
-    return verdicts.pop() if len(verdicts) == 1 else "answered"
-
-
 def _edit_in(answer: Any) -> dict[str, Any]:
     """Return the `arguments`, and perhaps the `tool`, that an edit asks for."""
     if not isinstance(answer, dict):
         return {}
-    other_fields = {key: value for key, value in answer.items() if key not in _VERDICT_KEYS}
+    other_fields = {key: value for key, value in answer.items() if key not in VERDICT_KEYS}
     edited = next((answer[key] for key in _EDIT_KEYS if key in answer), other_fields)
     if isinstance(edited, dict) and "args" in edited:
         return {"arguments": edited["args"], "tool": edited.get("name", edited.get("action"))}

@@ -235,8 +235,12 @@ class RunningTool:
 
     def returned(self, output: Any) -> None:
         holder = self.description.get("function")
-        needs_variables = self.frame and not (holder and _output_says_all(output, holder.tool))
-        self.end(_outcome_of_output(output, self._variables() if needs_variables else {}))
+        if not (holder and _output_says_all(output, holder.tool)):
+            self.end(_outcome_of_output(output, self._variables()))
+        elif type(output) in (str, dict):  # These hold no message, command or generator that says more.
+            self.end(Outcome("ok", output))
+        else:
+            self.end(_outcome_of_output(output, {}))
 
     def raised(self, error: BaseException) -> None:
         self.end(_corrected(outcome_of(error), self._variables()))
