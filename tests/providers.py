@@ -119,7 +119,7 @@ def chat_completion(text):
     return {"id": "c1", "object": "chat.completion", "model": "m", "choices": [choice], "usage": usage}, []
 
 
-def _amazon_message(kind, payload):
+def amazon_message(kind, payload):
     fields = {":event-type": kind, ":message-type": "event", ":content-type": "application/json"}
     headers = b"".join(
         bytes([len(name)]) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
@@ -151,7 +151,7 @@ def provider(text="Done."):
         whole, events = next(layout for word, layout in _LAYOUTS.items() if word in path)(text)
         if "converse-stream" in path:
             body, kind = (
-                b"".join(_amazon_message(*each) for each in events),
+                b"".join(amazon_message(*each) for each in events),
                 "application/vnd.amazon.eventstream",
             )
         elif asked.get("stream") or "stream" in path:

@@ -52,18 +52,18 @@ _in_background: BoundedDict[str, None] = BoundedDict(10_000)  # The client will 
 class Reply:
     """One reply of a model. It records the provider's tools as soon as it is complete, or is given up."""
 
-    def __init__(self, recorder: Recorder, via: str) -> None:
+    def __init__(self, recorder: Recorder, via: str, content_type: str = "") -> None:
         self._recorder = recorder
         self._via = via
         self._context = copy_context()  # Another task may read a stream, or the garbage collector close it.
         self._model: object = None
         self._blocks: dict[object, dict[str, Any]] = {}  # The key is a block's place in the reply.
         self._candidates: dict[object, dict[str, Any]] = {}  # Google has these in place of blocks.
-        self._content_type = ""
+        self._content_type = content_type
         self._unread = bytearray()
 
     @staticmethod
-    def expected() -> "Reply | None":
+    def expected(content_type: str = "") -> "Reply | None":
         """Return a reply for the request that the current code is making, if a watched framework makes it."""
         frame: FrameType | None = sys._getframe()
         while frame := frame and frame.f_back:
@@ -80,7 +80,7 @@ class Reply:
             )
             found = next(serving, None)
         recorder = found and found[0].recorder
-        return Reply(recorder, found[1]) if found and recorder else None
+        return Reply(recorder, found[1], content_type) if found and recorder else None
 
     @staticmethod
     def to(method: str, url: object, content_type: str | None) -> "Reply | None":
@@ -89,10 +89,7 @@ class Reply:
         is_read = (
             _ASKS_A_MODEL.search(path) if method == "POST" else path.rpartition("/")[2] in _in_background
         )
-        if is_read and (reply := Reply.expected()):
-            reply._content_type = content_type or ""
-            return reply
-        return None
+        return Reply.expected(content_type or "") if is_read else None
 
     # From bytes to events
 
