@@ -118,6 +118,22 @@ def erasure_keys(row: Row) -> list[str]:
     return [name[-32:] for name in erased_by(row)] + of_subjects
 
 
+class Erasures:
+    """What a namespace's `erased` rows name. It searches each part of the ledgers only once."""
+
+    def __init__(self, content: Content | None) -> None:
+        self._content = content
+        self._keys: set[str] = set()
+
+    def first_named(self, keys: Sequence[str]) -> str | None:
+        """Returns the first of these that is among some row's `erasure_keys`."""
+        if self._content is not None and self._keys.isdisjoint(keys):
+            # An erasure writes its row before it touches any content, so the row is there by now.
+            for row in self._content.new_erasures():
+                self._keys.update(erasure_keys(row))
+        return next((key for key in keys if key in self._keys), None)
+
+
 class ContentReader:
     """Reads and decrypts a namespace's envelopes, and compares each with the digest that its row binds.
 
@@ -125,9 +141,11 @@ class ContentReader:
     row. The verifier does, and it finds the row again by `erasure_key_for`.
     """
 
-    def __init__(self, content: Content | None, ciphers: Ciphers | None = None) -> None:
+    def __init__(
+        self, content: Content | None, ciphers: Ciphers | None = None, erasures: Erasures | None = None
+    ) -> None:
         self._content, self._ciphers = content, ciphers
-        self._erased: set[str] = set()
+        self._erasures = erasures or Erasures(content)
         # If the data key of the last line that was not intact is gone, an erasure may name it like this.
         self._lost_key: list[str] = []
 
@@ -170,12 +188,7 @@ class ContentReader:
 
     def erasure_key_for(self, place: Place) -> str | None:
         """Returns the key by which an `erased` row names the envelope that was just read, if any does."""
-        keys = (place.digest[-32:], place.day, *self._lost_key)
-        if self._content is not None and self._erased.isdisjoint(keys):
-            # An erasure writes its row before it touches any content, so the row is there by now.
-            for row in self._content.new_erasures():
-                self._erased.update(erasure_keys(row))
-        return next((key for key in keys if key in self._erased), None)
+        return self._erasures.first_named((place.digest[-32:], place.day, *self._lost_key))
 
 
 def is_line_for(place: Place, line: bytes) -> bool:
@@ -185,9 +198,9 @@ def is_line_for(place: Place, line: bytes) -> bool:
 
 
 @contextmanager
-def content_reader(store: Store, namespace: str, ciphers: Ciphers | None = None) -> Iterator[ContentReader]:
+def content_reader(store: Store, namespace: str) -> Iterator[ContentReader]:
     with store.content(namespace) as content:
-        yield ContentReader(content, ciphers or Ciphers(store, namespace))
+        yield ContentReader(content, Ciphers(store, namespace))
 
 
 def folder_holds(store: Store, text: bytes) -> bool:

@@ -13,6 +13,8 @@ from arcaeon_instrument import Ledger, Recorder, SealExporter, context, record_t
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
 from arcaeon_instrument._internal.reading import unfinished_erasures
 from arcaeon_instrument._internal.retention.erase import Selection, carry_out, finish_erasures, plans_for
+from arcaeon_instrument._internal.store.folder import index
+from arcaeon_instrument._internal.store.folder.content import DayFiles
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.verify.results import LedgerReport
 
@@ -170,6 +172,19 @@ def test_beside_a_live_writer_and_a_verifier(store, recorder):
     }
     assert False not in [each.ok for each in verdicts] and MARKER.encode() not in stored_bytes(store)
     assert {call["result"] for call in calls(store, subject="y")} == {"kept"}
+
+
+def test_a_search_looks_for_erasures_once_and_not_for_each_page(store, monkeypatch):
+    for subject in "xxyx":
+        note(store, subject, MARKER)
+    opened = open_store(store)
+    carry_out(opened, plans_for(opened, Selection(["x"])))
+    monkeypatch.setattr(index, "_PAGE", 1)
+    with mock.patch.object(
+        DayFiles, "new_erasures", autospec=True, side_effect=DayFiles.new_erasures
+    ) as looks:
+        assert [call["content"] for call in calls(store)] == ["erased", "erased", "intact", "erased"]
+    assert looks.call_count == 1
 
 
 def test_two_unfinished_erasures_are_one_bound():

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, Literal, TypeVar, Unpack
 
 import msgspec
@@ -27,8 +28,8 @@ from arcaeon_instrument._internal.proof.signing import newest_record
 from arcaeon_instrument._internal.reading import (
     MISSING_LEDGER,
     ContentReader,
+    Erasures,
     Namespaces,
-    content_reader,
     is_left_out_of_restore,
     pseudonym_in,
     recovered_ledgers,
@@ -108,8 +109,9 @@ class Search:
         self.breaks: list[str] = []
         self.missing_content = 0
         self.encrypted_content = 0  # This host has no content key for these envelopes.
-        # Unwrapping a data key takes longer than reading a call, so the keys are kept from page to page.
-        self._ciphers: BoundedDict[str, Ciphers] = BoundedDict(_NAMESPACES_WITH_KEYS_KEPT)
+        # Unwrapping a data key takes longer than reading a call, and finding the erasures takes a pass over
+        # the ledgers. So both are kept from page to page.
+        self._kept: BoundedDict[str, tuple[Ciphers, Erasures]] = BoundedDict(_NAMESPACES_WITH_KEYS_KEPT)
         self._check_ledgers()
 
     def calls(self, wanted: Filter) -> Iterator[RecordedCall]:
@@ -137,7 +139,9 @@ class Search:
 
     def _follow_links(self, calls: list[tuple[RecordedCall, list[LoadedRow]]]) -> None:
         """Gives each resumed call the decision on its pause, and the values that its agent could not read."""
-        linked = [(call, rows, values_from(rows)) for call, rows in calls]
+        linked = [
+            (call, rows, source) for call, rows in calls if (source := values_from(rows)) or call["resumes"]
+        ]
         ids = {each for call, _, source in linked for each in (call["resumes"], source) if each}
         earlier = self._grouped("id", ids) if ids else {}
         for call, rows, source in linked:
@@ -215,11 +219,12 @@ class Search:
         """Loads the rows that have one of these values, and groups them by their call or run."""
         groups: dict[Key, list[LoadedRow]] = defaultdict(list)
         values = [queries.storable(each) for each in values if each]  # A damaged row may have no id.
-        in_order = sorted(self._index.rows(column, values), key=lambda found: found[:2])
-        for namespace, of_namespace in groupby(in_order, lambda found: found.name.namespace):
-            ciphers = self._ciphers.get(namespace) or Ciphers(self._store, namespace)
-            self._ciphers[namespace] = ciphers
-            with content_reader(self._store, namespace, ciphers) as reader:
+        in_order = sorted(self._index.rows(column, values), key=attrgetter("name", "line"))
+        for namespace, of_namespace in groupby(in_order, attrgetter("name.namespace")):
+            with self._store.content(namespace) as content:
+                kept = self._kept.get(namespace) or (Ciphers(self._store, namespace), Erasures(content))
+                self._kept[namespace] = kept
+                reader = ContentReader(content, *kept)
                 for name, line, text, is_sound in of_namespace:
                     if is_sound and (row := _parsed(text)):
                         key = (namespace, str(row.get("call") or row.get("run")))

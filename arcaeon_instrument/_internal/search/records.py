@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import Annotated, Any, NamedTuple, TypedDict
+from itertools import product
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 
@@ -93,9 +94,10 @@ _NOT_NOTES = frozenset(
     | {"approver", "on_behalf_of", "attributes"}
 )
 _WORST_FIRST: tuple[ContentState, ...] = ("altered", "missing", "erased", "not_given", "encrypted", "intact")
+_WORSE_OF = {pair: min(pair, key=_WORST_FIRST.index) for pair in product(_WORST_FIRST, _WORST_FIRST)}
 
 
-class LoadedRow(NamedTuple):
+class LoadedRow(msgspec.Struct, gc=False):
     """A row that was read from its ledger, with its place there and its content."""
 
     row: Row
@@ -133,15 +135,11 @@ class _Fields(msgspec.Struct, gc=False):
 
 def _well_typed(row: Row) -> Row:
     """Drops each field of the wrong type, so that a damaged or foreign row can still be shown."""
-    return row if _fits(row) else {key: value for key, value in row.items() if _fits({key: value})}
-
-
-def _fits(fields: Row) -> bool:
     try:
-        msgspec.convert(fields, _Fields)
+        msgspec.convert(row, _Fields)
     except (UnicodeEncodeError, msgspec.ValidationError):
-        return False
-    return True
+        return {key: value for key, value in row.items() if len(row) > 1 and _well_typed({key: value})}
+    return row
 
 
 def _row_with(op: str, rows: list[LoadedRow]) -> LoadedRow:
@@ -214,8 +212,8 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
         "span_id": start.get("span_id"),
         "resumes": start.get("resumes"),
         "policy": end.get("policy") or start.get("policy"),
-        "content": min(first.state, last.state, key=_WORST_FIRST.index),
-        "notes": _notes_in(known) if known.keys() - _NOT_NOTES else None,
+        "content": _WORSE_OF[first.state, last.state],
+        "notes": None if _NOT_NOTES.issuperset(known) else _notes_in(known),
         "provider": start.get("provider", known.get("provider")),
         "agent_version": (start.get("authority") or {}).get("agent_version"),
         "host_run_id": start.get("host_run_id", known.get("host_run_id")),
@@ -295,7 +293,7 @@ def run_in(rows: list[LoadedRow]) -> RecordedRun:
 def _ended(start: Row, end: Row) -> Any:
     """Returns when a call ended. Its end row may have been written late, so that time is only a fallback."""
     try:
-        ended = datetime.fromisoformat(start["at"]) + timedelta(microseconds=end["duration_us"])
+        ended = datetime.fromisoformat(start["at"]) + timedelta(0, 0, end["duration_us"])
     except (KeyError, TypeError, ValueError, OverflowError):
         return end.get("ts")
-    return ended.isoformat(timespec="microseconds").replace("+00:00", "Z")
+    return ended.isoformat("T", "microseconds").replace("+00:00", "Z")

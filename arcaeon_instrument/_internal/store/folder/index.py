@@ -9,9 +9,10 @@ import hmac
 import os
 import sqlite3
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
-from itertools import accumulate, count
+from itertools import accumulate, count, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -22,7 +23,7 @@ from arcaeon_instrument._internal.ledger.chain import GENESIS, ChainWalk
 from arcaeon_instrument._internal.ledger.entries import pseudonyms_of
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store import locks, queries
-from arcaeon_instrument._internal.store.files import BINARY, PRIVATE_FILE, read_at, touch
+from arcaeon_instrument._internal.store.files import PRIVATE_FILE, touch
 from arcaeon_instrument._internal.store.folder.layout import Layout
 from arcaeon_instrument._internal.store.ledger_file import snapshot_of
 from arcaeon_instrument._internal.store.protocol import FoundRow, Snapshot
@@ -66,6 +67,7 @@ _END_OF_EARLIER_CALL = """
 _LONGEST_DURATION_US = 10**13  # A longer one is damage, and could make a sum overflow.
 _LAYOUT = sha256(f"{_SCHEMA}{_INDEXES}".encode()).digest()
 _PAGE = 500
+_READ_AHEAD_BYTES = 1 << 15
 _LONGEST_WAIT_SECONDS = 3600  # Another command may be building the index for the first time.
 
 
@@ -143,14 +145,12 @@ def _whole_lines(snapshot: Snapshot, start: int) -> Iterator[list[bytes]]:
 @contextmanager
 def index_of(layout: Layout, names: list[LedgerName]) -> Iterator["FolderIndex"]:
     """Open the index, up to date with these ledgers."""
-    with ExitStack() as stack:
-        try:
-            database = _updated_in_cache(layout, names)
-        # The store is read-only or its disk is full, so use a temporary index.
-        except (OSError, sqlite3.Error):
-            database = _updated("", layout, names)
-        stack.enter_context(closing(database))
-        yield stack.enter_context(closing(FolderIndex(database, layout, names)))
+    try:
+        database = _updated_in_cache(layout, names)
+    except (OSError, sqlite3.Error):  # The store is read-only or its disk is full, so use a temporary index.
+        database = _updated("", layout, names)
+    with closing(database):
+        yield FolderIndex(database, layout, names)
 
 
 def _updated_in_cache(layout: Layout, names: list[LedgerName]) -> sqlite3.Connection:
@@ -324,7 +324,6 @@ class FolderIndex:
         self._names: dict[int, LedgerName] = {
             number: wanted[text] for number, text in numbered if text in wanted
         }
-        self._open: tuple[int, int] | None = None  # This is a ledger's number and its descriptor.
 
     def breaks(self) -> dict[LedgerName, str]:
         found = self._database.execute("SELECT ledger, first_break FROM walks WHERE first_break IS NOT NULL")
@@ -356,22 +355,14 @@ class FolderIndex:
             (msgspec.json.encode(list(values)).decode(),),
         )
         found = []
-        for ledger, line, start, length, digest in places.fetchall():
-            if ledger in self._names:
-                text = self._read(ledger, start, length)
-                found.append(FoundRow(self._names[ledger], line, text, _digest(text) == digest))
+        for ledger, of_ledger in groupby(places.fetchall(), itemgetter(0)):
+            if name := self._names.get(ledger):
+                with self._layout.ledger(name).open("rb", _READ_AHEAD_BYTES) as file:
+                    for _, line, start, length, digest in of_ledger:
+                        file.seek(start)
+                        text = file.read(length)
+                        found.append(FoundRow(name, line, text, _digest(text) == digest))
         return found
-
-    def close(self) -> None:
-        if self._open:
-            os.close(self._open[1])
-        self._open = None
-
-    def _read(self, ledger: int, start: int, length: int) -> bytes:
-        if not self._open or self._open[0] != ledger:
-            self.close()
-            self._open = (ledger, os.open(self._layout.ledger(self._names[ledger]), os.O_RDONLY | BINARY))
-        return read_at(self._open[1], start, length)
 
 
 def _digest(line: bytes) -> bytes:
