@@ -33,11 +33,17 @@ _SETTING_UP = frozenset({"_pytest", "pytest_asyncio", "pluggy", "behave", "lites
 class Block:
     """A stretch of code with its own values. `own` holds those that it sets."""
 
-    __slots__ = (
-        *("approver_has_decided", "declared", "depth", "disowned", "example", "first_call", "forks"),
-        *("is_fixed", "is_invocation", "is_resumed", "is_strict", "lasts_for", "outer", "own", "pinned"),
-        *("place", "run", "tie"),
-    )
+    pinned: Scope | None = None  # If this is set, the blocks further out add nothing.
+    is_fixed = False
+    is_invocation = False  # An agent's invocation is resumed as a whole, and a batch of them is not.
+    is_strict = False  # Code inside this fixed block can always find it. See `current_block`.
+    is_resumed = False
+    approver_has_decided = False  # The approver in `own` then belongs to decisions alone.
+    example: Any = None  # The start of a call that has exactly this fixed block's values.
+    first_call: Any = None  # The scope and the start of a call inside, which may have other values.
+    tie: "_Tie | None" = None
+    lasts_for: Any = None  # The block stops applying when this execution ends.
+    place: tuple[int, int] | None = None  # The thread and task that entered this `context()`.
 
     def __init__(self, own: Scope, outer: "Block | None", *, run: Any = None) -> None:
         self.own = own
@@ -45,17 +51,6 @@ class Block:
         self.run: Any = run or (outer.run if outer else None)  # The run whose `with` block this is inside.
         self.depth: int = outer.depth + 1 if outer else 0
         self.declared: Scope = outer.declared if outer else EMPTY  # What the host's metadata has said so far.
-        self.pinned: Scope | None = None  # If this is set, the blocks further out add nothing.
-        self.is_fixed = False
-        self.is_invocation = False  # An agent's invocation is resumed as a whole, and a batch of them is not.
-        self.is_strict = False  # Code inside this fixed block can always find it. See `current_block`.
-        self.is_resumed = False
-        self.approver_has_decided = False  # The approver in `own` then belongs to decisions alone.
-        self.example: Any = None  # The start of a call that has exactly this fixed block's values.
-        self.first_call: Any = None  # The scope and the start of a call inside, which may have other values.
-        self.tie: _Tie | None = None
-        self.lasts_for: Any = None  # The block stops applying when this execution ends.
-        self.place: tuple[int, int] | None = None  # The thread and task that entered this `context()`.
         self.disowned: Block | None = outer.disowned if outer else None  # See `keep_only_shared`.
         self.forks = forks.depth
         if outer and self.depth > _MOST_DEPTH:
@@ -70,7 +65,8 @@ class Block:
         while block:
             if block.pinned is not None:
                 return scope.over(block.pinned)
-            scope = scope.over(block.own)
+            if block.own is not EMPTY:
+                scope = scope.over(block.own)
             block = block.outer
         return scope
 
@@ -131,8 +127,6 @@ class Block:
 
 class DoubtfulBlock(Block):
     """This stands in for a generator's block, when the code may belong to the generator or to its reader."""
-
-    __slots__ = ()
 
 
 ROOT = Block(EMPTY, None)

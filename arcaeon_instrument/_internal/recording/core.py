@@ -21,7 +21,7 @@ from arcaeon_instrument._internal.masking import Copier, Masker, Rules, envelope
 from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdict, judge_recorded
 from arcaeon_instrument._internal.recording import workers
 from arcaeon_instrument._internal.recording.background import may_block
-from arcaeon_instrument._internal.recording.blocks import DoubtfulBlock, current_block, warn_once
+from arcaeon_instrument._internal.recording.blocks import ROOT, DoubtfulBlock, current_block, warn_once
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request, denial_type
 from arcaeon_instrument._internal.recording.execution import Execution, Record, refuse
 from arcaeon_instrument._internal.recording.options import Options
@@ -161,10 +161,9 @@ class RecorderCore:
             return record, False
         rows = Rows(execution.id, self._options, self._rules, execution.run, self.store.location)
         record = Record(execution, request, scope, rows, writer, self.fails_closed)
-        if not execution.records:
+        if rows.start_row and not execution.records:
             execution.start = rows.start_row
-            if scope.is_private:
-                _offer_as_example(execution)
+            _offer_as_example(execution)
         execution.records[writer.destination] = record
         return record, True
 
@@ -269,8 +268,9 @@ def _scope_of(execution: Execution, request: Request) -> Scope:
             "@context(...) on the generator's function instead, or use ContextMiddleware."
         )
     block = execution.block = around.fix(request.scope)
-    if request.block or parent:
-        execution.ambient = (request.ambient or current_block()).scope
+    ambient = request.ambient or (current_block() if request.block or parent else around)
+    if ambient is not ROOT:
+        execution.ambient = ambient.scope
     if resumes := request.resumes:
         block.resume(resumes.scope)
     scope = block.pinned = block.scope
@@ -278,8 +278,6 @@ def _scope_of(execution: Execution, request: Request) -> Scope:
         scope = scope._replace(approver=resumes.approver or (scope.approver if resumes.is_reviewed else None))
     elif scope.approver:
         scope = scope._replace(approver=block.approver_of_calls)
-    if not (request.block or parent):
-        execution.ambient = around.scope
     execution.scope = scope
     return scope
 

@@ -26,21 +26,24 @@ from arcaeon_instrument.errors import RecordingError
 class Execution:
     """One run of a tool, however many observers see it. Its `id` is the call's id in every ledger."""
 
-    __slots__ = (
-        *("arguments", "attachments", "began_ns", "ended_ns", "functions", "id", "is_in_function"),
-        *("observers", "owner", "parent", "parent_id", "records", "run", "scope", "start"),
-        *(
-            "ambient",
-            "block",
-            "paused_inside",
-            "span_id",
-            "span_ns",
-            "taken_by",
-            "tool",
-            "tool_call_id",
-            "via",
-        ),
-    )
+    run: Any = None
+    scope = EMPTY  # These are the call's own values.
+    block: Block | None = None  # This gives values to the code inside the call.
+    ambient = EMPTY  # These were the values of the context in which the call started.
+    start: StartRow | None = None  # This is the start row in the first ledger, if it has private values.
+    paused_inside = False  # If this call pauses too, the question is about the inner call.
+    owner: object = None  # The `Call` whose outcome counts. A span decides only if there is none.
+    ended_ns = 0
+
+    # `dedup` recognises the execution by these.
+    observers: tuple[object, ...] = ()  # Spans are not listed here.
+    functions: tuple[Any, ...] = ()  # This holds each observer's `Request.function`.
+    is_in_function = False  # A decorator has seen the tool's own function start.
+    arguments: Any = None
+    tool_call_id: object = None
+    taken_by: dict[str, object]  # Only a detached call has this. The key is a later observer's `via`.
+    span_id = 0  # The first span that describes the execution.
+    span_ns = 0  # The latest start of such a span, by the span's own clock.
 
     def __init__(self, tool: str, via: str, parent: "Execution | None") -> None:
         self.id = os.urandom(16).hex()
@@ -48,30 +51,10 @@ class Execution:
         self.via = via
         self.parent = parent
         self.parent_id: str | None = parent.id if parent else None
-        self.run: Any = None
-        self.scope = EMPTY  # These are the call's own values.
-        self.block: Block | None = None  # This gives values to the code inside the call.
-        self.ambient = EMPTY  # These were the values of the context in which the call started.
-        self.start: StartRow | None = None  # This is the start row in the first ledger.
-        self.paused_inside = False  # If this call pauses too, the question is about the inner call.
-        self.owner: object = None  # The `Call` whose outcome counts. A span decides only if there is none.
         self.began_ns = time.time_ns()
-        self.ended_ns = 0
         # The key is a writer's destination. Once the call is over, only the keys are kept.
         self.records: dict[tuple[str, str], Record | None] = {}
         self.attachments: list[Any] = []
-
-        # `dedup` recognises the execution by these.
-        self.observers: tuple[object, ...] = ()  # Spans are not listed here.
-        self.functions: tuple[Any, ...] = ()  # This holds each observer's `Request.function`.
-        self.is_in_function = False  # A decorator has seen the tool's own function start.
-        self.arguments: Any = None
-        self.tool_call_id: object = None
-        self.taken_by: dict[
-            str, object
-        ]  # Only a detached call has this. The key is a later observer's `via`.
-        self.span_id = 0  # The first span that describes the execution.
-        self.span_ns = 0  # The latest start of such a span, by the span's own clock.
 
     def end(self, outcome: Outcome) -> None:
         """Write the end row in each ledger. Only the first end counts. This raises only an interrupt."""
@@ -146,11 +129,8 @@ class Record:
     uses `write_without_waiting`. `Execution.end` writes the end.
     """
 
-    __slots__ = (
-        *("_execution", "_fails_closed", "_forks", "_lacks_arguments", "_lacks_conversation", "_lacks_id"),
-        *("_late", "_mark", "_rows", "_start", "_started_ns", "_state", "_writer"),
-        *("_lacks_provider", "_scope", "is_only_observed", "policies"),
-    )
+    policies: tuple[str, ...] = ()  # The digests of those that had a chance to stop the call.
+    is_only_observed = False  # The start was written by an observer that does not wait for the disk.
 
     def __init__(
         self,
@@ -161,8 +141,6 @@ class Record:
         writer: RetryingWriter,
         fails_closed: bool,
     ) -> None:
-        self.policies: tuple[str, ...] = ()  # The digests of those that had a chance to stop the call.
-        self.is_only_observed = False  # The start was written by an observer that does not wait for the disk.
         self._execution = execution
         self._rows = rows
         self._writer = writer

@@ -54,8 +54,6 @@ _LONGEST_MEAN_TOKEN = 16
 class StartRow:
     """A call's start row, whose `line` is set once it is in the ledger. It leads to the call's values."""
 
-    __slots__ = ("_written", "call", "line")
-
     def __init__(self, call: str, written: Callable[[bytes], object] | None) -> None:
         self.call = call
         self.line = b""
@@ -71,24 +69,20 @@ class StartRow:
 class Rows:
     """Makes the rows of one call. A secret that is found in its start is also masked in its end."""
 
-    __slots__ = (
-        *("_call", "_injected", "_masker", "_options", "_rules", "_run", "_salts", "_start_data"),
-        *("_subjects", "_tool", "_written", "late_policy", "start_row"),
-    )
+    late_policy: Row | None = None  # A verdict that came after the start row was made.
+    start_row: StartRow | None = None  # Only a call with private values needs this, to read them back.
+    _subjects: Sequence[Subject] = ()
+    _tool = UNKNOWN_TOOL
+    _injected: dict[str, Any] | None = None
+    _start_data = b""
 
     def __init__(self, call: str, options: Options, rules: Rules, run: Run | None, store: str) -> None:
         self._run = run
         self._written = run.take if run and run.location == store else None
-        self.start_row = StartRow(call, self._written)
         self._call = call
         self._options = options
         self._rules = rules
         self._masker = Masker(rules)
-        self._subjects: Sequence[Subject] = ()
-        self._tool = UNKNOWN_TOOL
-        self._injected: dict[str, Any] | None = None
-        self._start_data = b""
-        self.late_policy: Row | None = None  # A verdict that came after the start row was made.
         self._salts = os.urandom(32).hex()  # One system call gives the salts of both envelopes.
 
     def start(self, request: Request, scope: Scope, namespace: str, parent: str | None, at_ns: int) -> Entry:
@@ -155,8 +149,13 @@ class Rows:
         elif pseudonyms := request.pseudonyms or scope.pseudonyms:
             self._subjects = by_pseudonym(pseudonyms)
         data = self._data(values)
-        self._start_data = data if self._injected else b""
-        return Entry(row, data, self._subjects, self._salts[:32], self.start_row.take)
+        if self._injected:
+            self._start_data = data
+        written = self._written
+        if scope.is_private:
+            self.start_row = StartRow(self._call, written)
+            written = self.start_row.take
+        return Entry(row, data, self._subjects, self._salts[:32], written)
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
         """Return the end row and its envelope. `values` holds what else became known during the call."""
