@@ -5,9 +5,10 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from timing import earlier, interleaved, report, whole_process
+from stores import fill
+from timing import interleaved, report, whole_process
 
-from arcaeon_instrument import Recorder, context, find_calls, record_tool
+from arcaeon_instrument import find_calls
 
 _DAYS, _OF_ONE_SUBJECT_IN_A_DAY = 25, 10
 _COMMAND = ("-m", "arcaeon_instrument")
@@ -15,13 +16,8 @@ _COMMAND = ("-m", "arcaeon_instrument")
 
 def _fill(store: Path, rows: int) -> None:
     per_day = rows // 2 // _DAYS
-    with Recorder("billing", store=store, durability="os") as recorder:
-        refund = record_tool(lambda invoice, cents: "refunded", recorder=recorder, name="refund")
-        for days_ago in reversed(range(_DAYS)):
-            with earlier(days_ago):
-                for number in range(per_day):
-                    with context(subject=f"customer-{number % (per_day // _OF_ONE_SUBJECT_IN_A_DAY)}"):
-                        refund(f"INV-{number}", number)
+    subjects = per_day // _OF_ONE_SUBJECT_IN_A_DAY
+    fill(store, per_day, lambda number: f"customer-{number % subjects}", _DAYS)
 
 
 def _timed(label: str, *arguments: object) -> float:

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from stores import fill
 from timing import report, whole_process
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -44,7 +45,6 @@ def _hook_seconds(place: Path, number: int) -> float:
 
 def _log_seconds(place: Path) -> float:
     os.chdir(place)
-    whole_process("-c", _RECORD, str(CALLS))
     whole_process(*_COMMAND, "log", "--store", "calls", "--subject", "nobody")  # This builds the index.
     return whole_process(*_COMMAND, "log", "--json", "--store", "calls", cores=2)[0]
 
@@ -60,6 +60,11 @@ def run(folder: Path) -> None:
     print(f"  hook: {before * 1000:.0f} ms in 0.3.1, {now * 1000:.0f} ms now")
     report("hook, now / 0.3.1", now / before, "at most 0.6", now / before <= 0.6)
 
+    # The old release records its calls on the other core meanwhile.
+    with subprocess.Popen([sys.executable, "-c", _RECORD, str(CALLS)], cwd=places["0.3.1"]) as recording:
+        fill(places["now"] / "calls", CALLS, lambda number: f"customer-{number // 250}")
+    if recording.returncode:
+        raise RuntimeError("release 0.3.1 could not record its calls")
     before, now = map(_log_seconds, places.values())
     print(f"  log --json of {CALLS:,} calls, on two cores: {before:.1f} s in 0.3.1, {now:.1f} s now")
     report("log --json, times as fast as 0.3.1", before / now, "at least 2", before / now >= 2)

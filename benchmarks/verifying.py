@@ -5,9 +5,9 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from arcaeon.record.ledger import Ledger
+from stores import fill
 from timing import report, whole_process
 
-from arcaeon_instrument import Recorder, context, record_tool
 from arcaeon_instrument._internal.ledger.canonical import chain_body
 from arcaeon_instrument._internal.ledger.chain import GENESIS, link
 
@@ -16,11 +16,7 @@ _CHAIN = "import sys; from {} import verify_file; sys.exit(not verify_file(sys.a
 
 
 def record_calls(store: Path, rows: int) -> Path:
-    with Recorder("billing", store=store, durability="os") as recorder, context(subject="customer-812"):
-        refund = record_tool(lambda invoice, cents: "refunded", recorder=recorder, name="refund")
-        for number in range(rows // 2):
-            refund(f"INV-{number}", number)
-    return store / "ledgers" / "billing.jsonl"
+    return fill(store, rows // 2, lambda _: "customer-812")
 
 
 def _written_by_arcaeon(folder: Path, rows: int) -> Path:
