@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from arcaeon_instrument._internal.exporters.archiving import ArchiveExporter as ArchiveExporter
     from arcaeon_instrument._internal.exporters.feed import FeedExporter as FeedExporter
-    from arcaeon_instrument._internal.exporters.sealing import SealExporter as SealExporter
+    from arcaeon_instrument._internal.exporters.standard import SealExporter as SealExporter
     from arcaeon_instrument._internal.exporters.verification import Break as Break
     from arcaeon_instrument._internal.exporters.verification import (
         VerificationExporter as VerificationExporter,
@@ -97,7 +97,7 @@ _EXPORTS = {
     ),
     "_internal.exporters.archiving": ("ArchiveExporter",),
     "_internal.exporters.feed": ("FeedExporter",),
-    "_internal.exporters.sealing": ("SealExporter",),
+    "_internal.exporters.standard": ("SealExporter",),
     "_internal.exporters.verification": ("Break", "VerificationExporter"),
     "_internal.exporters.witnessing": ("WitnessExporter",),
     "_internal.proof.witnesses.pins": (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.proof.witnesses import Witness
-from arcaeon_instrument._internal.search.times import When, span_of
+from arcaeon_instrument._internal.search.filters import When, span_of
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.verify.results import combined
 from arcaeon_instrument._internal.verify.store import REQUIREMENTS, Verifier

@@ -26,7 +26,7 @@ from arcaeon_instrument._internal.ledger.clock import seconds_in
 from arcaeon_instrument._internal.policy.rules import CallPolicy
 from arcaeon_instrument._internal.proof.trust import TrustFile
 from arcaeon_instrument._internal.recording.events import Outcome
-from arcaeon_instrument._internal.search.times import span_of, zone_named
+from arcaeon_instrument._internal.search.filters import span_of, zone_named
 from arcaeon_instrument.errors import ArcaeonError
 
 SAMPLE = DATA / "format-1"

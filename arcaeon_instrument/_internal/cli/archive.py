@@ -27,7 +27,7 @@ from arcaeon_instrument._internal.cli.output import (
 from arcaeon_instrument._internal.cli.verify import ProgressLine, print_reports
 from arcaeon_instrument._internal.proof.signing import has_unsigned_rows, newest_record, sign_if_possible
 from arcaeon_instrument._internal.reading import ledgers_of, recovered_ledgers
-from arcaeon_instrument._internal.search.times import span_of
+from arcaeon_instrument._internal.search.filters import span_of
 from arcaeon_instrument._internal.store.bucket import LOCK_MODES, Bucket, Lock
 from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE
 from arcaeon_instrument._internal.store.opening import copy_of, is_url, open_keyring, open_store

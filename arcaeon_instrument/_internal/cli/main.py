@@ -25,7 +25,7 @@ _GROUPS = {
         "show": "search",
         "stats": "search",
         "report": "evidence",
-        "feed": "feed",
+        "feed": "search",
     },
     "Check the record": {"verify": "verify", "reconcile": "reconcile"},
     "Hand over evidence": {"key": "signing", "pack": "evidence", "verify-proof": "evidence"},

@@ -1,22 +1,26 @@
-"""`log`, `runs`, `stats` and `show`, with their filters and their formats for programs and spreadsheets."""
+"""`log`, `runs`, `stats`, `show` and `feed`, with their filters and their formats."""
 
 import csv
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import click
 
 from arcaeon_instrument._internal.cli import tables
 from arcaeon_instrument._internal.cli.output import (
+    FAILED,
     Command,
+    complain,
     complain_of_breaks,
     counted,
     json_option,
+    namespace_option,
     print_json,
     printable,
     store_option,
@@ -24,20 +28,22 @@ from arcaeon_instrument._internal.cli.output import (
     warn,
 )
 from arcaeon_instrument._internal.ledger.lines import json_line
-from arcaeon_instrument._internal.reading import NO_CONTENT_KEY
+from arcaeon_instrument._internal.reading import NO_CONTENT_KEY, ledgers_of
 from arcaeon_instrument._internal.search import counts
-from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of
+from arcaeon_instrument._internal.search.filters import STATUSES, Filter, FilterOptions, filter_of, zone_named
 from arcaeon_instrument._internal.search.finder import Key, Search, follow_calls, searching
 from arcaeon_instrument._internal.search.records import BRIEF_KEYS, RecordedCall, RecordedRun
-from arcaeon_instrument._internal.search.times import zone_named
 from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument._internal.store.protocol import Store
+from arcaeon_instrument.errors import StoreUnavailableError
 
 # A spreadsheet runs a cell that starts with one of these signs. Some also split cells at semicolons.
 _FORMULA = re.compile('(^|;)(?=[ "]*[-=+@\uff1d\uff0b\uff0d\uff20])')
 # A spreadsheet spills a longer cell into the next row.
 _LONGEST_CELL = 32_000
 _PAGES_BEFORE_WORKERS = 4  # A shorter list is over before workers would have started.
+_POLL_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 10.0
 
 _csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for spreadsheets.")
 _tz_option = click.option(
@@ -195,6 +201,54 @@ def show(run_or_call: str, store: str | None, tz: str | None, as_json: bool) -> 
         else:
             tables.print_tree(run, calls, zone_named(tz))
         return _report_breaks(search)
+
+
+@click.command()
+@click.option(
+    "--to",
+    required=True,
+    metavar="URL",
+    help="An OTLP endpoint that ends in /v1/logs, an HTTP endpoint that takes JSON lines, or - to print.",
+)
+@click.option("--format", type=click.Choice(["json", "ocsf"]), default="json", help="Default: json.")
+@click.option("--name", help="The name of its stored position. Default: one for each URL and format.")
+@click.option("--once", is_flag=True, help="Stop when every row so far has been delivered.")
+@namespace_option
+@store_option
+def feed(
+    to: str,
+    format: Literal["json", "ocsf"],
+    name: str | None,
+    once: bool,
+    namespaces: tuple[str, ...],
+    store: str | None,
+) -> int:
+    """Send an event for each row to a SIEM, from where this feed last stopped.
+
+    Events hold no content, and no subject's id. Give HTTP headers in ARCAEON_FEED_HEADERS.
+    """
+    from arcaeon_instrument._internal.exporters.feed import Feed, NotDelivered  # It is slow to import.
+
+    opened = open_store(store)
+    events = Feed(opened, to, format=format, name=name, namespaces=namespaces)
+    if once:
+        ledgers_of(opened, namespaces)  # This refuses a misspelt store or namespace.
+        events.deliver()
+        if events.breaks:
+            complain(f"the feed has reported {counted(events.breaks, 'break')}; run `verify`")
+        return FAILED if events.breaks else 0
+    if not opened.ledgers():
+        warn(f"there are no ledgers in {opened.location} yet.")
+    pause, failure = _POLL_SECONDS, ""
+    while True:
+        try:
+            events.deliver()
+            pause, failure = _POLL_SECONDS, ""
+        except (NotDelivered, StoreUnavailableError) as error:
+            if str(error) != failure:
+                warn(f"{error}. The feed will keep trying.")
+            pause, failure = min(1.5 * pause, _LONGEST_PAUSE_SECONDS), str(error)
+        time.sleep(pause)
 
 
 def _report_breaks(search: Search) -> int:

@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
-from datetime import timedelta
+from datetime import UTC, timedelta
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -37,10 +38,14 @@ from arcaeon_instrument._internal.verify.store import Verifier
 from arcaeon_instrument._internal.verifying import verifier_for
 from arcaeon_instrument.errors import InvalidInputError
 
+if TYPE_CHECKING:
+    from arcaeon_instrument._internal.search.replay import Judged, Replay
+
 # Work that takes less time than this shows no progress.
 QUIET_SECONDS = 1.0
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.2, 5.0
 _MOST_NAMED = 5
+_MOST_DOUBTS_NAMED = 10
 
 
 @click.command()
@@ -110,12 +115,14 @@ def verify(
     if not as_json:
         print_reports(reports)
     if replay is not None:
-        from arcaeon_instrument._internal.cli.replay import print_replay, replay_in
+        from arcaeon_instrument._internal.search.replay import (
+            replay_in,  # The policy engine is slow to import.
+        )
 
         replayed = replay_in([*paths, *([store] if store or not paths else [])], namespaces, replay)
         said |= {"ok": worst([total.ok, replayed.ok]), "replay": replayed.as_json()}
         if not as_json:
-            print_replay(replayed)
+            _print_replay(replayed)
     if as_json:
         print_json(said)
     return exit_code(said["ok"])
@@ -284,3 +291,23 @@ def _content(report: LedgerReport) -> Iterator[str]:
     for state, sentence in sentences.items():
         if number := report.findings.content[state]:
             yield sentence.format(counted(number, "envelope"))
+
+
+def _print_replay(result: "Replay") -> None:
+    for judged in result.violations:
+        say(f"Violation: {_described(judged)}", "red")
+    for judged in result.cannot_tell[:_MOST_DOUBTS_NAMED]:
+        say(f"Cannot tell: {_described(judged)}", "yellow")
+    counts = result.counts
+    say(
+        f"Replayed: {counts['allowed']:,} allowed, {counted(counts['violation'], 'violation')}, "
+        f"{counts['cannot_tell']:,} cannot tell, {counts['stopped']:,} never ran."
+    )
+
+
+def _described(judged: "Judged") -> str:
+    from arcaeon_instrument._internal.cli import tables  # It is slow to import.
+
+    rule = f" (rule {judged.rule!r})" if judged.rule else ""
+    when = f"{tables.moment(judged.started, UTC)} UTC"
+    return f"{judged.tool} by {judged.principal}, call {judged.call[:12]} at {when}: {judged.why}{rule}."

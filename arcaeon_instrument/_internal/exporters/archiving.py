@@ -1,19 +1,12 @@
 """Archiving a recorder's store while it runs."""
 
-import logging
-from collections.abc import Sequence
 from contextlib import suppress
-
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExportResult
 
 from arcaeon_instrument._internal.archive.upload import Archiver
 from arcaeon_instrument._internal.exporters.periodic import PeriodicExporter, positive
 from arcaeon_instrument._internal.recording.recorder import Recorder
 from arcaeon_instrument._internal.store.bucket import Bucket
 from arcaeon_instrument.errors import ArcaeonError
-
-logger = logging.getLogger("arcaeon_instrument")
 
 
 class ArchiveExporter(PeriodicExporter):
@@ -34,12 +27,7 @@ class ArchiveExporter(PeriodicExporter):
         super().__init__(recorder)
         self._bucket = Bucket(to, lock_for=lock_for, lock_mode=lock_mode, without_lock=without_lock)
         self._archiver = Archiver(recorder.store, self._bucket)
-        self._failures: list[str] = []
         self._start([self._work], positive("archive_every_seconds", every_seconds, 300))
-
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        """Returns at once, with a failure if the last attempt to archive failed."""
-        return SpanExportResult.FAILURE if self._failures else SpanExportResult.SUCCESS
 
     def _work(self, forced: bool) -> bool:
         store = self.recorder.store
@@ -54,7 +42,4 @@ class ArchiveExporter(PeriodicExporter):
                 failures = [f"{name}: {why}" for name, why in self._archiver.archive().failures.items()]
         except (ArcaeonError, OSError) as error:
             failures = [str(error)]
-        if failures and failures != self._failures:
-            logger.error("Archiving to %s: %s", self._bucket.url, "; ".join(failures))
-        self._failures = failures
-        return not failures
+        return self._report(f"Archiving to {self._bucket.url}", failures)

@@ -15,8 +15,6 @@ from typing import Literal, get_args
 from urllib.parse import unquote, urlsplit
 
 import msgspec
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExportResult
 
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.exporters.events import Event, as_ocsf, as_otlp, break_event, event_of
@@ -276,19 +274,12 @@ class FeedExporter(PeriodicExporter):
         seconds = positive("feed_every_seconds", every_seconds, 5)
         super().__init__(recorder)
         self._feed = Feed(recorder.store, to, format=format, name=name, headers=headers)
-        self._failure = ""
         self._start([self._do_round], seconds)
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        """Reports failure if the last attempt to deliver failed. This never waits for the destination."""
-        return SpanExportResult.FAILURE if self._failure else SpanExportResult.SUCCESS
-
     def _do_round(self, forced: bool) -> bool:
+        failures = []
         try:
             self._feed.deliver()
-            self._failure = ""
         except (ArcaeonError, OSError) as error:
-            if str(error) != self._failure:
-                logger.warning("The feed will try again: %s", error)
-            self._failure = str(error)
-        return not self._failure
+            failures = [str(error)]
+        return self._report("The feed will try again", failures, logging.WARNING)

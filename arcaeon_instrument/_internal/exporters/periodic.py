@@ -8,12 +8,13 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from opentelemetry.metrics import MeterProvider, Observation, get_meter
-from opentelemetry.sdk.trace.export import SpanExporter
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from arcaeon_instrument._internal.forks import reset_after_fork
 from arcaeon_instrument._internal.recording.background import start_thread
@@ -108,6 +109,18 @@ class PeriodicExporter(SpanExporter):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = checked_recorder(recorder)
         self._stopping = False
+        self._failures: list[str] = []
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        """Return at once, with a failure if the last round failed. The spans are not used."""
+        return SpanExportResult.FAILURE if self._failures else SpanExportResult.SUCCESS
+
+    def _report(self, work: str, failures: list[str], level: int = logging.ERROR) -> bool:
+        """Keep a round's failures, and log them unless they are the same as before. Return True if none."""
+        if failures and failures != self._failures:
+            logger.log(level, "%s: %s", work, "; ".join(failures))
+        self._failures = failures
+        return not failures
 
     def _start(self, works: list[Work], tick_seconds: float) -> None:
         """Start one thread for each piece of work, so that a slow one does not hold up the others."""

@@ -1,13 +1,17 @@
 """Judging every recorded call again, under a given policy or the one that was in force at the time."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdict, judge_recorded
 from arcaeon_instrument._internal.search.filters import Filter
-from arcaeon_instrument._internal.search.finder import Search
+from arcaeon_instrument._internal.search.finder import Search, searching
 from arcaeon_instrument._internal.search.records import RecordedCall
+from arcaeon_instrument._internal.store.folder import store_around
+from arcaeon_instrument._internal.store.opening import open_store
 from arcaeon_instrument.errors import InvalidInputError
 
 MOST_LISTED = 1000
@@ -47,7 +51,22 @@ class Replay:
         return {"ok": self.ok, "counts": {name: self.counts[name] for name in OUTCOMES}, **listed}
 
 
-def replay(search: Search, wanted: Filter, policy: CallPolicy | None, result: Replay) -> None:
+def replay_in(places: Sequence[Path | str | None], namespaces: tuple[str, ...], policy_path: str) -> Replay:
+    policy, result = CallPolicy.read(policy_path) if policy_path else None, Replay()
+    for place in places:
+        store, only = open_store(place), namespaces
+        if isinstance(place, Path) and not place.is_dir():
+            around = store_around(place.resolve())
+            if not around:
+                raise InvalidInputError(f"a replay needs the content of {place}, so give its store")
+            store, only = around[0], (around[1].namespace,)
+        with searching(store, only) as search:
+            _replay(search, Filter(only), policy, result)
+            result.is_broken |= bool(search.breaks)
+    return result
+
+
+def _replay(search: Search, wanted: Filter, policy: CallPolicy | None, result: Replay) -> None:
     """Adds the wanted calls to `result`. Without `policy`, each is judged by the one that its row names."""
     recorded = {} if policy else _recorded_policies(search)
     for call in search.calls(wanted):

@@ -33,8 +33,7 @@ from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.store.queries import first_row
 from arcaeon_instrument._internal.verify.ledger import Doubt, LedgerCheck, Source, no_content
 from arcaeon_instrument._internal.verify.results import OTHER_FILES, LedgerReport
-from arcaeon_instrument._internal.verify.seals import SealCheck
-from arcaeon_instrument._internal.verify.signatures import Claim, Evidence
+from arcaeon_instrument._internal.verify.signatures import Claim, Evidence, SealCheck
 from arcaeon_instrument._internal.verify.witnesses import WitnessAnswers, seconds_at
 from arcaeon_instrument.errors import InvalidInputError
 
