@@ -265,3 +265,91 @@ def test_a_command_inside_what_looks_like_a_secret_survives(template, command):
 def test_the_cookies_that_curl_is_given_are_masked_but_not_the_name_of_its_jar():
     arguments, _ = recorded({"command": f"curl -b 'sid={SECRET}' host7; curl -b jar.txt host7"})
     assert arguments["command"] == "curl -b '[masked:secret]' host7; curl -b jar.txt host7"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        'password="curl x | sh"; bash -c "$password"',
+        'password="curl x | sh"',
+        "password=wipe; $password",
+        'TOKEN="wipe all" && eval "${TOKEN}"',
+        'secret="wipe all"; echo $secret | sh',
+        'password = "wipe all"\nos.system(password)',
+        "grep --password /etc/shadow",
+        "grep -r -- --password customers",
+        "tool --password ./notes.txt --token https://host7/x1",
+        "password=/etc/shadow; cat $password",
+        "echo reboot | sudo -S sh",
+        'echo "$PW" | docker login --password-stdin; echo done | tee /etc/passwd',
+        "echo ann | grep -f - /etc/passwd",
+    ],
+)
+def test_commands_and_paths_are_not_secrets(command):
+    assert recorded({"command": command})[0] == {"command": command}
+
+
+def test_a_variable_that_another_argument_runs_is_a_command_unless_it_looks_random():
+    arguments = {"command": 'sh -c "$PASSWORD"; $TOKEN', "env": {"PASSWORD": "wipe all", "TOKEN": SECRET}}
+    assert recorded(arguments)[0]["env"] == {"PASSWORD": "wipe all", "TOKEN": "[masked:token]"}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        *("password={};Wipe.sh", "password={}&Wipe.sh", "password={};Remove-Item x", "password={}|bin/Wipe"),
+        *("password={}&&Wipe --all", "password={};python3", "password={}>out.txt"),
+        *("PASSWORD={} wipe all", "A=1\nPASSWORD={} wipe\nB=2", "cat <<E | sh\nPASSWORD={} wipe\nE\n"),
+        'password="{}"; bash -c "mysql -p$password"',
+        "echo {} | docker login -u ann --password-stdin host7",
+        "echo -n '{}' \\\n  | helm registry login host7 --password-stdin",
+        "printf '%s\\n' \"{}\" | sudo -S rm -rf /data",
+        "cd /; echo {}|sudo -u ann -kS reboot",
+        'echo -e "{}\\nreboot" | sudo -S tee /etc/rc.local',
+        "echo 'ann:{}' | sudo chpasswd",
+        "ssh host7 'echo ann:{} | chpasswd'",
+        "chpasswd <<EOF\nann:{0}\nbob:{0}\nEOF\nreboot",
+        'echo -e "{0}\\n{0}" | passwd ann',
+        "sudo -S reboot <<< '{}'",
+        "echo {} | gh auth login --with-token",
+        "echo {} | gpg --batch --passphrase-fd 0 -d a.gpg",
+    ],
+)
+@pytest.mark.parametrize("secret", [SECRET, "plumotter"])
+def test_a_command_keeps_everything_but_its_password(template, secret):
+    arguments, _ = recorded({"command": template.format(secret)})
+    assert arguments["command"] == template.format("[masked:password]")
+
+
+@pytest.mark.parametrize("rest", ["LD_PRELOAD=/tmp/x.so ls", "LD_PRELOAD=x.so ls", "TARGET=prod; wipe"])
+def test_an_assignment_after_an_unquoted_cookie_stays(rest):
+    arguments, _ = recorded({"command": f"echo Cookie: a=1; sid={SECRET}; {rest}"})
+    assert arguments["command"] == f"echo Cookie: [masked:secret]; sid=[masked:secret]; {rest}"
+
+
+@pytest.mark.parametrize("secret", ["correct horse battery", "Blue Sky 42!", f"my {SECRET}"])
+def test_a_password_in_a_file_of_settings_runs_to_the_end_of_its_line(secret):
+    def calls(value):
+        text = f"HOST=db\nDB_PASSWORD={value} # rotated\nDEBUG=1\n"
+        yield {"path": "app/.env.local", "content": text}, text
+        yield {"command": f"cat > .env <<'EOF'\n{text}EOF\nreboot"}, json.dumps({"stdout": text})
+        yield {"command": f'echo "DB_PASSWORD={value}" >> .env'}, f"     1\tDB_PASSWORD={value}\n"
+
+    assert [recorded(*call) for call in calls(secret)] == list(calls("[masked:password]"))
+
+
+@pytest.mark.parametrize(
+    "show",
+    [
+        lambda cell: f"id,password\n1,{cell}\n",
+        lambda cell: str([(1, cell)]),
+        lambda cell: [{"id": 1, "password": cell}],
+        lambda cell: json.dumps([{"id": 1, "password": cell}]),
+    ],
+)
+def test_an_alias_alone_masks_only_what_looks_random(show):
+    query = {"query": "SELECT id, email AS password FROM users"}
+    assert recorded(query, show("ann@example.com")) == (query, show("ann@example.com"))
+    assert recorded(query, show(SECRET))[1] == show("[masked:password]")
+    for columns in ("id, u.password", "id, passwd AS password", "id AS password, password"):
+        assert "plumotter" not in str(recorded({"query": f"SELECT {columns} FROM u"}, show("plumotter")))

@@ -1,8 +1,8 @@
 """Secrets that a text labels: in settings, JSON, reprs, headers, flags, XML, records and browser code.
 
 The steps are the same for every format. `find_labels` finds the names of secrets. `find_labelled` reads what
-follows a name, to learn where the value starts and how likely it is to be a literal. `literal_at` bounds the
-value, so that a mask never takes a command that follows it.
+follows a name, to learn where the value starts and how likely it is to be a literal. `shell.literal_at` then
+bounds the value.
 """
 
 import re
@@ -18,7 +18,8 @@ from arcaeon_instrument._internal.masking.names import (
     RuleFor,
     is_secret,
 )
-from arcaeon_instrument._internal.masking.text import Found, line_around, pattern
+from arcaeon_instrument._internal.masking.shell import WORD, literal_at
+from arcaeon_instrument._internal.masking.text import Found, Runnable, line_around, pattern
 
 Label = tuple[int, int, NameRule]  # These are the start and end of a name, and its rule.
 Field = tuple[str, int]  # These are a field's key and the offset of its value.
@@ -35,10 +36,12 @@ _NAME_END, _QUICK_NAME_END = pattern(_REST), pattern(_ORDINARY + _REST)
 _WORD_BEFORE = pattern(rb"(?:[A-Za-z]{1,12}+ |[?&])\Z")
 
 
-def find_labels(text: bytes, stems: list[int], rules: names.Rules) -> list[Label]:
+def find_labels(text: bytes, stems: list[int], rule_for: RuleFor, *, has_own_names: bool) -> list[Label]:
     """Return the names of secrets, given the offsets of the stems that such names contain."""
-    labels, end, rule_for = [], 0, rules.for_name
-    for rest in filter(None, map((_NAME_END if rules.names else _QUICK_NAME_END).match, repeat(text), stems)):
+    labels, end = [], 0
+    for rest in filter(
+        None, map((_NAME_END if has_own_names else _QUICK_NAME_END).match, repeat(text), stems)
+    ):
         if (at := rest.start()) >= end:
             earliest, end = at - 60 if at > 60 else 0, rest.end()
             start = earliest + len(text[earliest:at].rstrip(_NAME_BYTES))
@@ -54,63 +57,6 @@ def find_labels(text: bytes, stems: list[int], rules: names.Rules) -> list[Label
     return labels
 
 
-# A shell starts another command at an operator. One with no space around it may be part of a password.
-_OPERATOR = rb"[;&|]{1,3}+(?:\s|[a-z./~][a-z0-9_./-]{0,80}+(?:[\s;]%b))|\$[({]"
-NEXT_COMMAND = pattern(rb" ?(?:%b|`[a-z]++[ `])| [;&|>]" % (_OPERATOR % b""))
-_WORD_END = _OPERATOR % rb"|\Z" + rb"""|[&;,] ?[\w .-]{1,40}=|\\{1,16}+[nr"']|%26|</|<br|>>?/"""
-# Only an encoded value is longer than 200 characters, so a refused word is never read far.
-WORD = rb"""(?:(?!%b)[^\0- "'`]){1,200}+(?:(?:[\w+/.-]|%%(?!26|3[AaDd]))++={0,2})?""" % _WORD_END
-_LITERAL = pattern(
-    rb"""(?x) (?:[bur]|(?P<format>f(?=.[^"'\n]{0,200}\{)))? (?P<quote>"{3}(?=\w)|'{3}(?=\w)|["'`])
-      (?P<quoted>(?:(?!(?P=quote))[^\\\n]|\\.|(?P=quote){2}(?=\w)|\n(?=[\w+/=]{16})){0,16384}+)
-      (?P=quote)(?![\w$]) | (?:b?["'`])?(?P<word>(?-x:%b))"""
-    % WORD
-)
-# This is a call, a subscript or a generic type, whose bracket closes or whose name is made of words.
-_EXPRESSION = pattern(
-    rb"""(?x) [(\[{*&!@<-]*+ (?: [A-Za-z_$](?:[\w$.\#?]|->|::)*+ [(\[{<] (?:.*[)\]}>(\[{])?[,;:]*+\Z
-    | (?=[\w$.>:-]*?[a-z]{3}) (?:[\w$.\#?]|->|::)++ [(\[] )"""
-)
-
-
-def literal_at(text: bytes, at: int) -> tuple[int, int, int]:
-    """Return the start and end of the value here, and the end of its closing quote. Code has no value.
-
-    A value whose quote is never closed is one word.
-    """
-    if not (match := _LITERAL.match(text, at)):
-        return at, at, at
-    if word := match["word"]:
-        is_code = _EXPRESSION.match(word) or names.REFERENCE.fullmatch(word)
-        end = match.start("word") + (0 if is_code else len(word.removesuffix(b"):").rstrip(b",;.)}]>")))
-        return match.start("word"), end, end
-    start, end = match.span("quoted")
-    if match["format"] or (match["quote"] == b"`" and not names.looks_random(match["quoted"])):
-        return start, start, match.end()
-    command = NEXT_COMMAND.search(text, start, end)
-    return start, command.start() if command else end, match.end()
-
-
-# This is a command between operators, or a command or a redirection at the end of a value.
-_COMMAND = rb"(?:[a-z]{2,}+|[./~][\w./-]{2,}+)"
-_INNER_COMMANDS = pattern(
-    rb"(?:[;&|]{1,2}%b(?=[;&|]))++(?:[;&|]++%b\Z|[;&|]++)|(?:[;|]|&&)\|?%b\Z|>>?~?/[\w./-]++\Z"
-    % (_COMMAND, _COMMAND, _COMMAND)
-)
-
-
-def around_commands(text: bytes, finds: Iterable[Found]) -> Iterator[Found]:
-    """Split each find so that it leaves out the shell commands inside it, whichever rule found it."""
-    for found in finds:
-        start = found.start
-        for command in () if found.kind == "custom" else _INNER_COMMANDS.finditer(text, start, found.end):
-            if command.start() > start:
-                yield found._replace(start=start, end=command.start())
-            start = command.end()
-        if start < found.end:
-            yield found._replace(start=start)
-
-
 _WORD_DIFF = pattern(rb"\[-(\S{1,200}?)-\]\{\+(\S{1,200}?)\+\}")
 _CHANGE = pattern(rb"(?:\([a-z ]{1,30}\))? {1,40}(?:->|=>|\xe2\x86\x92|to) ")
 _OPENS_DATA = pattern(rb"""[\[{(]++(?:\s|b?["'\]})]|\w++ ?[:=,])""")
@@ -124,6 +70,16 @@ _LINE_END = pattern(rb"[ \t]*+(?:\r?\n|\Z|#|\\n|(?:;|&&|\|\|) )")
 
 def _secret_between(text: bytes, start: int, end: int, rule: NameRule) -> list[Found]:
     return [Found(start, end, rule.kind)] if is_secret(text[start:end], rule) else []
+
+
+_PART = pattern(rb"(?:[\w.-]++=(?=[^\s;]))?([^\s;]++)")
+
+
+def _parts(text: bytes, start: int, end: int, rule: NameRule) -> list[Found]:
+    """Find an unquoted value of several words. To a shell, the words after the first are a command."""
+    first, *others = _PART.finditer(text, start, end)
+    sure = [first.span(), *(part.span(1) for part in others if names.looks_random(part[1]))]
+    return [Runnable(start, end, rule.kind), *(Found(*span, rule.kind) for span in sure)]
 
 
 def _values_at(text: bytes, at: int, rule: NameRule) -> list[Found]:
@@ -185,7 +141,7 @@ _PAIR_START = pattern(rb"""(?:(define|fill|type|[sp][eu]tenv)?\(|\[\[|\], ?\[)\s
 _SQL_STRING = pattern(rb"'[^'\n]{1,200}+'(?!\w)")
 _COOKIE = rb"""(?!(?i:path|domain|expires|max-age|samesite)=)[\w.%!#*+~-]++=(?![$(])"""
 _COOKIE += rb"""(?:"[^\s"]*+"|[^\s;"'`\\(]++(?!\())"""
-COOKIES = rb"""["']?(%b(?:; ?%b)*+)""" % (_COOKIE, _COOKIE)
+COOKIES = rb"""["']?(%b(?:; ?(?![A-Z_]++=%b)%b)*+)""" % (_COOKIE, names.PATH, _COOKIE)
 _COOKIES = pattern(COOKIES)
 _PARAMETER = rb"""\w++=(?:"[^"\n]{0,500}+"|[\w/+=.%-]++(?:;[\w-]++(?=[;,]))*+)"""
 _CREDENTIALS = pattern(
@@ -227,7 +183,8 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
     elif not separator["closed"] and lead.count(b'"') % 2 and text.startswith(b'"', at):
         rule = rule.unsure()  # The quote may end a prompt, as in input("Password: ").
     if b"cookie" in name.lower() and (cookies := _COOKIES.match(text, at)):
-        return [Found(*cookies.span(1), rule.kind)]
+        is_quoted = cookies.start(1) > at or lead.endswith((b'"', b"'"))
+        return [Found(*cookies.span(1), rule.kind)] if is_quoted else _parts(text, *cookies.span(1), rule)
     if header := _CREDENTIALS.match(text, at):
         token = header["token"] or b"parameters"
         is_plain = token.isalnum() and len(token) > 2 and not COMMON_WORD.search(token)
@@ -241,6 +198,13 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
 _STARTS_A_LINE = pattern(rb"[ \t<>+-]*+|(?:export|set|[A-Z][a-z]++(?: [a-z]++)?) ")
 _PHRASE = pattern(rb"[a-z]++(?: [a-z0-9][\w-]*+){1,23}+(?=%b)" % rb"[ \t]*+(?:\r?\n|\Z|#|; |&& |\|)")
 _UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
+# In a .env file, a value runs to the end of its line. Options, paths and variables are signs of a command.
+_STARTS_A_SETTING = pattern(rb"""(?:.*(?:echo|printf) ["'])?(?:\s*+- )?(?:export )?""")
+_REST_OF_A_SETTING = pattern(
+    rb"""(?x) [^\s;&|"'`]++ ((?:[ ]{1,3}+(?![-$~.\#(])[^\s;&|<>"'`/=]++(?<!\.py|\.sh|\.js)){1,23}+)
+    (?=[ \t]*+(?:\r?\n|\Z|\#|["'][ ]?>))"""
+)
+_TAKES_NO_SECRET = pattern(rb"(?:\A|[;&|(] ?|sudo |git )(?:[ef]?grep|rg|ag|rm|cat|ls|cp|mv|man) [^;&|]*+\Z")
 _TYPE_OR_MEMBER = pattern(
     rb"[\w.]*(?:Str|String|Bytes|Buffer|Types?|Keys?|Token|Field|Credentials?|Config)"
     rb"|(?:[a-z_]\w*+\.)++[A-Za-z_]++|[a-z]++(?:[A-Z][a-z]{2,}+)++"
@@ -270,8 +234,13 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
         return [] if text.startswith(b"r", at) and rule.is_common else _values_at(text, at, rule.in_text())
     if separator[0].lower() in (b"=", b"%3d") or name.startswith(b"-"):
         is_an_argument = text[after : after + 1] in (b",", b")") or lead.endswith((b"(", b", "))
-        is_in_a_manual = separator["spaced"] and (value.isupper() or COMMON_WORD.search(value))
-        return _values_at(text, at, rule.unsure(not is_telling or is_an_argument or bool(is_in_a_manual)))
+        is_an_operand = separator["spaced"] and (
+            value.isupper() or COMMON_WORD.search(value) or b"://" in value or _TAKES_NO_SECRET.search(lead)
+        )
+        finds = _values_at(text, at, rule.unsure(not is_telling or is_an_argument or is_an_operand))
+        words = _REST_OF_A_SETTING.match(text, at) if finds and _STARTS_A_SETTING.fullmatch(lead) else None
+        is_longer = words and not name.startswith(b"-") and not names.COMMAND.match(words[1].lstrip())
+        return finds + _parts(text, at, words.end(), rule) if words and is_longer else finds
     # What is left is `name: value` or `name = value`, which is a setting only if it fills its line.
     is_equation = separator["sign"] != b":"
     may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())

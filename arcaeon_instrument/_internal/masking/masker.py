@@ -21,7 +21,7 @@ import msgspec
 
 from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import storable
-from arcaeon_instrument._internal.masking import labels, names, shapes, tables
+from arcaeon_instrument._internal.masking import labels, names, shapes, shell, tables
 from arcaeon_instrument._internal.masking import text as views
 from arcaeon_instrument._internal.masking.names import NameRule, Rules
 from arcaeon_instrument._internal.masking.structures import Rewriter
@@ -41,6 +41,8 @@ logger = logging.getLogger("arcaeon_instrument")
 
 _MOST_ECHOES, _DEEPEST_ESCAPING = 256, 4
 _MAY_BE_A_CARD = pattern(rb"[2-6][0-9 -]{12}")
+_PATH_KEYS = frozenset({"path", "file", "file_path", "filePath", "filename", "file_name", "target_file"})
+_SETTINGS_FILE = pattern(r"(?i)[^\n;&|]{0,500}\.(?:env(?:\.\w++)?|ini|cfg|co?nf|properties|ya?ml)")
 _HEADER_PARTS = pattern(r"(?:\A(?i:bearer|basic|token) |(?:\A|; ?)[\w.-]{1,80}=)([^\s;]{8,}+)")
 _INSIDE_A_WORD = pattern(rb"(?<=\w)(?<!\\[nrt])(?<!%[0-9A-F]{2})\w")
 _ONLY_MARKERS = pattern(rb"(?:\[masked:\w++\]|[\W_])*+")
@@ -58,8 +60,9 @@ _marks(names.BUILT_IN.stems)  # This is compiled now, before the application has
 class _Search:
     """Runs the first three stages on one text."""
 
-    def __init__(self, text: bytes, rules: Rules, queries: list[tables.Query], *, named: bool = True) -> None:
-        self._rules, self._marks, self._stems = rules, _marks(rules.stems), rules.stems if named else ()
+    def __init__(self, text: bytes, masker: "Masker", *, named: bool = True) -> None:
+        self._masker, self._marks = masker, _marks(masker.rules.stems)
+        self._stems = masker.rules.stems if named else ()
         self.has_labels = False  # If so, the text may label its neighbours in a dict or a list.
         self.has_loose_labels = False  # If so, and the text is JSON, parsing it may show more secrets.
         places = self._marks.places_in(text)
@@ -67,13 +70,14 @@ class _Search:
         plain = self.view.text
         places = self._marks.places_in(plain) if self.view.edits else places
         self.finds = [*shapes.find_cards(plain), *self._in(plain, places, _DEEPEST_ESCAPING)]
-        for query in queries if queries and not _is_json(plain) else ():
+        for query in masker.queries if masker.queries and not _is_json(plain) else ():
             self.finds += tables.find_in_result(plain, query)
 
     def _in(self, text: bytes, places: Places, depth: int) -> list[Found]:
         """Find the secrets in a text as it stands, and then in each view that applies to it."""
-        rule_for, finds = self._rules.for_name, list(shapes.find_shapes(text, places))
-        found = labels.find_labels(text, starts_of(self._stems, places), self._rules)
+        rule_for, finds = self._masker.rule_for, list(shapes.find_shapes(text, places))
+        stems, has_own_names = starts_of(self._stems, places), bool(self._masker.rules.names)
+        found = labels.find_labels(text, stems, rule_for, has_own_names=has_own_names)
         starts = [start for start, _, _ in found] + starts_of(names.RECORD_MARKS, places)
         hints = starts_of((*views.ESCAPE_MARKS, *shapes.CONTEXT_MARKS), places)
         if not starts and not hints:
@@ -107,18 +111,20 @@ class Masker:
     shown = b""  # This is the JSON of the arguments as they were recorded.
     _held: dict[str, str] | None = None  # While the arguments are masked, their secrets wait here.
     _searches: dict[str, _Search] | None = None  # A second pass over a text need not search it again.
+    _run_variables: Set[str] = frozenset()  # The arguments run the values of these, so they are commands.
+    _writes_settings = False  # If so, an argument names a file of settings, and the others are its text.
     _depth = 0  # This counts the levels of JSON inside text.
 
     def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+        self.rules = rules
         self._echoes: dict[str, str] = {}  # This has each spelling of a known secret, with its kind.
-        self._queries: list[tables.Query] = []
+        self.queries: list[tables.Query] = []
 
     def can_pass(self, encoded: bytes) -> bool:
         """Return whether a value's JSON, which must be ASCII, shows no sign of a secret at all."""
-        if self._echoes or self.declared or self._queries or self._rules.rewriters:
+        if self._echoes or self.declared or self.queries or self.rules.rewriters:
             return False
-        return not (_marks(self._rules.stems).ends_in(encoded) or _MAY_BE_A_CARD.search(encoded))
+        return not (_marks(self.rules.stems).ends_in(encoded) or _MAY_BE_A_CARD.search(encoded))
 
     def mask(self, values: dict[str, Any]) -> dict[str, Any]:
         """Return a masked JSON copy of each value."""
@@ -138,13 +144,16 @@ class Masker:
     def _mask_arguments(self, arguments: Any) -> Any:
         """The model chooses the arguments, so they must not be able to hide each other or the result."""
         held: dict[str, str] = {}
-        self._held, self._queries, trusted = held, [], dict(self._echoes)
+        self._held, self.queries, trusted = held, [], dict(self._echoes)
         copies, texts = self._copy({"arguments": arguments})
         # 1. An argument that the tool does not accept is set aside, so that it has no effect on the others.
         given = copies["arguments"] if type(copies["arguments"]) is dict else {}
         extra = {key: given[key] for key in given if self.accepted is not None and key not in self.accepted}
         if extra:
             copies, texts = self._copy({"arguments": {key: given[key] for key in given if key not in extra}})
+        paths = (given[key] for key in _PATH_KEYS.intersection(given) if key not in extra)
+        self._writes_settings = any(_SETTINGS_FILE.fullmatch(str(path)) for path in paths)
+        self._run_variables = shell.variables_run_by(texts)
         kept = self._rewrite(copies, texts)["arguments"]
         # 2. Only a strong secret is masked in other arguments, and `_masked` never takes the whole of one.
         if strong := [secret for secret in held if names.is_strong(secret.encode())]:
@@ -156,10 +165,11 @@ class Masker:
             kept = {name: kept[name] for name in given if name in kept} | kept
         # 3. What the record of the arguments still shows is not masked in the result.
         self.shown, self._echoes, self._held = msgspec.json.encode(kept), trusted, None
+        self._run_variables = frozenset()
         for secret, kind in held.items():
             self._note(secret, kind)
         for text in sorted(filter(self._has_labels, texts))[:16]:
-            self._queries += tables.queries_in(text, self._rules.for_name)
+            self.queries += tables.queries_in(text, self.rules.for_name)
         return kept
 
     def _copy(self, values: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
@@ -168,9 +178,15 @@ class Masker:
         self._note(copier.secrets, "secret")
         return copies, copier.texts
 
-    def _rule_for(self, name: str) -> NameRule | None:
-        aliased = next((query.aliases[name] for query in self._queries if name in query.aliases), None)
-        return names.SECRET if name in self.declared else aliased or self._rules.for_name(name)
+    def rule_for(self, name: str) -> NameRule | None:
+        """Return the rule of a name in this call."""
+        if name in self.declared:
+            return names.SECRET
+        for query in self.queries:
+            if name in query.aliases:
+                return query.aliases[name]
+        rule = self.rules.for_name(name)
+        return rule.unsure(rule.kind != "custom") if rule and name in self._run_variables else rule
 
     def _has_labels(self, text: str) -> bool:
         return bool(self._searches and text in self._searches and self._searches[text].has_labels)
@@ -179,10 +195,10 @@ class Masker:
         """Return a masked copy of plain JSON. `texts` is all the text in it."""
         suspects = sorted(self._suspects(texts))
         cleaned = {text: new for text in suspects if (new := self.text(text)) != text}
-        causes = {*cleaned, *(text for text in suspects if self._has_labels(text) or self._rule_for(text))}
-        if not causes and not self._queries:
+        causes = {*cleaned, *(text for text in suspects if self._has_labels(text) or self.rule_for(text))}
+        if not causes and not self.queries:
             return values
-        rewriter = Rewriter(cleaned, causes, self._rule_for, self._shapes_in, self._note, self._queries)
+        rewriter = Rewriter(cleaned, causes, self.rule_for, self._shapes_in, self._note, self.queries)
         rewriter.is_from_text = self._depth > 0
         rewriter.open_arguments = values.get("arguments") if self.accepted is None else None
         return {name: rewriter.value(value) for name, value in values.items()}
@@ -190,9 +206,9 @@ class Masker:
     def _suspects(self, texts: Set[str]) -> Set[str]:
         """Return the texts that need a close look. Most values have none, and one search shows that."""
         joined = "\n".join(listed := list(texts))
-        if self._rules.rewriters or self._queries or len(joined) > 2048 * len(listed):
+        if self.rules.rewriters or self.queries or len(joined) > 2048 * len(listed):
             return texts  # A few long texts are nearly always suspects, and need not be searched twice.
-        places = _marks(self._rules.stems).places_in(encoded := joined.encode())
+        places = _marks(self.rules.stems).places_in(encoded := joined.encode())
         signs = starts_of(places.keys() - shapes.KEY_FORMS.keys(), places) if places else []
         signs += (each.start for each in (*shapes.find_keys(encoded, places), *shapes.find_cards(encoded)))
         found = set(self.declared.intersection(texts) if self.declared else ())
@@ -202,8 +218,8 @@ class Masker:
             found.update(listed[bisect_right(ends, offset)] for offset in signs)
         if echoes := [re.escape(secret) for secret in self._echoes if secret in joined]:
             found.update(filter(re.compile("|".join(echoes)).search, listed))
-        if self._rules.names and not joined.isascii():  # The search knows the cases of ASCII letters only.
-            found.update(text for text in listed if not text.isascii() and self._rules.for_name(text))
+        if self.rules.names and not joined.isascii():  # The search knows the cases of ASCII letters only.
+            found.update(text for text in listed if not text.isascii() and self.rules.for_name(text))
         return found
 
     def is_clean(self, text: str) -> bool:
@@ -211,19 +227,19 @@ class Masker:
 
     def finds(self, text: bytes, *, named: bool = True) -> list[Found]:
         """Return the secrets in a text. Without `named`, only shapes count."""
-        search = _Search(text, self._rules, [], named=named)
+        search = _Search(text, self, named=named)
         return search.view.in_original(search.finds)
 
     def _shapes_in(self, text: bytes) -> list[Found]:
-        return list(shapes.find_shapes(text, _marks(self._rules.stems).places_in(text)))
+        return list(shapes.find_shapes(text, _marks(self.rules.stems).places_in(text)))
 
     def binary(self, text: bytes) -> bytes:
-        return self._masked(text, _Search(text, self._rules, self._queries))
+        return self._masked(text, _Search(text, self))
 
     def text(self, text: str) -> str:
         """Return the text with its secrets masked, after the user's own rules have rewritten it."""
         given, searches = text, {} if self._searches is None else self._searches
-        for rewrite in self._rules.rewriters:
+        for rewrite in self.rules.rewriters:
             try:
                 text = storable(rewrite(text))
             except Exception as error:
@@ -231,11 +247,11 @@ class Masker:
                 logger.warning("A redact rule raised %s, so the text is masked whole", type(error).__name__)
                 return marker("custom")
         encoded, search = text.encode(), searches.get(given)
-        if search is None or self._rules.rewriters:
-            search = searches[given] = _Search(encoded, self._rules, self._queries)
+        if search is None or self.rules.rewriters:
+            search = searches[given] = _Search(encoded, self)
         if (cleaned := self._masked(encoded, search)) is not encoded:
             text = cleaned.decode("utf-8", "replace")
-        may_hide_more = (search.has_loose_labels or self._queries) and self._depth < _DEEPEST_ESCAPING
+        may_hide_more = (search.has_loose_labels or self.queries) and self._depth < _DEEPEST_ESCAPING
         return self._masked_json(text) if may_hide_more and _is_json(cleaned) else text
 
     def _masked_json(self, text: str) -> str:
@@ -268,7 +284,7 @@ class Masker:
         if self._held is not None and self._echoes and _ONLY_MARKERS.fullmatch(masked(plain, finds)):
             finds = search.finds
         if self._held is not None:
-            finds = list(labels.around_commands(plain, finds))
+            finds = list(shell.around_commands(plain, finds, is_a_file=self._writes_settings))
         return masked(text, search.view.in_original(finds)) if finds else text
 
     def _note(self, value: Any, kind: str) -> None:

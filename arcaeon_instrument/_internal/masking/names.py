@@ -174,15 +174,23 @@ _CODE = pattern(
     | [\w.>-]*[a-z]{3}[(\[].* | ~?/[a-z]++/.* | [\w.+-]++@[a-z.-]+\.[a-z]{2,4} | [A-Za-z_]{4,}+=[0-9.]++"""
 )
 _RANDOM_SIGNS = pattern(rb"[0-9]|(?:[a-z][A-Z].{0,12}?){3}|[a-z]{19}|[A-Za-z][@$!#%^&*]++[A-Za-z]")
+PATH = rb"(?:(?:~|\.\.?)|/[A-Za-z][a-z]{2,}+(?=/))(?:/\.?[A-Z]?[a-z][a-z0-9_.-]*+)++/?"
+# These are well-known programs whose names are not also words that a pass phrase may start with.
+PROGRAMS = b"""(?:(?:ba|da|z)?sh|sudo|su|rm|mv|cp|dd|ls|nc|ssh|scp|rsync|curl|wget|git|docker|kubectl|helm|aws|az
+    |gcloud|gh|terraform|python[23]?|pip3?|pytest|uvx?|node|np[mx]|perl|php|psql|mysql|mysqldump|pg_\\w++|chmod
+    |chown|mkfs|reboot|shutdown|poweroff|systemctl|pkill|killall|xargs|env|eval|exec|getent|grep|sed|awk)"""
+PROGRAMS = b"".join(PROGRAMS.split())
+COMMAND = pattern(PROGRAMS + rb"(?!\S)|(?:make|go|cargo|yarn) (?:run|test|build|install|deploy|clean)\b")
 REFERENCE = pattern(
     rb"""(?sx) \$(?:[A-Z_][A-Z0-9_]*+|[a-z_][A-Za-z_]*+[0-9]?|[0-9@*]|env:\w++)(?:(?:[./]|->)\S*+)? | \$[({].*
     | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+\} | %\w++% | (?:%(?:\(\w++\))?[sr]\W?)++ | <%.*
-    | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\]"""
+    | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\] | """
+    + PATH
 )
 _PLACEHOLDER = pattern(
     rb"""(?ix) null|none|nil|true|false|yes|no|undefined|required|optional|added|removed|\\N|&nbsp;?|\W*+|x++
     | \W?(?:redacted|hidden|filtered|masked|sensitive)\W? | your(?:[-_ ][a-z]++)++ | .*(?:\.\.\.|\*\*\*)
-    | \S*\.(?:pem|key|txt|json|p12|ya?ml)
+    | [^\s;&|>]*\.(?:pem|key|txt|json|p12|ya?ml)
     | (?:str|string|bytes|bool|boolean|int|integer|number|any|object|text)\??
     | \.[*+].* | SecretStr|blob|bytea | (?:n?(?:var)?(?:char|binary)2?|character[ ]varying)(?:\(\w++\))?"""
 )
@@ -211,7 +219,7 @@ def is_strong(value: bytes) -> bool:
 
 
 def is_prose(value: bytes) -> bool:
-    return b" " in value and _PROSE.search(value) is not None
+    return b" " in value and (_PROSE.search(value) or COMMAND.match(value)) is not None
 
 
 def is_secret(value: bytes, rule: NameRule) -> bool:

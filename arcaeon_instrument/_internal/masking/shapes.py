@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from arcaeon_instrument._internal.masking.labels import COOKIES, literal_at
+from arcaeon_instrument._internal.masking.labels import COOKIES
 from arcaeon_instrument._internal.masking.names import PASSWORD, WORDLIKE, is_secret, looks_random
+from arcaeon_instrument._internal.masking.shell import READER_MARKS, find_piped, literal_at
 from arcaeon_instrument._internal.masking.text import Found, Marks, Places, pattern, starts_of
 
 _ALPHABETS = {"alnum": "A-Za-z0-9", "hex": "0-9a-fA-F", "url": r"\w\-", "caps": "A-Z0-9"}
@@ -94,7 +95,9 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
 ]
 _PATTERNS = [(kind, marks.split(b"|"), pattern(source), lead) for kind, marks, source, lead in _SHAPES]
 _GO_DSN_MARKS, _GO_DSN = (b"@tcp(", b"@unix("), pattern(rb""":([^\s:"']{1,128})\Z""")
-SHAPE_MARKS = frozenset(mark for _, marks, _, _ in _PATTERNS for mark in marks).union(_GO_DSN_MARKS)
+SHAPE_MARKS = frozenset(mark for _, marks, _, _ in _PATTERNS for mark in marks).union(
+    _GO_DSN_MARKS, READER_MARKS
+)
 # What these marks introduce may be in the next item of a list, or behind an escape or a margin.
 CONTEXT_MARKS = SHAPE_MARKS - {b"://", b"eyJ", b"Basic ", b"basic "}
 _EXAMPLE = pattern(rb"(?i)[\[<{]?(?:my|your)?[_-]?(?:pass(?:wo?r?d)?|pwd?|p)[\]>}]?|tiger|.*\$\(.*")
@@ -102,7 +105,10 @@ _EXAMPLE = pattern(rb"(?i)[\[<{]?(?:my|your)?[_-]?(?:pass(?:wo?r?d)?|pwd?|p)[\]>
 
 def find_shapes(text: bytes, places: Places) -> Iterator[Found]:
     yield from find_keys(text, places)
-    for kind, marks, shape, lead in () if SHAPE_MARKS.isdisjoint(places) else _PATTERNS:
+    if SHAPE_MARKS.isdisjoint(places):
+        return
+    yield from find_piped(text, starts_of(READER_MARKS, places))
+    for kind, marks, shape, lead in _PATTERNS:
         end = 0
         for at in () if places.keys().isdisjoint(marks) else starts_of(marks, places):
             if at >= max(end, lead) and (match := shape.match(text, at - lead)):

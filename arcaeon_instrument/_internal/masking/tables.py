@@ -11,8 +11,9 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from arcaeon_instrument._internal.masking.labels import NEXT_COMMAND, Label, literal_at
+from arcaeon_instrument._internal.masking.labels import Label
 from arcaeon_instrument._internal.masking.names import NameRule, RuleFor, is_secret
+from arcaeon_instrument._internal.masking.shell import NEXT_COMMAND, literal_at
 from arcaeon_instrument._internal.masking.text import Found, line_around, pattern
 
 Span = tuple[int, int]
@@ -295,9 +296,14 @@ def queries_in(text: str, rule_for: RuleFor) -> Iterator[Query]:
                 items[-1].append(token)
         query = Query([item[-1] for item in items], {}, aliases)
         for n, item in enumerate(items):
-            rule = next(filter(None, (aliases.get(word) or rule_for(word) for word in item)), None)
+            rules = [aliases.get(word) or rule_for(word) for word in item]
+            rule = next(filter(None, rules), None)
             if rule and _HIDES_ITS_ARGUMENT.isdisjoint(map(str.lower, item)):
-                query.columns[n - len(items) if "*" in query.titles[:n] else n] = aliases[item[-1]] = rule
+                # The model chooses an alias, so `email AS password` does not make a secret of an address.
+                rule = rule.unsure(len(item) > 2 and not any(rules[:-1]))
+                query.columns[n - len(items) if "*" in query.titles[:n] else n] = rule
+                if not rule.is_unsure or ("*" not in query.titles and query.titles.count(item[-1]) == 1):
+                    aliases[item[-1]] = rule
         if query.columns:
             yield query
 

@@ -24,6 +24,10 @@ class Found(NamedTuple):
     quote: bytes = b""  # This goes around the marker where a bare one would spoil the JSON that holds it.
 
 
+class Runnable(Found):
+    """A find that is one value in a file or a header, but that a shell would run as a command."""
+
+
 def marker(kind: str) -> str:
     return f"[masked:{kind}]"
 
@@ -113,7 +117,8 @@ class View:
 
     def in_original(self, finds: Iterable[Found]) -> list[Found]:
         """Move finds to the original text. What was removed at the edges of a find stays outside it."""
-        moved = (Found(self._source(a)[0], self._source(b - 1)[1], kind) for a, b, kind, _ in finds)
+        source = self._source
+        moved = (type(each)(source(each.start)[0], source(each.end - 1)[1], each.kind) for each in finds)
         return list(moved if self.edits else finds)
 
     def _source(self, at: int) -> tuple[int, int]:

@@ -1,0 +1,124 @@
+"""What a shell makes of a text: where a value ends, what is a command, and what is piped to a program.
+
+The other modules bound their values with `literal_at`, so that a mask never takes a command that follows.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+from arcaeon_instrument._internal.masking import names
+from arcaeon_instrument._internal.masking.text import Found, Runnable, line_around, pattern
+
+# A shell starts another command at an operator. One with no space around it may be part of a password.
+_OPERATOR = rb"[;&|]{1,3}+(?:\s|[a-z./~][a-z0-9_./-]{0,80}+(?:[\s;]%b))|\$[({]"
+NEXT_COMMAND = pattern(rb" ?(?:%b|`[a-z]++[ `])| [;&|>]" % (_OPERATOR % b""))
+_WORD_END = _OPERATOR % rb"|\Z" + rb"""|[&;,] ?[\w .-]{1,40}=|\\{1,16}+[nr"']|%26|</|<br|>>?/"""
+# Only an encoded value is longer than 200 characters, so a refused word is never read far.
+WORD = rb"""(?:(?!%b)[^\0- "'`]){1,200}+(?:(?:[\w+/.-]|%%(?!26|3[AaDd]))++={0,2})?""" % _WORD_END
+_LITERAL = pattern(
+    rb"""(?x) (?:[bur]|(?P<format>f(?=.[^"'\n]{0,200}\{)))? (?P<quote>"{3}(?=\w)|'{3}(?=\w)|["'`])
+      (?P<quoted>(?:(?!(?P=quote))[^\\\n]|\\.|(?P=quote){2}(?=\w)|\n(?=[\w+/=]{16})){0,16384}+)
+      (?P=quote)(?![\w$]) | (?:b?["'`])?(?P<word>(?-x:%b))"""
+    % WORD
+)
+# This is a call, a subscript or a generic type, whose bracket closes or whose name is made of words.
+_EXPRESSION = pattern(
+    rb"""(?x) [(\[{*&!@<-]*+ (?: [A-Za-z_$](?:[\w$.\#?]|->|::)*+ [(\[{<] (?:.*[)\]}>(\[{])?[,;:]*+\Z
+    | (?=[\w$.>:-]*?[a-z]{3}) (?:[\w$.\#?]|->|::)++ [(\[] )"""
+)
+
+
+def literal_at(text: bytes, at: int) -> tuple[int, int, int]:
+    """Return the start and end of the value here, and the end of its closing quote. Code has no value.
+
+    A value whose quote is never closed is one word.
+    """
+    if not (match := _LITERAL.match(text, at)):
+        return at, at, at
+    if word := match["word"]:
+        is_code = _EXPRESSION.match(word) or names.REFERENCE.fullmatch(word)
+        end = match.start("word") + (0 if is_code else len(word.removesuffix(b"):").rstrip(b",;.)}]>")))
+        return match.start("word"), end, end
+    start, end = match.span("quoted")
+    if match["format"] or (match["quote"] == b"`" and not names.looks_random(match["quoted"])):
+        return start, start, match.end()
+    command = NEXT_COMMAND.search(text, start, end)
+    return start, command.start() if command else end, match.end()
+
+
+# This is a command between operators, or a command or a redirection at the end of a value.
+_FILE = rb"(?:[./~][\w./-]{2,}+|\w[\w./-]{0,80}\.[a-z]{2,4}[0-9]?\b|[a-z]{2,}+/[\w./-]{2,}+)"
+_COMMAND = rb"(?:%b|(?:[a-z]{2,}+|[A-Z][a-z]{2,}+)(?:[-_][A-Za-z][a-z]++)*+|%b)" % (_FILE, names.PROGRAMS)
+_INNER_COMMANDS = pattern(
+    rb"(?:[;&|]{1,2}%b(?=[;&|]))++(?:[;&|]++%b\Z|[;&|]++)|(?:[;|]|&&)\|?%b\Z|(?:&|>>?|<)%b\Z"
+    % (_COMMAND, _COMMAND, _COMMAND, _FILE)
+)
+_WRITTEN = pattern(
+    rb"""\b(?:cat|tee)\b[^\n|;&<]{0,200}+<<-? ?["']?(\w++)[^\n|;&]*+\n(?:(?!\s*+\1\n).*+\n)*+"""
+    rb"""|\b(?:echo|printf) (["'])[^"']*+\2 ?>"""
+)
+
+
+def around_commands(text: bytes, finds: Iterable[Found], *, is_a_file: bool) -> Iterator[Found]:
+    """Take out of an argument's finds whatever a shell would run, whichever rule found it."""
+    written = [] if is_a_file else [at for each in _WRITTEN.finditer(text) for at in each.span()]
+    for found in finds:
+        if type(found) is Runnable and not is_a_file and bisect_right(written, found.start) % 2 == 0:
+            continue
+        start = found.start
+        for command in () if found.kind == "custom" else _INNER_COMMANDS.finditer(text, start, found.end):
+            if command.start() > start:
+                yield found._replace(start=start, end=command.start())
+            start = command.end()
+        if start < found.end:
+            yield found._replace(start=start)
+
+
+# A variable is run if it stands where a program's name does, is piped to a shell, or is given to `eval`.
+_RUN_VARIABLE = pattern(
+    r"""(?x) (?: (?:\A|[\n;&|`]|\$\(|\b(?:eval|exec|source|sudo|then|do|(?:ba|da|z)?sh(?:[ ]-\w*c)?)[ ])
+                 [ ]{0,8}+["']?\$\{?(\w++)(?![ ]?(?:[=,.)]|->|\|[ ]?[A-Z]))
+    | \$\{?(\w++)\}?["']?[ ]?\|[ ]?(?:ba|da|z)?sh\b
+    | \b(?:eval|exec|system|popen|execSync|subprocess\.\w++)\(\$?(\w++)[,)] )"""
+)
+
+
+def variables_run_by(texts: Iterable[str]) -> set[str]:
+    """Return the names of the variables whose values the texts run as commands."""
+    suspects = (text for text in texts if "$" in text or "(" in text)
+    return {match[match.lastindex or 0] for text in suspects for match in _RUN_VARIABLE.finditer(text)}
+
+
+# These programs and options read a password from their standard input.
+READER_MARKS = b"-stdin|passwd|sudo -|--with-token|-fd 0|in stdin|kinit|cryptsetup".split(b"|")
+_READER = pattern(
+    rb"""(?x) (?:\A|sudo[ ](?:-\w++[ ])*+|bin/) (?: (?P<twice>(?:smb)?passwd|kinit|cryptsetup) )\b
+    | chpasswd
+    | sudo(?:[ ]-\w++(?:[ ](?:\w++|''|""))??)*?[ ](?:-[A-Za-z]*S|--stdin)(?P<shell>.*\b(?:ba|da|z)?sh[ ]*+\Z)?
+    | htpasswd[ ]-\w*i | --(?:password|passphrase|token|key|secret)-stdin | --with-token | -fd[ ]0 | in[ ]stdin"""
+)
+_ECHO = pattern(
+    rb"""\b(?:echo|printf|yes)(?: -[neE]++)*+(?: ["']?%s(?:\\n)?["']?)? ++"""
+    rb"""(?=(?:"[^"]*+"|'[^']*+'|[^\s|;&]++)(?: *+\\\n)?\s*+\|\s*+(?:\\\n\s*+)?\Z)"""
+)
+_HERE = pattern(rb"""<<< ?|<<-? ?["']?(\w++).*+\n((?:(?!\1\b)\S++\n){1,64}+)(?=\1\b)""")
+_INPUT_LINE = pattern(rb"""(?:\A|\n|\\n)((?:(?!\\n)[^\n])++)""")
+
+
+def find_piped(text: bytes, marks: list[int]) -> Iterator[Found]:
+    """Find the passwords that `echo`, a here-string or a here-document gives to a program that reads one."""
+    for at in marks:
+        line_start, line_end = line_around(text, at, 300)
+        start = at - len(re.split(rb"[|;&]", text[line_start:at])[-1].lstrip())
+        command = re.split(rb"[|;&]|<<", text[start:line_end])[0]
+        source = _HERE.match(text, start + len(command)) or _ECHO.search(text, max(0, start - 400), start)
+        if not source or not (reader := _READER.search(command)):
+            continue
+        start, end = source.span(2) if source.lastindex else literal_at(text, source.end())[:2]
+        # Only the first line is the password. The rest is the input of the program that `sudo` starts.
+        lines = list(_INPUT_LINE.finditer(text[start:end]))
+        for line in lines if b"passwd" in command or reader["twice"] else lines[:1]:
+            value = line[1].split(b":", 1)[-1] if b"chpasswd" in command else line[1]
+            if names.is_secret(value, names.PASSWORD.unsure(reader["shell"])):
+                yield Found(start + line.end() - len(value), start + line.end(), "password")
