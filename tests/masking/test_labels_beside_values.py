@@ -13,7 +13,7 @@ import yaml
 from helpers import kept, only_call
 
 from arcaeon_instrument import record_tool
-from arcaeon_instrument._internal.masking.shapes import KEY_FORMS
+from arcaeon_instrument._internal.masking.shapes import KEY_FORMS, key_pattern
 
 SECRET, OTHER = "Zq7vT2mXk9Lp4Rw8", "0ld-Pa55phr4se"
 KEY_ID, KEY_SECRET = "AKIA" + "Q3EGRZ7XN4LM2PWB", "wJa/rXUt" + SECRET * 2
@@ -222,7 +222,8 @@ def test_a_private_key_is_masked_in_every_wrapping():
 
 def test_a_key_of_each_form_in_the_table_is_masked_alone():
     rng = random.Random(1)
-    for prefix, (form, _) in KEY_FORMS.items():
+    for prefix in KEY_FORMS:
+        form = key_pattern(prefix)
         samples = (
             prefix + "".join(rng.choices(alphabet, k=length)).encode()
             for alphabet in (string.ascii_letters + string.digits, "0123456789abcdef", "ABCDEFGH234567")

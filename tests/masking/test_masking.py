@@ -1,6 +1,8 @@
 import base64
 import json
 import re
+import subprocess
+import sys
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 from arcaeon_instrument import Recorder, context, record_tool
 from arcaeon_instrument._internal.masking import Masker, Rules, envelope_data
+from arcaeon_instrument._internal.masking.text import Budget, Marks
 
 BODY = "Ab3dEf6hIj9kLm2nOp5qRs8tUv1wXy4zAb3dEf6h"
 SECRET = "tr0ub4dor-x9"
@@ -287,3 +290,24 @@ def test_one_secret_among_many_texts_is_masked_and_nothing_else(secret, filler):
     assert "[masked:" in shown[200]["tags"][1]
     shown[200]["tags"][1] = secret
     assert shown == rows
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [{"words": [b"pass", b"ss"], "exact": [b"AKIA", b"\x1b"]}, {"exact": [rb"[2-6][0-9]{2}"], "width": 3}],
+)
+def test_marks_are_found_alike_before_and_after_they_are_compiled(marks):
+    search, text = Marks(**marks), b"PassSs akia AKIA\x1b\x1b 1234567 \xff\0pass"
+    before = search.places_in(text, Budget())
+    search.places_in(b" " * 20_000_000, Budget())
+    assert before and search.places_in(text, Budget()) == before
+
+
+def test_a_short_process_masks_without_loading_hyperscan():
+    script = f"""import sys
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker
+print(Masker(BUILT_IN).text("{API_KEY} {CARDS[0]}"), "hyperscan" in sys.modules)
+Masker(BUILT_IN).text("word " * 100_000)
+print("hyperscan" in sys.modules)"""
+    shown = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert shown.split() == ["[masked:api_key]", "[masked:card]", "False", "True"]

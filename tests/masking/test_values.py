@@ -1,9 +1,11 @@
+import base64
 import copy
 import datetime
 import decimal
 import enum
 import io
 import itertools
+import json
 import uuid
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -15,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arcaeon_instrument import Recorder, digest_bytes, digest_json, record_tool
+from arcaeon_instrument._internal.masking import BUILT_IN, Masker, envelope_data, masker
 from arcaeon_instrument._internal.masking.values import Copier
 
 
@@ -199,3 +202,34 @@ def test_a_very_deep_table_is_cut(store, recorder):
 def test_a_list_with_too_many_values_keeps_its_start():
     kept = Copier(bytes, most_values=1000).copy([{"n": [n]} for n in range(2000)])
     assert kept[:2] == [{"n": [0]}, {"n": [1]}] and "too large" in kept[-1]
+
+
+_MANY = 40_000
+_SECRET = "Zq7vT2mXk9Lp4Rw8"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: f"DB_PASSWORD={_SECRET}\n" * _MANY,
+        lambda: "user,password\n" + f"annabel-lee-x,{_SECRET}\n" * _MANY,
+        lambda: f"password={_SECRET}\n" + f"{_SECRET} and so on and on\n" * _MANY,
+        lambda: [{"password": _SECRET}] * _MANY,
+        lambda: json.dumps({"columns": ["user", "password"], "data": [["annabel", _SECRET]] * _MANY}),
+        lambda: b"\xff" + f"\0\0\0password={_SECRET}".encode() * _MANY,
+    ],
+)
+def test_a_vast_value_that_is_too_much_work_to_mask_keeps_its_masked_start(make, monkeypatch):
+    monkeypatch.setattr(masker, "_MOST_WORK", 2000)
+    given_arguments = {"file": make(), "cents": 12}
+    data = envelope_data({"arguments": given_arguments}, Masker(BUILT_IN), content=True)
+    kept = json.loads(data)["arguments"]
+    shown = str(base64.b64decode(kept["file"]["base64"]) if "base64" in kept["file"] else kept["file"])
+    assert kept["cents"] == 12 and shown.count("[masked:password]") > 500 and _SECRET[:4] not in shown
+    assert "<not recorded: too large>" in shown and len(data) < 200_000
+
+
+def test_a_value_within_the_size_limit_is_masked_whole_however_much_work_that_is(monkeypatch):
+    monkeypatch.setattr(masker, "_MOST_WORK", 100)
+    data = envelope_data({"result": f"{API_KEY}\n" * 5000}, Masker(BUILT_IN), content=True)
+    assert json.loads(data) == {"result": "[masked:api_key]\n" * 5000}

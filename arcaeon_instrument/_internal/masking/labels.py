@@ -39,9 +39,8 @@ _WORD_BEFORE = pattern(rb"(?:[A-Za-z]{1,12}+ |[?&])\Z")
 def find_labels(text: bytes, stems: list[int], rule_for: RuleFor, *, has_own_names: bool) -> list[Label]:
     """Return the names of secrets, given the offsets of the stems that such names contain."""
     labels, end = [], 0
-    for rest in filter(
-        None, map((_NAME_END if has_own_names else _QUICK_NAME_END).match, repeat(text), stems)
-    ):
+    name_end = _NAME_END if has_own_names else _QUICK_NAME_END
+    for rest in filter(None, map(name_end.match, repeat(text), stems)):
         if (at := rest.start()) >= end:
             earliest, end = at - 60 if at > 60 else 0, rest.end()
             start = earliest + len(text[earliest:at].rstrip(_NAME_BYTES))

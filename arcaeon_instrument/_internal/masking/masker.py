@@ -11,7 +11,7 @@ import json
 import logging
 import re
 from bisect import bisect_right
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -26,20 +26,26 @@ from arcaeon_instrument._internal.masking import text as views
 from arcaeon_instrument._internal.masking.names import NameRule, Rules
 from arcaeon_instrument._internal.masking.structures import Rewriter
 from arcaeon_instrument._internal.masking.text import (
+    Budget,
     Found,
     Marks,
     Places,
+    TooMuchWork,
     View,
     marker,
     masked,
     pattern,
     starts_of,
 )
-from arcaeon_instrument._internal.masking.values import Copier, texts_in
+from arcaeon_instrument._internal.masking.values import MAX_VALUE_BYTES, Copier, shortened, texts_in
 
 logger = logging.getLogger("arcaeon_instrument")
 
 _MOST_ECHOES, _DEEPEST_ESCAPING = 256, 4
+_MOST_WORK = (
+    250_000  # This many marks or secrets take a few seconds. Most text has a few thousand a megabyte.
+)
+_HINTS = frozenset([*views.ESCAPE_MARKS, *shapes.CONTEXT_MARKS])
 _MAY_BE_A_CARD = pattern(rb"[2-6][0-9 -]{12}")
 _PATH_KEYS = frozenset({"path", "file", "file_path", "filePath", "filename", "file_name", "target_file"})
 _SETTINGS_FILE = pattern(r"(?i)[^\n;&|]{0,500}\.(?:env(?:\.\w++)?|ini|cfg|co?nf|properties|ya?ml)")
@@ -54,53 +60,61 @@ def _marks(stems: frozenset[bytes]) -> Marks:
     return Marks(words, exact=(*shapes.SHAPE_MARKS, *shapes.KEY_FORMS, views.HUNK_MARK))
 
 
-_marks(names.BUILT_IN.stems)  # This is compiled now, before the application has threads or forks.
-
-
 class _Search:
     """Runs the first three stages on one text."""
 
     def __init__(self, text: bytes, masker: "Masker", *, named: bool = True) -> None:
-        self._masker, self._marks = masker, _marks(masker.rules.stems)
-        self._stems = masker.rules.stems if named else ()
+        self._masker, self._stems = masker, masker.rules.stems if named else ()
         self.has_labels = False  # If so, the text may label its neighbours in a dict or a list.
         self.has_loose_labels = False  # If so, and the text is JSON, parsing it may show more secrets.
-        places = self._marks.places_in(text)
-        self.view = View(text, views.colour_codes(text) if starts_of(views.COLOUR_MARKS, places) else ())
+        budget, places = masker.budget, masker.places_in(text)
+        is_coloured = not places.keys().isdisjoint(views.COLOUR_MARKS)
+        self.view = View(text, budget.take(views.colour_codes(text)) if is_coloured else [])
         plain = self.view.text
-        places = self._marks.places_in(plain) if self.view.edits else places
-        self.finds = [*shapes.find_cards(plain), *self._in(plain, places, _DEEPEST_ESCAPING)]
+        places = masker.places_in(plain) if self.view.edits else places
+        self.finds = shapes.find_cards(plain, budget) + budget.take(
+            self._in(plain, places, _DEEPEST_ESCAPING)
+        )
         for query in masker.queries if masker.queries and not _is_json(plain) else ():
-            self.finds += tables.find_in_result(plain, query)
+            self.finds += budget.take(tables.find_in_result(plain, query))
 
-    def _in(self, text: bytes, places: Places, depth: int) -> list[Found]:
+    def _in(self, text: bytes, places: Places, depth: int) -> Iterator[Found]:
         """Find the secrets in a text as it stands, and then in each view that applies to it."""
-        rule_for, finds = self._masker.rule_for, list(shapes.find_shapes(text, places))
-        stems, has_own_names = starts_of(self._stems, places), bool(self._masker.rules.names)
-        found = labels.find_labels(text, stems, rule_for, has_own_names=has_own_names)
+        masker, rule_for = self._masker, self._masker.rule_for
+        yield from shapes.find_shapes(text, places)
+        stems = starts_of(self._stems, places)
+        found = labels.find_labels(text, stems, rule_for, has_own_names=bool(masker.rules.names))
         starts = [start for start, _, _ in found] + starts_of(names.RECORD_MARKS, places)
-        hints = starts_of((*views.ESCAPE_MARKS, *shapes.CONTEXT_MARKS), places)
+        hints = starts_of(_HINTS, places)
         if not starts and not hints:
-            return finds
+            return
         self.has_labels = True
         self.has_loose_labels |= len(starts + hints) > sum(text.startswith(b'":', each[1]) for each in found)
-        finds += labels.find_labelled(text, found)
-        finds += labels.find_in_records(text, starts, rule_for)
+        yield from labels.find_labelled(text, found)
+        yield from labels.find_in_records(text, starts, rule_for)
         if (headings := tables.headings(text, found)) and not _is_json(text):
-            finds += tables.find_in_tables(text, headings, rule_for)
+            yield from tables.find_in_tables(text, headings, rule_for)
         if found and b"CREATE TABLE " in text:
-            finds += tables.find_in_dump(text, rule_for)
+            yield from tables.find_in_dump(text, rule_for)
         if found and tables.CELL_MARK in places and (cells := list(tables.find_in_html(text, rule_for))):
             is_json = _is_json(text)  # A mask over a quote or an escape would spoil JSON.
-            finds += (each for each in cells if not (is_json and {*b'"\\'} & {*text[each.start : each.end]}))
-        if depth and (view := View(text, views.escaped_literals(text, sorted(starts + hints)))).edits:
-            finds += view.in_original(self._in(view.text, self._marks.places_in(view.text), depth - 1))
-        for view in views.without_margins(text, is_a_diff=views.HUNK_MARK in places) if depth else ():
-            more = self._in(view.text, self._marks.places_in(view.text), 0)
+            yield from (
+                each for each in cells if not (is_json and {*b'"\\'} & {*text[each.start : each.end]})
+            )
+        if not depth:
+            return
+        take, marks = masker.budget.take, sorted(starts + hints)
+        if edits := take(views.escaped_literals(text, marks)):
+            view = View(text, edits)
+            yield from view.in_original(self._in(view.text, masker.places_in(view.text), depth - 1))
+        for edits in filter(
+            None, map(take, views.without_margins(text, marks, is_a_diff=views.HUNK_MARK in places))
+        ):
+            view = View(text, edits)
+            more = take(self._in(view.text, masker.places_in(view.text), 0))
             if more and views.ROW_WITH_AN_ID.search(text):
                 more = [each for each in more if names.looks_random(view.text[each.start : each.end])]
-            finds += view.in_original(more)
-        return finds
+            yield from view.in_original(more)
 
 
 class Masker:
@@ -116,15 +130,18 @@ class Masker:
     _depth = 0  # This counts the levels of JSON inside text.
 
     def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+        self.rules, self.budget = rules, Budget()
         self._echoes: dict[str, str] = {}  # This has each spelling of a known secret, with its kind.
         self.queries: list[tables.Query] = []
+
+    def places_in(self, text: bytes) -> Places:
+        return _marks(self.rules.stems).places_in(text, self.budget)
 
     def can_pass(self, encoded: bytes) -> bool:
         """Return whether a value's JSON, which must be ASCII, shows no sign of a secret at all."""
         if self._echoes or self.declared or self.queries or self.rules.rewriters:
             return False
-        return not (_marks(self.rules.stems).ends_in(encoded) or _MAY_BE_A_CARD.search(encoded))
+        return not (self.places_in(encoded) or _MAY_BE_A_CARD.search(encoded))
 
     def mask(self, values: dict[str, Any]) -> dict[str, Any]:
         """Return a masked JSON copy of each value."""
@@ -191,8 +208,25 @@ class Masker:
     def _has_labels(self, text: str) -> bool:
         return bool(self._searches and text in self._searches and self._searches[text].has_labels)
 
-    def _rewrite(self, values: dict[str, Any], texts: Set[str]) -> dict[str, Any]:
-        """Return a masked copy of plain JSON. `texts` is all the text in it."""
+    def _rewrite(self, values: dict[str, Any], texts: set[str]) -> dict[str, Any]:
+        """Return a masked copy of plain JSON. `texts` is all the text in it.
+
+        Only the start of a value over the size limit is kept, so the rest is masked only for its digest. If
+        that is too much work, the value is shortened first, in place.
+        """
+        self.budget = Budget(_MOST_WORK)
+        try:
+            return self._rewritten(values, texts)
+        except TooMuchWork:
+            pass
+        finally:
+            self.budget = Budget()
+        values.update({name: shortened(value) for name, value in values.items()})
+        texts.clear()
+        texts |= self._copy(values)[1]
+        return self._rewritten(values, texts)
+
+    def _rewritten(self, values: dict[str, Any], texts: Set[str]) -> dict[str, Any]:
         suspects = sorted(self._suspects(texts))
         cleaned = {text: new for text in suspects if (new := self.text(text)) != text}
         causes = {*cleaned, *(text for text in suspects if self._has_labels(text) or self.rule_for(text))}
@@ -208,9 +242,10 @@ class Masker:
         joined = "\n".join(listed := list(texts))
         if self.rules.rewriters or self.queries or len(joined) > 2048 * len(listed):
             return texts  # A few long texts are nearly always suspects, and need not be searched twice.
-        places = _marks(self.rules.stems).places_in(encoded := joined.encode())
+        places = self.places_in(encoded := joined.encode())
         signs = starts_of(places.keys() - shapes.KEY_FORMS.keys(), places) if places else []
-        signs += (each.start for each in (*shapes.find_keys(encoded, places), *shapes.find_cards(encoded)))
+        signs += (each.start for each in shapes.find_keys(encoded, places))
+        signs += (each.start for each in shapes.find_cards(encoded, self.budget))
         found = set(self.declared.intersection(texts) if self.declared else ())
         if signs:
             sizes = map(len, listed if joined.isascii() else map(str.encode, listed))
@@ -228,13 +263,19 @@ class Masker:
     def finds(self, text: bytes, *, named: bool = True) -> list[Found]:
         """Return the secrets in a text. Without `named`, only shapes count."""
         search = _Search(text, self, named=named)
-        return search.view.in_original(search.finds)
+        return list(search.view.in_original(search.finds))
 
     def _shapes_in(self, text: bytes) -> list[Found]:
-        return list(shapes.find_shapes(text, _marks(self.rules.stems).places_in(text)))
+        return list(shapes.find_shapes(text, self.places_in(text)))
 
     def binary(self, text: bytes) -> bytes:
-        return self._masked(text, _Search(text, self))
+        budget, self.budget = self.budget, Budget(_MOST_WORK) if len(text) > MAX_VALUE_BYTES else Budget()
+        try:
+            return self._masked(text, _Search(text, self))
+        except TooMuchWork:
+            return self.binary(shortened(text.decode("latin-1")).encode("latin-1"))
+        finally:
+            self.budget = budget
 
     def text(self, text: str) -> str:
         """Return the text with its secrets masked, after the user's own rules have rewritten it."""
@@ -256,10 +297,11 @@ class Masker:
 
     def _masked_json(self, text: str) -> str:
         """A text that is JSON is written anew only if reading it as JSON shows more secrets."""
+        self.budget.spend(len(text) >> 5)
         self._depth += 1
         try:
             values, texts = self._copy({"json": json.loads(text)})
-            cleaned = self._rewrite(values, texts)
+            cleaned = self._rewritten(values, texts)
         except (ValueError, RecursionError):
             return text
         finally:
@@ -275,8 +317,8 @@ class Masker:
             if kind in ("password", "secret", "token", "custom") and not is_a_name:
                 self._note(value.decode("utf-8", "replace"), kind)
         for known, kind in self._echoes.items():
-            secret, end = known.encode(), 0
-            while (start := plain.find(secret, end)) >= 0:
+            self.budget.spend(len(plain) >> 14)
+            for start in self.budget.take(views.occurrences(plain, secret := known.encode())):
                 end = start + len(secret)
                 is_apart = not (_INSIDE_A_WORD.match(plain, start) or _INSIDE_A_WORD.match(plain, end))
                 if is_apart or (self._held is None and (kind == "injected" or names.looks_random(secret))):
@@ -289,6 +331,7 @@ class Masker:
 
     def _note(self, value: Any, kind: str) -> None:
         """Take note of a value that was masked, so that it is masked elsewhere if that hides nothing else."""
+        self.budget.spend(1)
         for whole in texts_in(value):
             for secret in (whole, *_HEADER_PARTS.findall(whole[:4096])):
                 if len(self._held or self._echoes) >= _MOST_ECHOES:

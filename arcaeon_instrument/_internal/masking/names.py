@@ -176,10 +176,10 @@ _CODE = pattern(
 _RANDOM_SIGNS = pattern(rb"[0-9]|(?:[a-z][A-Z].{0,12}?){3}|[a-z]{19}|[A-Za-z][@$!#%^&*]++[A-Za-z]")
 PATH = rb"(?:(?:~|\.\.?)|/[A-Za-z][a-z]{2,}+(?=/))(?:/\.?[A-Z]?[a-z][a-z0-9_.-]*+)++/?"
 # These are well-known programs whose names are not also words that a pass phrase may start with.
-PROGRAMS = b"""(?:(?:ba|da|z)?sh|sudo|su|rm|mv|cp|dd|ls|nc|ssh|scp|rsync|curl|wget|git|docker|kubectl|helm|aws|az
-    |gcloud|gh|terraform|python[23]?|pip3?|pytest|uvx?|node|np[mx]|perl|php|psql|mysql|mysqldump|pg_\\w++|chmod
-    |chown|mkfs|reboot|shutdown|poweroff|systemctl|pkill|killall|xargs|env|eval|exec|getent|grep|sed|awk)"""
-PROGRAMS = b"".join(PROGRAMS.split())
+_PROGRAMS = rb"""(?:ba|da|z)?sh sudo su rm mv cp dd ls nc ssh scp rsync curl wget git docker kubectl helm
+    aws az gcloud gh terraform python[23]? pip3? pytest uvx? node np[mx] perl php psql mysql(?:dump)? pg_\w++
+    chmod chown mkfs reboot shutdown systemctl pkill killall xargs env eval exec getent grep sed awk"""
+PROGRAMS = b"(?:%b)" % b"|".join(_PROGRAMS.split())
 COMMAND = pattern(PROGRAMS + rb"(?!\S)|(?:make|go|cargo|yarn) (?:run|test|build|install|deploy|clean)\b")
 REFERENCE = pattern(
     rb"""(?sx) \$(?:[A-Z_][A-Z0-9_]*+|[a-z_][A-Za-z_]*+[0-9]?|[0-9@*]|env:\w++)(?:(?:[./]|->)\S*+)? | \$[({].*

@@ -6,9 +6,7 @@ import msgspec
 
 from arcaeon_instrument._internal.ledger.canonical import JSON_C14N, RAW_BYTES, c14n, digest_bytes
 from arcaeon_instrument._internal.masking.masker import Masker
-
-MAX_VALUE_BYTES = 1 << 20
-KEPT_START_BYTES = 64 << 10
+from arcaeon_instrument._internal.masking.values import KEPT_START_BYTES, MAX_VALUE_BYTES
 
 _encode = msgspec.json.Encoder().encode
 

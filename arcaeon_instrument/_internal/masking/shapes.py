@@ -7,12 +7,13 @@ ends, and never depends on a closing marker.
 import binascii
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from arcaeon_instrument._internal.masking.labels import COOKIES
 from arcaeon_instrument._internal.masking.names import PASSWORD, WORDLIKE, is_secret, looks_random
 from arcaeon_instrument._internal.masking.shell import READER_MARKS, find_piped, literal_at
-from arcaeon_instrument._internal.masking.text import Found, Marks, Places, pattern, starts_of
+from arcaeon_instrument._internal.masking.text import Budget, Found, Marks, Places, pattern, starts_of
 
 _ALPHABETS = {"alnum": "A-Za-z0-9", "hex": "0-9a-fA-F", "url": r"\w\-", "caps": "A-Z0-9"}
 _WORD_START = rb"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"  # An escape may stand before a key.
@@ -20,26 +21,23 @@ _IN_BASE64 = pattern(rb"(?<=[A-Za-z0-9+/]{15}[+/])|(?<=[A-Za-z0-9+/]{40}\n)")
 _OTHER_HALF = pattern(rb"(?:(?<![\w+/])|(?<=\\[nrt]))(?![0-9a-f]{40})[A-Za-z0-9+/]{30,40}+(?![\w+/=])")
 
 
-def _read_key_forms() -> dict[bytes, tuple[re.Pattern[bytes], int]]:
-    """Return each provider's prefix, with the pattern of its keys and the length of a pair's secret half."""
-    forms = {}
-    for line in Path(__file__).with_name("provider_keys.tsv").read_text("utf-8").splitlines():
-        if not line.startswith("#"):
-            _, prefixes, alphabet, length, *pair = line.split("\t")
-            base = next(name for name in _ALPHABETS if alphabet.startswith(name))
-            letters = _ALPHABETS[base] + re.escape(alphabet.removeprefix(base))
-            rest = rf"([{letters}]{{{re.sub('[+-]', ',', length)}}})(?<!\.)(?![A-Za-z0-9])".encode()
-            for prefix in prefixes.encode().split():
-                forms[prefix] = pattern(b"%b.{%d}%b" % (_WORD_START, len(prefix), rest)), int(*pair)
-    return forms
+_TABLE = Path(__file__).with_name("provider_keys.tsv").read_text("utf-8").splitlines()
+_ROWS = (line.split("\t") for line in _TABLE if not line.startswith("#"))
+KEY_FORMS = {prefix: form for _, prefixes, *form in _ROWS for prefix in prefixes.encode().split()}
 
 
-KEY_FORMS = _read_key_forms()
+@cache
+def key_pattern(prefix: bytes) -> re.Pattern[bytes]:
+    alphabet, length, *_ = KEY_FORMS[prefix]
+    base = next(name for name in _ALPHABETS if alphabet.startswith(name))
+    letters = _ALPHABETS[base] + re.escape(alphabet.removeprefix(base))
+    rest = rf"([{letters}]{{{re.sub('[+-]', ',', length)}}})(?<!\.)(?![A-Za-z0-9])".encode()
+    return re.compile(b"%b.{%d}%b" % (_WORD_START, len(prefix), rest))
 
 
 def find_keys(text: bytes, places: Places) -> Iterator[Found]:
-    for prefix in places.keys() & KEY_FORMS.keys() if places else ():
-        (form, pair_length), end = KEY_FORMS[prefix], 0
+    for prefix in filter(KEY_FORMS.__contains__, places):
+        form, pair_length, end = key_pattern(prefix), int(*KEY_FORMS[prefix][2:]), 0
         for start in places[prefix]:
             if start < end or not (key := form.match(text, start)):
                 continue
@@ -95,9 +93,7 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
 ]
 _PATTERNS = [(kind, marks.split(b"|"), pattern(source), lead) for kind, marks, source, lead in _SHAPES]
 _GO_DSN_MARKS, _GO_DSN = (b"@tcp(", b"@unix("), pattern(rb""":([^\s:"']{1,128})\Z""")
-SHAPE_MARKS = frozenset(mark for _, marks, _, _ in _PATTERNS for mark in marks).union(
-    _GO_DSN_MARKS, READER_MARKS
-)
+SHAPE_MARKS = frozenset([*_GO_DSN_MARKS, *READER_MARKS]).union(*(marks for _, marks, _, _ in _PATTERNS))
 # What these marks introduce may be in the next item of a list, or behind an escape or a margin.
 CONTEXT_MARKS = SHAPE_MARKS - {b"://", b"eyJ", b"Basic ", b"basic "}
 _EXAMPLE = pattern(rb"(?i)[\[<{]?(?:my|your)?[_-]?(?:pass(?:wo?r?d)?|pwd?|p)[\]>}]?|tiger|.*\$\(.*")
@@ -135,6 +131,8 @@ _CARD = pattern(
 )
 _ISSUED = pattern(rb"4.{12}(?:...){0,2}|(?:5[0-8]|2[2-7]|35|6[02-7]).{14}|3[47].{13}|3[0689].{12}|62.{15,17}")
 _DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")
+# Separate patterns that start with a literal are much quicker than one with alternatives.
+_CARD_LABELS = [pattern(word) for word in rb"card visa amex pan\b(?<!\w...) cc\b(?<!\w..)".split()]
 IDENTIFIER_LABEL = pattern(
     rb"(?:(?i:order|invoice|tracking|shipment|ticket|receipt|imei|isbn|sku|serial|transaction|timestamp)"
     rb"(?i:[ _-]?(?:no|nr|num|number|ref)s?)?|(?<![A-Za-z])(?i:ids?)|[a-z]I[dD]s?)[^\w\n]{0,6}\Z|[a-z]/\Z"
@@ -144,24 +142,32 @@ _CARD_STARTS = (rb"[0-9]{12}", rb"[0-9]{3}[ -][0-9]{4}(?:[ -][0-9]{3}|[0-9]{2}[ 
 _CARD_MARKS = Marks(exact=[rb"[^0-9A-Za-mo-qsu-z][2-6]" + start for start in _CARD_STARTS], width=14)
 
 
-def find_cards(text: bytes) -> list[Found]:
+def find_cards(text: bytes, budget: Budget) -> list[Found]:
     """Find the numbers that have an issuer's prefix and length, and a valid check digit."""
-    if not (places := _CARD_MARKS.places_in(b" " + text)):
+    if not (places := _CARD_MARKS.places_in(b" " + text, budget)):
         return []
     numbers = [number for at in starts_of(places, places) if (number := _CARD.match(text, at))]
-    valid = [number for number in numbers if _is_a_card_number(number[0].translate(None, b" -"))]
     # One random number in ten has a valid check digit. Among many that have none, the few that do are ids.
-    are_ids = len(numbers) >= 8 and 4 * len(valid) < len(numbers)
+    sample = numbers[:: len(numbers) // 500 + 1]
+    are_ids = len(sample) >= 8 and 4 * sum(map(_is_a_card_number, sample)) < len(sample)
+    if are_ids and not _names_a_card(text):
+        numbers = [number for number in numbers if number[1]]
     finds = []
-    for number in valid:
+    for number in filter(_is_a_card_number, numbers):
         label = text[max(0, number.start() - 30) : number.start()]
-        is_chance = are_ids and not number[1] and not re.search(rb"(?i)card|visa|amex|\b(?:pan|cc)\b", label)
+        is_chance = are_ids and not number[1] and not _names_a_card(label)
         if not is_chance and not IDENTIFIER_LABEL.search(label):
             is_json_number = label.rstrip().endswith(b'":') and not number[1]
             finds.append(Found(*number.span(), "card", b'"' if is_json_number else b""))
     return finds
 
 
-def _is_a_card_number(digits: bytes) -> bool:
+def _names_a_card(text: bytes) -> bool:
+    lowered = text.lower()
+    return any(label.search(lowered) for label in _CARD_LABELS)
+
+
+def _is_a_card_number(number: re.Match[bytes]) -> bool:
+    digits = number[0].translate(None, b" -")
     total = sum(digits[::-2]) + sum(digits[-2::-2].translate(_DOUBLED)) - ord("0") * len(digits)
     return total % 10 == 0 and _ISSUED.fullmatch(digits) is not None

@@ -96,7 +96,8 @@ _READER = pattern(
     rb"""(?x) (?:\A|sudo[ ](?:-\w++[ ])*+|bin/) (?: (?P<twice>(?:smb)?passwd|kinit|cryptsetup) )\b
     | chpasswd
     | sudo(?:[ ]-\w++(?:[ ](?:\w++|''|""))??)*?[ ](?:-[A-Za-z]*S|--stdin)(?P<shell>.*\b(?:ba|da|z)?sh[ ]*+\Z)?
-    | htpasswd[ ]-\w*i | --(?:password|passphrase|token|key|secret)-stdin | --with-token | -fd[ ]0 | in[ ]stdin"""
+    | htpasswd[ ]-\w*i | --(?:password|passphrase|token|key|secret)-stdin
+    | --with-token | -fd[ ]0 | in[ ]stdin"""
 )
 _ECHO = pattern(
     rb"""\b(?:echo|printf|yes)(?: -[neE]++)*+(?: ["']?%s(?:\\n)?["']?)? ++"""

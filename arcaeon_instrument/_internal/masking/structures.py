@@ -12,7 +12,7 @@ from arcaeon_instrument._internal.masking import names
 from arcaeon_instrument._internal.masking.names import SECRET, NameRule, RuleFor
 from arcaeon_instrument._internal.masking.shapes import IDENTIFIER_LABEL
 from arcaeon_instrument._internal.masking.tables import Columns, Query, first_row_columns
-from arcaeon_instrument._internal.masking.text import Found, Marks, marker, masked, pattern
+from arcaeon_instrument._internal.masking.text import Budget, Found, Marks, marker, masked, pattern
 from arcaeon_instrument._internal.masking.values import CARD_SIZED, distinct, texts_in
 
 _COLUMN_KEYS = pattern(r"cols|columns|column_?[nN]ames|description|fields|headers?|keys")
@@ -130,8 +130,11 @@ class Rewriter:
             kept = [[self.value(name), self._under(self.rule_for(_name(name)), each)] for name, each in items]
         elif kinds == {dict} and len(items) > 500 + 20 * len(self.causes) and not self.queries:
             # Searching a row's JSON is much quicker than walking it.
-            has_a_cause = Marks(exact=(_encode(text[-16:])[1:-1] or b'""' for text in self.causes)).ends_in
-            kept = [self._members(item) if has_a_cause(_encode(item)) else item for item in items]
+            causes = Marks(exact=(_encode(text[-16:])[1:-1] or b'""' for text in self.causes))
+            budget = Budget()
+            kept = [
+                self._members(item) if causes.places_in(_encode(item), budget) else item for item in items
+            ]
         else:
             kept = [self.value(item, label) for item in items]
         if str in kinds and any(type(item) is str and item in self.causes for item in items):

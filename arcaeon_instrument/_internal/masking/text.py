@@ -6,12 +6,17 @@ text only, and the view moves what they find back to the original. `masked` then
 """
 
 import re
+import sys
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain
-from typing import Any, AnyStr, NamedTuple, cast
+from itertools import chain, islice
+from typing import Any, AnyStr, NamedTuple, TypeVar, cast
 
-import hyperscan
+from arcaeon_instrument._internal import forks
+
+T = TypeVar("T")
+_MOST_SLOW_STEPS = 20_000_000  # A step compares one mark with one byte.
 
 Places = dict[bytes, list[int]]  # For each mark that a text has, these are the offsets at which it starts.
 Edit = tuple[int, int, bytes]  # These are the start and end of a part of a text, and what replaces it.
@@ -57,37 +62,101 @@ def pattern(source: AnyStr) -> re.Pattern[AnyStr]:
     return cast("re.Pattern[AnyStr]", _LazyPattern(source))
 
 
+class TooMuchWork(Exception):
+    """A value has more marks or secrets than its `Budget` allows."""
+
+
+class Budget:
+    """Limits the marks, edits and finds of one value, and with them the time and memory that it takes."""
+
+    def __init__(self, left: int = sys.maxsize - 1) -> None:
+        self.left = left
+
+    def spend(self, amount: int) -> None:
+        self.left -= amount
+        if self.left < 0:
+            raise TooMuchWork
+
+    def take(self, items: Iterable[T]) -> list[T]:
+        self.spend(len(taken := list(islice(items, self.left + 1))))
+        return taken
+
+
 class Marks:
     """Searches for many marks at once. A mark in `words` matches in any case, and one in `exact` does not.
 
     With `width`, the marks are regular expressions that all match that many bytes.
+
+    Hyperscan takes about 10 ms to import and compile, which is more than a short process spends on all its
+    texts. So the marks are searched one by one, until that has cost about as much.
     """
 
     def __init__(self, words: Iterable[bytes] = (), exact: Iterable[bytes] = (), width: int = 0) -> None:
-        flags = dict.fromkeys(exact, 0) | dict.fromkeys(words, hyperscan.HS_FLAG_CASELESS)
-        self._marks, self._width = list(flags), width
-        self._database = hyperscan.Database()
-        self._database.compile(self._marks, [*range(len(flags))], flags=[*flags.values()], literal=not width)
+        self._is_caseless = dict.fromkeys(exact, False) | dict.fromkeys(words, True)
+        self._marks, self._width = list(self._is_caseless), width
+        self._widths = [width or len(mark) for mark in self._marks]
+        self._slow_steps = 0
+        self._database: Any = None
+        self._new_scratch: Any = None
         self._idle_scratch: list[Any] = []  # Each search that is under way needs scratch space of its own.
 
-    def ends_in(self, text: bytes) -> dict[int, list[int]]:
-        """Return where each mark that the text has ends, by the mark's number."""
-        ends: dict[int, list[int]] = {}
+    def places_in(self, text: bytes, budget: Budget) -> Places:
+        if self._database is None:
+            self._slow_steps += len(self._marks) * (len(text) + 200) * (20 if self._width else 1)
+            if self._slow_steps < _MOST_SLOW_STEPS or not self._compile():
+                return self._one_by_one(text, budget)
         try:
             scratch = self._idle_scratch.pop()
         except IndexError:
-            scratch = hyperscan.Scratch(self._database)
-        self._database.scan(text, _on_match, 0, ends, scratch)
+            scratch = self._new_scratch(self._database)
+        places: Places = defaultdict(list)
+        marks, widths, left = self._marks, self._widths, budget.left
+
+        def on_match(number: int, start: int, end: int, flags: int, context: object) -> bool:
+            nonlocal left
+            places[marks[number]].append(end - widths[number])
+            left -= 1
+            return left < 0  # This stops the search.
+
+        try:
+            self._database.scan(text, on_match, 0, None, scratch)
+        finally:
+            budget.spend(budget.left - left)
         self._idle_scratch.append(scratch)
-        return ends
+        return places
 
-    def places_in(self, text: bytes) -> Places:
-        found = ((self._marks[number], ends) for number, ends in self.ends_in(text).items())
-        return {mark: [end - (self._width or len(mark)) for end in ends] for mark, ends in found}
+    def _compile(self) -> bool:
+        try:
+            with forks.postponed():
+                import hyperscan
+        except ImportError:  # Nothing can be imported while the interpreter shuts down.
+            return False
+        flags = [hyperscan.HS_FLAG_CASELESS * each for each in self._is_caseless.values()]
+        database = hyperscan.Database()
+        database.compile(self._marks, [*range(len(flags))], flags=flags, literal=not self._width)
+        self._new_scratch = hyperscan.Scratch
+        self._database = self._database or database  # Scratch space belongs to the first thread's database.
+        return True
+
+    def _one_by_one(self, text: bytes, budget: Budget) -> Places:
+        places, lowered = {}, text.lower()
+        for mark, is_caseless in self._is_caseless.items():
+            searched, wanted = (lowered, mark.lower()) if is_caseless else (text, mark)
+            if self._width:
+                starts = [found.start() for found in re.finditer(b"(?=%b)" % mark, text)]
+            elif searched.find(wanted) >= 0:
+                starts = budget.take(occurrences(searched, wanted))
+            else:
+                continue
+            if starts:
+                places[mark] = starts
+        return places
 
 
-def _on_match(number: int, start: int, end: int, flags: int, ends: Any) -> None:
-    ends.setdefault(number, []).append(end)
+def occurrences(text: bytes, part: bytes) -> Iterator[int]:
+    at = -1
+    while (at := text.find(part, at + 1)) >= 0:
+        yield at
 
 
 def starts_of(marks: Iterable[bytes], places: Places) -> list[int]:
@@ -104,8 +173,8 @@ def line_around(text: bytes, at: int, reach: int = 4096) -> tuple[int, int]:
 class View:
     """A text after some edits, which must be in order and must not overlap."""
 
-    def __init__(self, text: bytes, edits: Iterable[Edit]) -> None:
-        self.edits = list(edits)
+    def __init__(self, text: bytes, edits: list[Edit]) -> None:
+        self.edits = edits
         self._starts: list[int] = []  # This says where each edit's replacement starts in the view.
         pieces: list[bytes] = []
         done = size = 0
@@ -115,11 +184,11 @@ class View:
             done, size = end, self._starts[-1] + len(replacement)
         self.text = b"".join([*pieces, text[done:]]) if pieces else text
 
-    def in_original(self, finds: Iterable[Found]) -> list[Found]:
+    def in_original(self, finds: Iterable[Found]) -> Iterable[Found]:
         """Move finds to the original text. What was removed at the edges of a find stays outside it."""
         source = self._source
         moved = (type(each)(source(each.start)[0], source(each.end - 1)[1], each.kind) for each in finds)
-        return list(moved if self.edits else finds)
+        return moved if self.edits else finds
 
     def _source(self, at: int) -> tuple[int, int]:
         """Return the part of the original that became this byte of the view."""
@@ -185,15 +254,20 @@ def escaped_literals(text: bytes, marks: list[int]) -> Iterator[Edit]:
         yield done, len(text), b""
 
 
-def without_margins(text: bytes, *, is_a_diff: bool) -> Iterator[View]:
-    """Yield the numbered lines without their numbers, and the file before and after a unified diff."""
-    edits, done = [], 0
+def without_margins(text: bytes, marks: list[int], *, is_a_diff: bool) -> Iterator[Iterator[Edit]]:
+    """Yield the edits that leave numbered lines without their numbers, and each side of a unified diff."""
+    lines = {text.rfind(b"\n", max(0, at - 4096), at) + 1 for at in marks}
+    if any(_MARGIN.match(b"\n" + text[start : start + 512]) for start in lines):
+        yield _without_numbers(text)
+    for other_side in (b"+\\", b"-\\") if is_a_diff else ():
+        yield ((*line.span(0 if line[1] in other_side else 1), b"") for line in _DIFF_LINE.finditer(text))
+
+
+def _without_numbers(text: bytes) -> Iterator[Edit]:
+    done = 0
     # The pattern starts with a line end, so the first line is given one. That moves each offset on by one.
     for margin in _MARGIN.finditer(b"\n" + text):
-        edits.append((done, margin.end() - 1, b"\n" if margin.start() == done + 1 else b"\n\n"))
+        yield done, margin.end() - 1, b"\n" if margin.start() == done + 1 else b"\n\n"
         done = line_around(text, margin.end() - 1, len(text))[1]
-    if edits:
-        yield View(text, [*edits, (done, len(text), b"")])
-    for other_side in (b"+\\", b"-\\") if is_a_diff else ():
-        lines = _DIFF_LINE.finditer(text)
-        yield View(text, ((*line.span(0 if line[1] in other_side else 1), b"") for line in lines))
+    if done:
+        yield done, len(text), b""

@@ -19,11 +19,16 @@ from operator import setitem
 from types import NoneType
 from typing import Any
 
+from msgspec.json import encode
+
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import error_text, storable, type_name
 from arcaeon_instrument._internal.masking import lazy
 from arcaeon_instrument._internal.masking.text import marker
 
+MAX_VALUE_BYTES = 1 << 20
+KEPT_START_BYTES = 64 << 10
 MAX_NESTING = 100
 MAX_VALUES = 5_000_000
 MAX_CHARACTERS = 256 << 20
@@ -362,6 +367,40 @@ def distinct(name: str, taken: Mapping[str, Any]) -> str:
     while name in taken:
         name = f"{name} ({len(taken) + 1})"
     return name
+
+
+def shortened(value: Any) -> Any:
+    """Return the start of plain JSON that is over the size limit, with a note wherever something is cut."""
+    return _start_of(value, 2 * KEPT_START_BYTES) if len(encode(value)) > MAX_VALUE_BYTES else value
+
+
+def _start_of(value: Any, room: int) -> Any:
+    if type(value) is str and len(value) > room:
+        # JSON has to stay JSON, because some of its secrets show only when it is parsed.
+        if len(encode(parsed := _partial_json(value[: 8 * room]))) > 2 * room:
+            return encode(_start_of(parsed, room)).decode()
+        # Half of a secret may not be recognised, so the cut is at the end of a line, or else of a word.
+        ends = (value.rfind(sign, room // 2, room) + 1 for sign in "\n ,")
+        return f"{value[: next(filter(None, ends), room // 2)]}\n{_TOO_LARGE}"
+    if type(value) not in (dict, list):
+        return value
+    kept: dict[Any, Any] = {}
+    for key, member in value.items() if type(value) is dict else enumerate(value):
+        if room < 0 or len(str(key)) > 4096:
+            kept["..."] = _TOO_LARGE
+            break
+        kept[key] = _start_of(member, max(room // 2, 4096))  # A large member leaves room for the next ones.
+        room -= len(encode([key, kept[key]]))
+    return kept if type(value) is dict else list(kept.values())
+
+
+def _partial_json(text: str) -> Any:
+    with forks.postponed():
+        from pydantic_core import from_json
+    try:
+        return from_json(text, allow_partial=True) if text.startswith(("{", "[")) else None
+    except ValueError:
+        return None
 
 
 def texts_in(value: Any) -> Iterator[str]:
