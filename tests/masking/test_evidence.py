@@ -138,6 +138,13 @@ def test_a_command_that_is_appended_to_any_text_survives(text, separator, comman
         "The secret: nobody reads the manual. Authorization: pending review by legal.",
         "OPENAI_API_KEY=<your-api-key>\nDB_PASSWORD=\nDEBUG=true",
         "return_authorization: RMA-88213",
+        "gcloud secrets create my\\-secret \\-\\-etag=123\n.B \\-\\-passphrase=\\fIstring\\fR",
+        "gcloud run deploy --secret=projects/shop/secrets/db --password command switches",
+        "export OPENAI_API_KEY=sk-... LANGSMITH_API_KEY=ls_...",
+        'def sign(private_key: "_RSAPrivateKey", api_key="placeholder"): ...',
+        '<assembly publicKeyToken="1fc8b3b9a1e18e3b"/> Mnemonic: "goto file".',
+        "syn keyword service  kpasswd\nsyn keyword service  krb524",
+        "challengePassword = _OID(pkcs_9, 7)\npasswd: files systemd",
         "[Game Pass Deluxe](https://shop.example.com/games/game-pass-deluxe/ab12?ref=Footer)",
         "https://shop.example.com/users/4111111111111111 user_id=4111111111111111",
         "hf_hub_download_with_retries_and_backoff, re_compile_all_patterns_for_the_lexer, npm_config_cache",
@@ -311,6 +318,12 @@ def test_a_variable_that_another_argument_runs_is_a_command_unless_it_looks_rand
         "chpasswd <<EOF\nann:{0}\nbob:{0}\nEOF\nreboot",
         'echo -e "{0}\\n{0}" | passwd ann',
         "sudo -S reboot <<< '{}'",
+        "printf '%s:%s\\n' ann {} | chpasswd",
+        "echo hello; (echo {0}; echo {0}) | passwd ann",
+        "echo hello; echo {} | su -c reboot root",
+        "cat <<EOF | chpasswd\nann:{}\nEOF",
+        "echo {} | docker secret create db -",
+        "PASSWORD={}; mysql \\\n  $PASSWORD",
         "echo {} | gh auth login --with-token",
         "echo {} | gpg --batch --passphrase-fd 0 -d a.gpg",
     ],
@@ -327,12 +340,15 @@ def test_an_assignment_after_an_unquoted_cookie_stays(rest):
     assert arguments["command"] == f"echo Cookie: [masked:secret]; sid=[masked:secret]; {rest}"
 
 
-@pytest.mark.parametrize("secret", ["correct horse battery", "Blue Sky 42!", f"my {SECRET}"])
+@pytest.mark.parametrize(
+    "secret", ["correct horse battery", "Blue Sky 42!", "no way home", "42 it's R&D", f"my {SECRET}"]
+)
 def test_a_password_in_a_file_of_settings_runs_to_the_end_of_its_line(secret):
     def calls(value):
         text = f"HOST=db\nDB_PASSWORD={value} # rotated\nDEBUG=1\n"
         yield {"path": "app/.env.local", "content": text}, text
         yield {"command": f"cat > .env <<'EOF'\n{text}EOF\nreboot"}, json.dumps({"stdout": text})
+        yield {"command": "grep -r PASS; git diff"}, f"./.env:DB_PASSWORD={value}\n-DB_PASSWORD={value}\n"
         yield {"command": f'echo "DB_PASSWORD={value}" >> .env'}, f"     1\tDB_PASSWORD={value}\n"
 
     assert [recorded(*call) for call in calls(secret)] == list(calls("[masked:password]"))
@@ -353,3 +369,13 @@ def test_an_alias_alone_masks_only_what_looks_random(show):
     assert recorded(query, show(SECRET))[1] == show("[masked:password]")
     for columns in ("id, u.password", "id, passwd AS password", "id AS password, password"):
         assert "plumotter" not in str(recorded({"query": f"SELECT {columns} FROM u"}, show("plumotter")))
+
+
+@pytest.mark.parametrize("phrase", ["Correct horse battery", "my secret pass phrase.", "Summer;Winter"])
+@pytest.mark.parametrize(
+    "template", ["PASSWORD='{}' ./run", 'login --password "{}"', "echo '{}' | sudo -S id"]
+)
+def test_a_quoted_pass_phrase_is_masked_whole(template, phrase):
+    assert recorded({"command": template.format(phrase)})[0]["command"] == template.format(
+        "[masked:password]"
+    )

@@ -68,7 +68,8 @@ _LINE_END = pattern(rb"[ \t]*+(?:\r?\n|\Z|#|\\n|(?:;|&&|\|\|) )")
 
 
 def _secret_between(text: bytes, start: int, end: int, rule: NameRule) -> list[Found]:
-    return [Found(start, end, rule.kind)] if is_secret(text[start:end], rule) else []
+    is_only_a_prefix = end - start < 10 and text.startswith(b"...", end)  # Manuals write `sk-...`.
+    return [Found(start, end, rule.kind)] if is_secret(text[start:end], rule) and not is_only_a_prefix else []
 
 
 _PART = pattern(rb"(?:[\w.-]++=(?=[^\s;]))?([^\s;]++)")
@@ -138,7 +139,7 @@ _SEPARATOR = pattern(
 )
 _PAIR_START = pattern(rb"""(?:(define|fill|type|[sp][eu]tenv)?\(|\[\[|\], ?\[)\s*+b?["'][^\s,]{0,40}\Z""")
 _SQL_STRING = pattern(rb"'[^'\n]{1,200}+'(?!\w)")
-_COOKIE = rb"""(?!(?i:path|domain|expires|max-age|samesite)=)[\w.%!#*+~-]++=(?![$(])"""
+_COOKIE = rb"""(?!(?i:path|domain|expires|max-age|samesite)=)[\w.%!#*+~-]++=(?![$(]|%s)"""
 _COOKIE += rb"""(?:"[^\s"]*+"|[^\s;"'`\\(]++(?!\())"""
 COOKIES = rb"""["']?(%b(?:; ?(?![A-Z_]++=%b)%b)*+)""" % (_COOKIE, names.PATH, _COOKIE)
 _COOKIES = pattern(COOKIES)
@@ -161,7 +162,8 @@ def find_labelled(text: bytes, labels: list[Label]) -> Iterator[Found]:
 
 def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRule) -> Iterable[Found]:
     """Find the value of a name. `lead` is what stands before the name on its line."""
-    text, at, is_flag = separator.string, separator.end(), name.startswith(b"-")
+    text, at = separator.string, separator.end()
+    is_flag = name.startswith(b"-") and not lead.endswith(b"\\")  # Markup escapes a hyphen inside a word.
     if separator["element"]:
         is_a_tag = lead.endswith((b"<", b":", b">"))
         return _secret_between(text, *separator.span("element"), rule.in_text()) if is_a_tag else []
@@ -198,9 +200,12 @@ _STARTS_A_LINE = pattern(rb"[ \t<>+-]*+|(?:export|set|[A-Z][a-z]++(?: [a-z]++)?)
 _PHRASE = pattern(rb"[a-z]++(?: [a-z0-9][\w-]*+){1,23}+(?=%b)" % rb"[ \t]*+(?:\r?\n|\Z|#|; |&& |\|)")
 _UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
 # In a .env file, a value runs to the end of its line. Options, paths and variables are signs of a command.
-_STARTS_A_SETTING = pattern(rb"""(?:.*(?:echo|printf) ["'])?(?:\s*+- )?(?:export )?""")
+_STARTS_A_SETTING = pattern(
+    rb"""(?:.*(?:echo|printf) ["']|\S*\.env[\w.]*+:|\s*+- |[<>] |[+-])?(?:export )?"""
+)
 _REST_OF_A_SETTING = pattern(
-    rb"""(?x) [^\s;&|"'`]++ ((?:[ ]{1,3}+(?![-$~.\#(])[^\s;&|<>"'`/=]++(?<!\.py|\.sh|\.js)){1,23}+)
+    rb"""(?x) (?:[^\s;&|"'`]|\b['&]\b){1,200}+
+    ((?: [ ]{1,3}+(?![-$~.\#(]) (?:[^\s;&|<>"'`/=]|\b['&]\b){1,80}+ (?<!\.py|\.sh|\.js) ){1,23}+)
     (?=[ \t]*+(?:\r?\n|\Z|\#|["'][ ]?>))"""
 )
 _TAKES_NO_SECRET = pattern(rb"(?:\A|[;&|(] ?|sudo |git )(?:[ef]?grep|rg|ag|rm|cat|ls|cp|mv|man) [^;&|]*+\Z")
@@ -216,10 +221,18 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
     text, at = separator.string, separator.end()
     start, end, after = literal_at(text, at)
     value, is_quoted = text[start:end], start > at
-    is_words = WORDLIKE.fullmatch(value) is not None
+    is_words = value == name or WORDLIKE.fullmatch(value) is not None
     is_telling = name.isupper() or lead.endswith((b"?", b"&")) or not rule.is_common
     if lead.endswith(b";") and (setting := _UP_TO_A_SEMICOLON.match(text, at)):  # It is a connection string.
         return _secret_between(text, *setting.span(), rule)
+    is_tight = separator[0] == b"=" or name.startswith(b"-")
+    is_an_argument = text[after : after + 1] in (b",", b")") or lead.endswith((b"(", b", "))
+    rule = rule._replace(is_certain=is_tight and is_telling and not is_an_argument)
+    is_an_option = separator["spaced"] or name.startswith(b"--")
+    if rule.is_certain and value and not is_an_option and _STARTS_A_SETTING.fullmatch(lead):
+        words = _REST_OF_A_SETTING.match(text, at)
+        if words and not names.COMMAND.match(words[1].lstrip()) and is_secret(words[0], rule):
+            return _parts(text, at, words.end(), rule)
     if value.isdigit() and not is_quoted:  # In JSON, the marker of a number needs quotes.
         quote = separator["closed"] if separator[0].rstrip() in (b'":', b"':") else b""
         is_long = len(value) >= (3 if b"cv" in name.lower() else 6 if rule.is_common else 4)
@@ -231,15 +244,11 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
         return []
     if is_quoted:  # A raw string is mostly a regular expression.
         return [] if text.startswith(b"r", at) and rule.is_common else _values_at(text, at, rule.in_text())
-    if separator[0].lower() in (b"=", b"%3d") or name.startswith(b"-"):
-        is_an_argument = text[after : after + 1] in (b",", b")") or lead.endswith((b"(", b", "))
+    if is_tight or separator[0].lower() == b"%3d":
         is_an_operand = separator["spaced"] and (
             value.isupper() or COMMON_WORD.search(value) or b"://" in value or _TAKES_NO_SECRET.search(lead)
         )
-        finds = _values_at(text, at, rule.unsure(not is_telling or is_an_argument or is_an_operand))
-        words = _REST_OF_A_SETTING.match(text, at) if finds and _STARTS_A_SETTING.fullmatch(lead) else None
-        is_longer = words and not name.startswith(b"-") and not names.COMMAND.match(words[1].lstrip())
-        return finds + _parts(text, at, words.end(), rule) if words and is_longer else finds
+        return _values_at(text, at, rule.unsure(not is_telling or is_an_argument or is_an_operand))
     # What is left is `name: value` or `name = value`, which is a setting only if it fills its line.
     is_equation = separator["sign"] != b":"
     may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())

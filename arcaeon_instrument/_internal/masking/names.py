@@ -21,6 +21,7 @@ class NameRule(NamedTuple):
     fits: re.Pattern[bytes] | None = None  # If this is set, only a value that matches it is a secret.
     is_common: bool = False  # Code and prose also use the name for other things, as they do `token`.
     is_unsure: bool = False  # The place may not be a secret's at all, so the value must look random.
+    is_certain: bool = False  # The place holds no prose, so even a sentence is a pass phrase.
 
     def unsure(self, condition: object = True) -> "NameRule":
         return self._replace(is_unsure=True) if condition else self
@@ -52,10 +53,11 @@ PASSWORD, SECRET = NameRule("password"), NameRule("secret")
 # The first line that matches the last two words of a name, joined by _, gives its rule.
 _RULES: dict[str, NameRule | None] = {
     r"(?:no|has|is|ask)_.*": None,
+    r".*mnemonic": NameRule("secret", pattern(rb"(?!\S++(?: \S++){1,4}\Z)")),  # A wallet's is longer.
     r""".*(?:passwor[dt]s?|passwd|passphrase|passcode|(?:ssh|smtp|db|require|store)pass|bindpw)
     (?:db|user|admin|root|smtp|e?mail|ftp|ssh|proxy|redis|mysql|pg|login|auth)_(?:pwd?|pass)
     database_(?:pwd?|pass)""": PASSWORD,
-    r""".*(?:secret|apikeys?|(?:access|secret|priv|private)key|sess(?:ion)?id|masterauth|cv[vc]|mnemonic|_psk)
+    r""".*(?:secret|apikeys?|(?:access|secret|priv|private)key|sess(?:ion)?id|masterauth|cv[vc]|_psk)
     .*(?:access|auth|api|id|refresh|session|csrf|bot)token security_code
     (?:seed|recovery)_phrase otp_code""": SECRET,
     f"(?:{'|'.join(KEY_KINDS.split())})_keys?": SECRET,
@@ -86,6 +88,8 @@ def _built_in_rule(name: str) -> NameRule | None:
     if re.fullmatch(r"(?i)[?&](?:key|sig)|(?:[?&]|x-\w+-)signature", name):  # These are in a URL's query.
         return NameRule("secret", pattern(rb".{16}"))
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name[-100:])]
+    if words[-3:] == ["public", "key", "token"]:  # Every .NET assembly has a `publicKeyToken`.
+        return None
     if "for" in words[1:]:
         words = words[: words.index("for", 1)]
     while len(words) > 1 and words[-1] in _FORMS.split():
@@ -184,22 +188,30 @@ COMMAND = pattern(PROGRAMS + rb"(?!\S)|(?:make|go|cargo|yarn) (?:run|test|build|
 REFERENCE = pattern(
     rb"""(?sx) \$(?:[A-Z_][A-Z0-9_]*+|[a-z_][A-Za-z_]*+[0-9]?|[0-9@*]|env:\w++)(?:(?:[./]|->)\S*+)? | \$[({].*
     | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+\} | %\w++% | (?:%(?:\(\w++\))?[sr]\W?)++ | <%.*
-    | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\] | """
+    | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\] | (?:\$[a-z_]++){2,}+
+    | arn:aws:\S++ | projects/[^\s/]++/secrets/\S*+ | """
     + PATH
 )
 _PLACEHOLDER = pattern(
     rb"""(?ix) null|none|nil|true|false|yes|no|undefined|required|optional|added|removed|\\N|&nbsp;?|\W*+|x++
-    | \W?(?:redacted|hidden|filtered|masked|sensitive)\W? | your(?:[-_ ][a-z]++)++ | .*(?:\.\.\.|\*\*\*)
+    | \W?(?:redact(?:ed)?|hidden|filtered|masked|sensitive|placeholder|empty|unused)\W?
+    | [a-z-]*not-(?:set|needed) | your(?:[-_ ][a-z]++)++
+    | .*(?:\.\.\.|\xe2\x80\xa6|\*\*\*) | (?:files|compat)(?:[ ][a-z]++)*+
+    | (?-i: \\++(?:f[BIR5\[].*|-.*|e) )  # These are the escapes of a manual page.
+    | (?-i: \^[\[(\\].*\$ | qr/.* | \[[a-z]++(?:\|[a-z]++)++\]? )  # These are patterns and choices.
+    | (?-i: _[A-Z] | [\w.]*PrivateKey | (?:bool|int|str)=.* )  # These are types.
     | [^\s;&|>]*\.(?:pem|key|txt|json|p12|ya?ml)
     | (?:str|string|bytes|bool|boolean|int|integer|number|any|object|text)\??
     | \.[*+].* | SecretStr|blob|bytea | (?:n?(?:var)?(?:char|binary)2?|character[ ]varying)(?:\(\w++\))?"""
 )
 COMMON_WORD = pattern(
     rb"(?i)(?<!\S)(?:an?|the|to|of|is|are|was|for|if|in|or|and|not|be|with|your|as|by|on|must|that|it|await"
+    rb"|which|but|may|can|will|has|should|requires|command"
     rb"|new|password|secret|token|key|optional|required|options?|flag|argument)(?![^\s,.:])"
 )
-# Among several words, these are signs of a command, an expression, a prompt or a sentence.
-_PROSE = pattern(rb" [-/~$%{|=(+]|[:=.] ?\Z|(?i:password|secret|token|key|\bmust\b)|\A[A-Z][a-z]++ [a-z]")
+# Among several words, these are signs of a command, an expression or a prompt, and those of a sentence.
+_NO_PHRASE = pattern(rb" [-/~$%{|=(+]|[:=] ?\Z")
+_SENTENCE = pattern(rb"\. ?\Z|(?i:password|secret|token|key|\bmust\b)|\A[A-Z][a-z]++ [a-z]")
 _STRONG = pattern(rb"(?=.{0,60}?[0-9][A-Za-z].{0,60}?[0-9])(?:[\w+=!#%^*@.-]{8,}+|[A-Za-z0-9+/=]{32,}+)")
 _ID = pattern(rb"(?:[a-z]++[-_]|0x)?[0-9a-f-]++|[A-Z0-9_-]++|[a-z]{2,4}_[A-Za-z0-9]++|.*\.[a-z]{2,5}")
 
@@ -218,8 +230,12 @@ def is_strong(value: bytes) -> bool:
     return _STRONG.fullmatch(value) is not None and not _ID.fullmatch(value)
 
 
-def is_prose(value: bytes) -> bool:
-    return b" " in value and (_PROSE.search(value) or COMMAND.match(value)) is not None
+def is_prose(value: bytes, *, is_certain: bool = False) -> bool:
+    if b" " not in value:
+        return False
+    return bool(
+        _NO_PHRASE.search(value) or COMMAND.match(value) or (not is_certain and _SENTENCE.search(value))
+    )
 
 
 def is_secret(value: bytes, rule: NameRule) -> bool:
@@ -228,4 +244,4 @@ def is_secret(value: bytes, rule: NameRule) -> bool:
         return False
     if rule.is_unsure:
         return looks_random(value) or rule.kind == "card"
-    return rule.kind == "custom" or not is_prose(value)
+    return rule.kind == "custom" or not is_prose(value, is_certain=rule.is_certain)

@@ -24,7 +24,8 @@ _LITERAL = pattern(
 )
 # This is a call, a subscript or a generic type, whose bracket closes or whose name is made of words.
 _EXPRESSION = pattern(
-    rb"""(?x) [(\[{*&!@<-]*+ (?: [A-Za-z_$](?:[\w$.\#?]|->|::)*+ [(\[{<] (?:.*[)\]}>(\[{])?[,;:]*+\Z
+    rb"""(?x) [(\[{*&!@<-]*+ (?: [A-Za-z_$](?:[\w$.\#?]|->|::)*+
+      [(\[{<] (?:.*[)\]}>(\[{]|[a-z_]\w*_\w++,)?[,;:]*+\Z
     | (?=[\w$.>:-]*?[a-z]{3}) (?:[\w$.\#?]|->|::)++ [(\[] )"""
 )
 
@@ -56,7 +57,7 @@ _INNER_COMMANDS = pattern(
 )
 _WRITTEN = pattern(
     rb"""\b(?:cat|tee)\b[^\n|;&<]{0,200}+<<-? ?["']?(\w++)[^\n|;&]*+\n(?:(?!\s*+\1\n).*+\n)*+"""
-    rb"""|\b(?:echo|printf) (["'])[^"']*+\2 ?>"""
+    rb"""|\b(?:echo|printf) (?:"[^"]*+"|'[^']*+') ?>"""
 )
 
 
@@ -67,7 +68,10 @@ def around_commands(text: bytes, finds: Iterable[Found], *, is_a_file: bool) -> 
         if type(found) is Runnable and not is_a_file and bisect_right(written, found.start) % 2 == 0:
             continue
         start = found.start
+        is_quoted = text[start - 1 : start] == text[found.end : found.end + 1] in (b'"', b"'")
         for command in () if found.kind == "custom" else _INNER_COMMANDS.finditer(text, start, found.end):
+            if is_quoted and command[0].istitle() and b"." not in command[0]:
+                continue  # 'Summer;Winter' is more likely a password.
             if command.start() > start:
                 yield found._replace(start=start, end=command.start())
             start = command.end()
@@ -77,7 +81,8 @@ def around_commands(text: bytes, finds: Iterable[Found], *, is_a_file: bool) -> 
 
 # A variable is run if it stands where a program's name does, is piped to a shell, or is given to `eval`.
 _RUN_VARIABLE = pattern(
-    r"""(?x) (?: (?:\A|[\n;&|`]|\$\(|\b(?:eval|exec|source|sudo|then|do|(?:ba|da|z)?sh(?:[ ]-\w*c)?)[ ])
+    r"""(?x) (?: (?:\A|(?<!\\)\n|[;&|`]|\$\(|\b(?:eval|exec|source|sudo|then|do
+                  |(?:ba|da|z)?sh(?:[ ]-\w*c)?)[ ])
                  [ ]{0,8}+["']?\$\{?(\w++)(?![ ]?(?:[=,.)]|->|\|[ ]?[A-Z]))
     | \$\{?(\w++)\}?["']?[ ]?\|[ ]?(?:ba|da|z)?sh\b
     | \b(?:eval|exec|system|popen|execSync|subprocess\.\w++)\(\$?(\w++)[,)] )"""
@@ -91,19 +96,28 @@ def variables_run_by(texts: Iterable[str]) -> set[str]:
 
 
 # These programs and options read a password from their standard input.
-READER_MARKS = b"-stdin|passwd|sudo -|--with-token|-fd 0|in stdin|kinit|cryptsetup".split(b"|")
-_READER = pattern(
-    rb"""(?x) (?:\A|sudo[ ](?:-\w++[ ])*+|bin/) (?: (?P<twice>(?:smb)?passwd|kinit|cryptsetup) )\b
-    | chpasswd
-    | sudo(?:[ ]-\w++(?:[ ](?:\w++|''|""))??)*?[ ](?:-[A-Za-z]*S|--stdin)(?P<shell>.*\b(?:ba|da|z)?sh[ ]*+\Z)?
-    | htpasswd[ ]-\w*i | --(?:password|passphrase|token|key|secret)-stdin
-    | --with-token | -fd[ ]0 | in[ ]stdin"""
+READER_MARKS = (
+    *(b"passwd", b"sudo -", b"| su ", b"kinit", b"cryptsetup", b"secret create", b"secret set"),
+    *(b"secret put", b"-stdin", b"-with-token", b"-fd 0", b"in stdin"),
 )
+_READER = pattern(
+    rb"""(?x) (?:\A|sudo[ ](?:-\w++[ ])*+|bin/) (?:(?:smb)?passwd|kinit|cryptsetup)\b
+    | chpasswd | htpasswd[ ]-\w*i
+    | (?: \Asu\b | sudo(?:[ ]-\w++(?:[ ](?:\w++|''|""))??)*?[ ](?:-[A-Za-z]*S|--stdin) )
+      (?P<shell>.*\b(?:ba|da|z)?sh[ ]*+\Z)?
+    | --(?:password|passphrase|token|key|secret)-stdin | --with-token | -fd[ ]0 | in[ ]stdin
+    | \bsecret[ ](?:create|set|put)\b"""
+)
+_ARGUMENT = rb"""(?:"[^"]*+"|'[^']*+'|[^\s|;&)]++)"""
+# This ends at the argument of an `echo` that feeds the pipe, alone or in a group with others.
 _ECHO = pattern(
-    rb"""\b(?:echo|printf|yes)(?: -[neE]++)*+(?: ["']?%s(?:\\n)?["']?)? ++"""
-    rb"""(?=(?:"[^"]*+"|'[^']*+'|[^\s|;&]++)(?: *+\\\n)?\s*+\|\s*+(?:\\\n\s*+)?\Z)"""
+    rb"""(?x) \b(?:echo|printf|yes) (?:[ ]-[neE]++)*+
+    (?:[ ]["']?%%s(?:\\n)?["']?|[ ]["']?%%s:%%s\S*+[ ]\S++)? [ ]++
+    (?=%b (?:(?:[ ]?(?:;|&&)[ ]?(?:echo|sleep)[ ]%b)*+;?[ ]?[)}])? [\s\\]*+\|[\s\\]*+\Z)"""
+    % (_ARGUMENT, _ARGUMENT)
 )
 _HERE = pattern(rb"""<<< ?|<<-? ?["']?(\w++).*+\n((?:(?!\1\b)\S++\n){1,64}+)(?=\1\b)""")
+_CAT = pattern(rb"""\bcat (?=<<-? ?["']?\w++["']? ?\| ?\Z)""")
 _INPUT_LINE = pattern(rb"""(?:\A|\n|\\n)((?:(?!\\n)[^\n])++)""")
 
 
@@ -111,15 +125,19 @@ def find_piped(text: bytes, marks: list[int]) -> Iterator[Found]:
     """Find the passwords that `echo`, a here-string or a here-document gives to a program that reads one."""
     for at in marks:
         line_start, line_end = line_around(text, at, 300)
-        start = at - len(re.split(rb"[|;&]", text[line_start:at])[-1].lstrip())
+        start = at + 2 - len(re.split(rb"[|;&]", text[line_start : at + 2])[-1].lstrip())
         command = re.split(rb"[|;&]|<<", text[start:line_end])[0]
-        source = _HERE.match(text, start + len(command)) or _ECHO.search(text, max(0, start - 400), start)
-        if not source or not (reader := _READER.search(command)):
+        if not (reader := _READER.search(command)):
             continue
-        start, end = source.span(2) if source.lastindex else literal_at(text, source.end())[:2]
-        # Only the first line is the password. The rest is the input of the program that `sudo` starts.
-        lines = list(_INPUT_LINE.finditer(text[start:end]))
-        for line in lines if b"passwd" in command or reader["twice"] else lines[:1]:
-            value = line[1].split(b":", 1)[-1] if b"chpasswd" in command else line[1]
-            if names.is_secret(value, names.PASSWORD.unsure(reader["shell"])):
-                yield Found(start + line.end() - len(value), start + line.end(), "password")
+        cat = _CAT.search(text, line_start, start)
+        here = _HERE.match(text, cat.end() if cat else start + len(command))
+        # If the input goes on to a shell, the first line may as well be a command.
+        rule = names.PASSWORD._replace(is_certain=True).unsure(reader["shell"])
+        for source in [here] if here else _ECHO.finditer(text, max(0, start - 400), start):
+            first, last = source.span(2) if source.lastindex else literal_at(text, source.end())[:2]
+            lines = list(_INPUT_LINE.finditer(text[first:last]))
+            # `sudo` reads one line. The rest is the input of the program that it starts.
+            for line in lines if b"passwd" in command.replace(b"/etc/passwd", b"") else lines[:1]:
+                value = line[1].split(b":", 1)[-1] if b"chpasswd" in command else line[1]
+                if names.is_secret(value, rule):
+                    yield Found(first + line.end() - len(value), first + line.end(), "password")

@@ -67,6 +67,7 @@ _DRAWN_CELL = pattern(rb"((?:(?!\xe2\x94[\x82\x83\x86])[^\n])*+)(\xe2\x94[\x82\x
 _CSV_CELL = rb'("(?:[^"]|""){0,4096}+"\r?(?![^@\n])|[^@\n]*+)(@?)'
 _CELLS = {bar.encode(): _DRAWN_CELL for bar in "┆│┃"} | {b"|": pattern(rb"((?:\\\||[^|\n])*+)(\|?)")}
 _CELLS |= {sign: pattern(_CSV_CELL.replace(b"@", sign)) for sign in (b"\t", b";", b",")}
+_REPEATED_START = pattern(rb"[ \t]*+([A-Za-z]\w++ [A-Za-z]{2})[^\n]{0,4096}+\n[ \t]*+\1")
 _SPACED_CELL, _WORD = pattern(rb"\S++(?: \S++)*+"), pattern(rb"\S++")
 
 
@@ -143,6 +144,7 @@ def _in_delimited(text: bytes, start: int, delimiter: bytes, starts: list[int], 
                 return end
             is_sure = False
     is_code = (len(filled) == 1 and not is_ruled) or (delimiter in (b",", b";") and not values[-1])
+    is_code |= _REPEATED_START.match(text, start) is not None
     if is_code or (is_in_a_body and is_named and len(filled) == 2) or 2 * odd_titles > len(filled):
         return start
 
@@ -189,6 +191,8 @@ def _in_aligned(text: bytes, start: int, end: int, rule_for: RuleFor) -> Reader:
         return end
     if re.search(rb"\A\s*+(?:#|//|pass\b)|\w\(|[^\w\s.()#/\x80-\xff-]", text[start:end]):
         return start  # The line is code.
+    if _REPEATED_START.match(text, start):
+        return start  # The line is one of a series of statements.
     rule_at = {at: columns[n] for n, places in enumerate(titles.values()) if n in columns for at in places}
     while rule_at and end + 1 < len(text):
         start, end = end + 1, line_around(text, end + 1)[1]
@@ -219,6 +223,8 @@ def _in_bracketed(text: bytes, header: re.Match[bytes], rule_for: RuleFor) -> Re
     parts = header["sql"].split(b",") if header["sql"] else header[0].split(b"'")[1::2]
     titles = [part.strip(b' \t\r\n"`[]').decode("utf-8", "replace") for part in parts]
     columns, at = (secret_columns if header["sql"] else first_row_columns)(titles, rule_for), header.end()
+    if len(set(titles)) == 1 < len(titles):
+        return at  # This maps a name to itself, and is no header.
     while columns and at < len(text) and not text.startswith(b"\\.", at):
         if header["copy"]:
             row, at = _delimited_row(text, at, b"\t")
