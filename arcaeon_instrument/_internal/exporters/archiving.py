@@ -42,4 +42,4 @@ class ArchiveExporter(PeriodicExporter):
                 failures = [f"{name}: {why}" for name, why in self._archiver.archive().failures.items()]
         except (ArcaeonError, OSError) as error:
             failures = [str(error)]
-        return self._report(f"Archiving to {self._bucket.url}", failures)
+        return self._note_failures(f"Archiving to {self._bucket.url}", failures)

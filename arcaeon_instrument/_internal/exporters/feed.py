@@ -282,4 +282,4 @@ class FeedExporter(PeriodicExporter):
             self._feed.deliver()
         except (ArcaeonError, OSError) as error:
             failures = [str(error)]
-        return self._report("The feed will try again", failures, logging.WARNING)
+        return self._note_failures("The feed will try again", failures, logging.WARNING)

@@ -115,7 +115,7 @@ class PeriodicExporter(SpanExporter):
         """Return at once, with a failure if the last round failed. The spans are not used."""
         return SpanExportResult.FAILURE if self._failures else SpanExportResult.SUCCESS
 
-    def _report(self, work: str, failures: list[str], level: int = logging.ERROR) -> bool:
+    def _note_failures(self, work: str, failures: list[str], level: int = logging.ERROR) -> bool:
         """Keep a round's failures, and log them unless they are the same as before. Return True if none."""
         if failures and failures != self._failures:
             logger.log(level, "%s: %s", work, "; ".join(failures))

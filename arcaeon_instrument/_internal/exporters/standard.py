@@ -95,8 +95,8 @@ class SealExporter(PeriodicExporter):
             if is_upkeep or first != today:
                 self._upkeep_due = time.monotonic() + _UPKEEP_SECONDS
                 seal(store)
-                self._report(f"Sealing {store.location}", self._anchors.bring_up_to_date(store)[1])
+                self._note_failures(f"Sealing {store.location}", self._anchors.bring_up_to_date(store)[1])
             self._done_for = today
         except (ArcaeonError, OSError) as error:
-            self._report(f"Sealing {store.location}", [str(error)])
+            self._note_failures(f"Sealing {store.location}", [str(error)])
         return not self._failures
