@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from agents import MODES, add, agent, asks, drive
-from helpers import PROJECT, Disk, calls, cli, only_call, outline, rows
+from helpers import PROJECT, Disk, calls, cli, only_call, outline, rows, stored_bytes
 from opentelemetry.sdk.trace import TracerProvider
 
 from arcaeon_instrument import (
@@ -63,6 +63,9 @@ class Order:
             for each in (101, "9999", float("nan"), [1], None)
         ),
         ("agent://billing", {"order": Order(500)}, "small", False),
+        ("agent://billing", {"cents": 1, "Note": "other names are free"}, "small", True),
+        ("agent://billing", {"cents": 1, "Cents": 500}, "small", False),
+        ("agent://billing", {"order": {"cent\N{LATIN SMALL LETTER LONG S}": 500}}, "small", False),
         ("agent://banned", {"cents": 1}, "deny 1", False),
         ("agent://other", {"cents": 1}, None, False),
     ],
@@ -135,6 +138,22 @@ def test_text_does_not_pass_a_limit_in_a_condition(store):
     pay(cents=500, ticket=1)
     with pytest.raises(DeniedError):
         pay(cents="500")
+
+
+def test_another_spelling_does_not_pass_a_limit_in_a_condition(store):
+    text = LIMITED.replace("arguments.properties = {", 'arguments.not.properties."to (a.b)".const = "x" # {')
+    pay = paying(Recorder("billing", store=store, policy=policy(text)))
+    pay(**{"to (a.b)": "y", "TO (A-B)": "x"})
+    with pytest.raises(DeniedError, match="only in its case"):
+        pay(**{"to (a.b)": "y", "TO (A.B)": "x"})
+
+
+def test_a_secret_in_a_policy_is_not_stored(store):
+    secret = "ghp_" + "aB3dE5" * 6
+    text = LIMITED.replace("a.maximum = 5", f'a.const = "{secret}"')
+    paying(Recorder("billing", store=store, policy=policy(text)))(cents=1)
+    assert b"agent://banned" in stored_bytes(store)
+    assert secret.encode() not in stored_bytes(store)
 
 
 def test_a_pinned_schema(store):

@@ -5,6 +5,7 @@ and each limit also requires the type that it applies to. This module is separat
 validator is slow to import.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ _HOLD_MANY |= {"prefixItems", "allOf", "anyOf", "oneOf"}
 _CONDITIONS = {"not", "if"}
 _OTHERS = {"type", "enum", "const", "$ref", "$comment", "title", "description", "default", "examples"}
 _KEYWORDS = _OTHERS.union(_HOLD_ONE, _HOLD_MANY, _CONDITIONS, *_IMPLIED_TYPES.values())
+_PUNCTUATION = re.compile(r"[ -/:-@\[-^`{-~]")
 
 
 class Limits:
@@ -54,6 +56,10 @@ class Limits:
     def breaches(self, arguments: Any) -> Iterator[tuple[str, Any]]:
         """Yield a description of each broken limit, which quotes no argument, and the value at fault."""
         for error in self._validator.iter_errors(arguments):
+            if error.schema_path[-4:-3] == ["allOf"] and error.schema_path[-2:] == ["propertyNames", "not"]:
+                where = _joined("arguments", error.instance_path)
+                yield f"{where} has a name that differs from a limited one only in its case", error.instance
+                continue
             limit = _found_at(self._schema, error.schema_path)
             shown = f" {limit!r:.80}" if limit is not None and type(limit) is not dict else ""
             keyword = error.schema_path[-1] if error.schema_path else "schema"
@@ -83,10 +89,22 @@ def _strict(schema: Any, place: str, *, implies_type: bool) -> Any:
             }
         elif key in _HOLD_MANY and type(inner) is list:
             strict[key] = [_strict(each, at, implies_type=implies_type) for each in inner]
-    if conditions := [_types_in(schema[key]) for key in _CONDITIONS if key in schema]:
+    conditions = [_types_in(schema[key]) for key in _CONDITIONS if key in schema]
+    if implies_type and type(named := schema.get("properties")) is dict and named:
+        conditions.append(_no_other_spelling(list(named)))
+    if conditions:
         others = strict.get("allOf")
         strict["allOf"] = [*others, *conditions] if type(others) is list else conditions
     return {**_implied_type(schema), **strict} if implies_type else strict
+
+
+def _no_other_spelling(names: list[str]) -> dict[str, Any]:
+    """Return a schema that refuses a name which differs from one of `names` only in its case.
+
+    Servers in Go and .NET take `Cents` for `cents`, so that name would get around the limit.
+    """
+    spellings = "|".join(_PUNCTUATION.sub(lambda found: f"\\x{ord(found[0]):02x}", name) for name in names)
+    return {"propertyNames": {"not": {"pattern": f"(?i)^(?:{spellings})$", "not": {"enum": names}}}}
 
 
 def _implied_type(schema: dict[str, Any]) -> dict[str, Any]:
@@ -100,8 +118,9 @@ def _types_in(condition: Any) -> dict[str, Any]:
         return {}
     named = condition.get("properties")
     if type(named) is not dict:
-        named = {}
-    return {**_implied_type(condition), "properties": {name: _types_in(each) for name, each in named.items()}}
+        return _implied_type(condition)
+    types = {name: _types_in(each) for name, each in named.items()}
+    return {**_implied_type(condition), "properties": types, "allOf": [_no_other_spelling(list(named))]}
 
 
 def _found_at(schema: Any, path: list[str | int]) -> Any:

@@ -48,7 +48,7 @@ class RecorderCore:
         self._options = options
         self._rules = rules
         self._policy = policy
-        self._enforcer = PolicyEnforcer(policy) if policy else None
+        self._enforcer = PolicyEnforcer(policy, rules) if policy else None
         self.has_policy = policy is not None
         self.keeps_content = options.content
         self._has_reported_lack = False
@@ -308,8 +308,9 @@ def _offer_as_example(execution: Execution) -> None:
 class PolicyEnforcer:
     """Applies a recorder's policy to its calls, and keeps a copy of the policy in each ledger."""
 
-    def __init__(self, policy: CallPolicy) -> None:
+    def __init__(self, policy: CallPolicy, rules: Rules) -> None:
         self.policy = policy
+        self._rules = rules
         self.enforces = policy.enforces
         self._recorded_on: dict[str, str] = {}  # For each namespace, the day of the last `policy` row.
 
@@ -375,7 +376,7 @@ class PolicyEnforcer:
             if written.read(namespace) == state():
                 return
         row = {"op": "policy", "digest": self.policy.digest}
-        data = msgspec.json.encode({"text": self.policy.text})
+        data = msgspec.json.encode({"text": Masker(self._rules).text(self.policy.text)})
         writer.write_or_hold([Entry(row, data, salt=os.urandom(16).hex())])
         with suppress(OSError, ArcaeonError):
             if not writer.is_behind:

@@ -86,7 +86,11 @@ def _replay(search: Search, wanted: Filter, policy: CallPolicy | None, result: R
 
 def _verdict(call: RecordedCall, authority: dict[str, str], policy: CallPolicy | None) -> Verdict:
     if policy is None:
-        why = "the text of its policy is gone" if call["policy"] else "it was recorded under no policy"
+        why = (
+            "the text of its policy is gone or masked"
+            if call["policy"]
+            else "it was recorded under no policy"
+        )
         return Verdict("unknown", None, why)
     principal = authority.get("principal", "")
     if not principal or "[masked:" in f"{principal}{call['tool']}" or call["tool"] == "<unknown>":
