@@ -1,21 +1,21 @@
 """Copying any value as plain JSON. A copy never raises, changes nothing, and runs no iterator or query.
 
-`Copier.copy` handles one value of any type. Large values are mostly tables, so `_copy_table` checks many
-rows at once and gives the same result. The functions at the end read the fields of other libraries' objects.
+`Copier.copy` handles one value of any type. Large values are mostly long lists of plain JSON, which
+`_copy_plain` copies in C with the same result. The functions at the end read other libraries' objects.
 """
 
 import base64
 import dataclasses
 import datetime
 import enum
+import marshal
 import math
 import numbers
 import os
 import uuid
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from itertools import chain, islice
-from operator import setitem
+from itertools import chain, filterfalse, islice
 from types import NoneType
 from typing import Any
 
@@ -40,30 +40,14 @@ _CHARACTERS_PER_VALUE = MAX_CHARACTERS // MAX_VALUES
 _LARGEST_INTEGER = 10**400  # JSON readers refuse integers that are much longer.
 _SMALLEST_INTEGER = -_LARGEST_INTEGER
 _LONGEST_KEY = 100
-_FEWEST_IN_A_TABLE, _FEWEST_IN_A_COLUMN = 8, 32
+_FEWEST_IN_A_TABLE = 8
+_PLAIN = {str, int, float, bool, NoneType, dict, list}
 _SHOWN_AS_TEXT = (numbers.Number, uuid.UUID, datetime.timedelta)
 _DATABASE_ROWS = ("sqlite3.Row", "asyncpg.Record")  # They are known by name, so that no library is imported.
 
 
-class _Tangled(Exception):
-    """A table's row has turned up inside the table. Only a copy row by row can tell if that is a cycle."""
-
-
 class Copier:
     """Makes one copy. `mask_binary` cleans bytes, which could not be searched once in base64."""
-
-    __slots__ = (
-        "_ancestors",
-        "_in_tables",
-        "_inside_model",
-        "_inside_object",
-        "_is_tangled",
-        "_leave_out",
-        "_mask_binary",
-        "_room",
-        "secrets",
-        "texts",
-    )
 
     def __init__(
         self,
@@ -75,8 +59,8 @@ class Copier:
         self._leave_out = leave_out
         self._mask_binary = mask_binary
         self._ancestors: set[int] = set()
-        self._in_tables: set[int] = set()  # Any row of an enclosing table may be an ancestor.
-        self._inside_model = self._inside_object = self._is_tangled = False
+        self._inside_model = self._inside_object = False
+        self._tries_left = 16  # A list that turns out not to be plain has been read in vain.
         self.secrets: list[str] = []  # These came in a type made for secrets, such as `SecretStr`.
         self.texts: set[str] = set()  # These could hold a secret: keys, strings and long numbers.
         # The number of values is limited, because shared references let a small value unfold vastly.
@@ -115,8 +99,6 @@ class Copier:
         ancestors, identity = self._ancestors, id(value)
         if identity in ancestors:
             return "<cycle>"
-        if identity in self._in_tables:
-            raise _Tangled
         if len(ancestors) >= MAX_NESTING:
             return "<not recorded: nested too deeply>"
         ancestors.add(identity)
@@ -124,8 +106,6 @@ class Copier:
             if kind is dict:
                 return self._members(value.copy().items())  # Another thread may be changing it.
             return self._items(value) if kind is list else self._other(value)
-        except _Tangled:
-            raise
         except Exception as error:
             reraise(error)
             return f"<{type_name(value)} that cannot be printed>"
@@ -134,8 +114,7 @@ class Copier:
 
     def _items(self, values: Iterable[Any]) -> list[Any]:
         items, is_cut = self._within_room(values)
-        if len(items) < _FEWEST_IN_A_TABLE or not self._copy_table(items):
-            self._copy_values([items], enumerate)
+        items = (len(items) >= _FEWEST_IN_A_TABLE and self._copy_plain(items)) or list(map(self.copy, items))
         if is_cut:
             self._room = -1
             items.append(_TOO_LARGE)
@@ -145,13 +124,12 @@ class Copier:
         kept, is_cut = self._within_room(pairs)
         members: dict[str, Any] = {}
         for key, value in kept:
-            name = key if type(key) is str and len(key) < _LONGEST_KEY and key.isascii() else self._name(key)
+            name = key if _is_plain_key(key) else self._name(key)
             if name in members:
                 name = distinct(name, members)
             if name not in self._leave_out:
-                members[name] = value
+                members[name] = self.copy(value)
         self.texts.update(members)
-        self._copy_values([members], dict.items)
         if is_cut:
             self._room = -1
             members["..."] = _TOO_LARGE
@@ -163,107 +141,55 @@ class Copier:
         kept = list(islice(parts, room + 1))
         return (kept[: room // 16], True) if len(kept) > room else (kept, False)
 
-    def _copy_table(self, rows: list[Any]) -> bool:
-        """Copy a list of dicts or a list of lists in place. Return False if it has to go row by row."""
-        kind = type(rows[0])
-        if (
-            self._is_tangled
-            or kind not in (dict, list)
-            or _types_of(rows) != {kind}
-            or sum(map(len, rows)) > self._room - len(rows)
-        ):
-            return False
-        ids = set(map(id, rows))
-        if len(self._ancestors) >= MAX_NESTING or ids & self._ancestors or ids & self._in_tables:
-            return False
-        copies: list[Any] = list(map(kind.copy, rows))
-        if kind is dict:
-            if set(map(type, chain.from_iterable(copies))) - {str}:
+    def _copy_plain(self, items: list[Any]) -> list[Any] | None:
+        """Return a copy of a list if `copy` would change nothing in it, and otherwise None."""
+        first = items[0].copy().values() if type(items[0]) is dict else items[:1]
+        try:
+            if not self._tries_left or not _PLAIN.issuperset(map(type, first)):
+                return None
+            # The copy is checked, and not the original, because another thread may be changing that.
+            copy: list[Any] = marshal.loads(marshal.dumps(items))
+            if self._takes_as_they_are(copy):
+                return copy
+        except (ValueError, TypeError) as error:  # The list holds an object of some other class.
+            reraise(error)
+        self._tries_left -= 1
+        return None
+
+    def _takes_as_they_are(self, level: list[Any]) -> bool:
+        """Check values one level of nesting at a time. If they are plain JSON, they count as copied."""
+        size, texts, seen, parents = len(level), set[str](), set[int](), list[Any]()
+        for _ in range(len(self._ancestors), MAX_NESTING):
+            if not (kinds := set(map(type, level))) <= _PLAIN:
                 return False
-            names: set[str] = set(chain.from_iterable(copies))
-            if not all(
-                len(name) < _LONGEST_KEY and name.isascii() and name not in self._leave_out for name in names
+            strings, integers, floats, dicts, lists = (
+                [] if kind not in kinds else [value for value in level if type(value) is kind]
+                for kind in (str, int, float, dict, list)
+            )
+            if containers := dicts + lists:
+                if not seen.isdisjoint(ids := set(map(id, parents))):
+                    return False  # This may be a cycle.
+                seen |= ids
+            size += sum(map(len, containers)) + sum(map(len, strings)) // _CHARACTERS_PER_VALUE
+            least, most = (min(integers), max(integers)) if integers else (0, 0)
+            if size > self._room or not _SMALLEST_INTEGER < least <= most < _LARGEST_INTEGER:
+                return False
+            keys = set().union(*dicts)
+            if not (
+                all(map(math.isfinite, floats))
+                and all(_is_plain_key(key) and key not in self._leave_out for key in keys)
+                and all(text is storable(text) for text in filterfalse(str.isascii, strings))
             ):
                 return False
-            self.texts |= names
-        room, self._room = self._room, self._room - len(rows)
-        self._ancestors.add(id(copies))  # This counts the table as a level of nesting.
-        self._in_tables |= ids
-        try:
-            if len(copies) >= _FEWEST_IN_A_COLUMN and len(set(map(len, copies))) == 1:
-                self._copy_columns(copies)
-            else:
-                self._copy_values(copies, dict.items if kind is dict else enumerate)
-        except _Tangled:
-            if self._in_tables != ids:
-                raise  # The outermost table starts again.
-            self._room, self._is_tangled = room, True
-            return False
-        finally:
-            self._ancestors.discard(id(copies))
-            self._in_tables -= ids
-        rows[:] = copies
-        return True
-
-    def _copy_columns(self, rows: list[Any]) -> None:
-        """Copy the cells of rows that are shallow copies of one length. A column mostly has one type."""
-        width, are_dicts = len(rows[0]), type(rows[0]) is dict
-        cells = list(chain.from_iterable(map(dict.values, rows) if are_dicts else rows))
-        keys: list[Any] = []
-        for at in range(width):
-            if not self._takes_as_they_are(column := cells[at::width]):
-                keys = keys or list(chain.from_iterable(rows if are_dicts else [range(width)] * len(rows)))
-                copies = column if self._copy_table(column) else map(self.copy, column)
-                deque(map(setitem, rows, keys[at::width], copies), maxlen=0)  # This runs the loop in C.
-
-    def _takes_as_they_are(self, values: list[Any]) -> bool:
-        """Return whether `copy` would change none of the values. If so, they count as copied."""
-        kinds, size = _types_of(values), len(values)
-        if NoneType in kinds:
-            kinds, values = kinds - {NoneType}, [value for value in values if value is not None]
-        if kinds == {str}:
-            size += sum(map(len, values)) // _CHARACTERS_PER_VALUE
-            if size > self._room or not all(map(str.isascii, values)):
-                return False
-            self.texts.update(values)
-        elif kinds == {int}:
-            if not _SMALLEST_INTEGER < min(values) <= max(values) < CARD_SIZED.start:
-                return False
-        elif kinds - {bool} and not (kinds == {float} and all(map(math.isfinite, values))):
-            return False
-        self._room -= size
-        return True
-
-    def _copy_values(
-        self, containers: list[Any], entries: Callable[[Any], Iterable[tuple[Any, Any]]]
-    ) -> None:
-        """Copy the values in containers that are shallow copies. The commonest types need no call."""
-        self._room -= sum(map(len, containers))
-        note_text, smallest_card = self.texts.add, CARD_SIZED.start
-        inner: dict[type, list[Any]] = {dict: [], list: []} if len(containers) > 1 else {}
-        for container in containers:
-            for key, value in entries(container):
-                kind = type(value)
-                if kind is str:
-                    if len(value) < _CHARACTERS_PER_VALUE and value.isascii():
-                        note_text(value)
-                        continue
-                elif kind is int:
-                    if _SMALLEST_INTEGER < value < smallest_card:
-                        continue
-                elif (kind is float and math.isfinite(value)) or value is None or kind is bool:
-                    continue
-                elif inner and (kind is dict or kind is list):
-                    inner[kind] += (container, key, value)
-                    continue
-                self._room += 1
-                container[key] = self.copy(value)
-        for found in filter(None, inner.values()):
-            holders, keys, values = found[::3], found[1::3], found[2::3]  # A flat list saves tuples.
-            self._room += len(values)
-            copies = values if self._copy_table(values) else map(self.copy, values)
-            for container, key, copy in zip(holders, keys, copies, strict=True):
-                container[key] = copy
+            texts.update(strings, keys)
+            if most >= CARD_SIZED.start:
+                texts.update(map(str, filter(CARD_SIZED.__contains__, integers)))
+            if not containers:
+                self._room -= size
+                self.texts |= texts
+                return True
+            level, parents = [*chain.from_iterable(chain(map(dict.values, dicts), lists))], containers
+        return False
 
     def _name(self, key: Any) -> str:
         name = self.copy(key.decode("utf-8", "backslashreplace") if type(key) is bytes else key)
@@ -355,11 +281,8 @@ class Copier:
             self._inside_object = False
 
 
-def _types_of(values: list[Any]) -> set[type]:
-    try:
-        return set(map(type, values))
-    except TypeError:  # A metaclass can make a class unhashable.
-        return {object}
+def _is_plain_key(key: object) -> bool:
+    return type(key) is str and len(key) < _LONGEST_KEY and key.isascii()
 
 
 def distinct(name: str, taken: Mapping[str, Any]) -> str:
