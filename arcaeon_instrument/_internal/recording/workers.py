@@ -23,7 +23,14 @@ from typing import Any
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.recording import blocks
-from arcaeon_instrument._internal.recording.blocks import ROOT, Block, Handover, current_block, untied
+from arcaeon_instrument._internal.recording.blocks import (
+    ROOT,
+    Block,
+    Handover,
+    current_block,
+    current_scope,
+    untied,
+)
 from arcaeon_instrument._internal.recording.execution import by_span, current_execution, enclosing
 from arcaeon_instrument._internal.recording.runs import Run, current_run, innermost_run, open_runs
 from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
@@ -331,8 +338,7 @@ def _producers_of(queue: object) -> _Producers:
 
 
 def _put(put: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
-    block = current_block()
-    if block is not ROOT and any(scope := block.scope):
+    if any(scope := current_scope()):
         producers = _producers_of(queue)
         if producers in _taken_from.get():  # Giving back a borrowed connection submits no work.
             producers.is_pool = True
@@ -346,7 +352,7 @@ def _watch_async_gets(module: ModuleType) -> None:
     from wrapt import wrap_function_wrapper  # Its wrapper is still a coroutine function to `inspect`.
 
     def before_get(get: Wrapper, queue: object, args: Any, kwargs: Any) -> Any:
-        if current_block() is not ROOT:
+        if any(current_scope()):
             _Take(queue, sys._getframe(1))
         return get(*args, **kwargs)
 
@@ -355,7 +361,7 @@ def _watch_async_gets(module: ModuleType) -> None:
 
 def _get(get: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
     item = get(queue, *args, **kwargs)
-    if current_block() is not ROOT:
+    if any(current_scope()):
         take = blocks.pending_change.get()
         if not (isinstance(take, _Take) and take.producers is _producers_of(queue)):
             take = _Take(queue, sys._getframe(1))
