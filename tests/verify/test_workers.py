@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from days import earlier
 from helpers import command, content_of, ledger_of
+from tampering import MATRIX, require_a_break
 
 from arcaeon_instrument import Recorder, WitnessStore, context
 from arcaeon_instrument._internal.store.opening import open_store
@@ -84,6 +85,15 @@ def test_workers_give_the_same_reports_as_one_process(store, blocks):
         assert [each.as_json() for each in shared] == [each.as_json() for each in alone], seed
         verdicts[combined(shared).ok] += 1
     assert verdicts[True] and verdicts[False] > 10 and len(blocks) > 300
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("tamper", MATRIX)
+def test_tampering_is_a_break_with_workers(store, blocks, monkeypatch, tamper):
+    monkeypatch.setattr("arcaeon_instrument._internal.cli.verify.usable_cores", lambda: 2)
+    monkeypatch.setattr(rows, "_BLOCK_BYTES", 1)
+    require_a_break(store, "billing", tamper, "pins.jsonl")
+    assert blocks
 
 
 def test_a_worker_that_dies_changes_nothing(store, blocks, monkeypatch):

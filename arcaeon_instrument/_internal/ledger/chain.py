@@ -37,6 +37,7 @@ DECLARATION_OP = "chain_break_declared"
 
 _BACKSLASH, _BRACKET = b"\\["  # The operator `in` is much faster with a number on its left.
 _CHAIN_BYTES = len(', "chain": ""') + 32
+_BEFORE_CHAIN = slice(-_CHAIN_BYTES - len("}"))
 _SHALLOW_BYTES = 5 * MAX_DEPTH  # Each nested object takes at least the five bytes of {"":}.
 _decode = msgspec.json.Decoder(dict, float_hook=canonical.plain_float).decode
 _NOT_PLAIN = (ValueError, RecursionError, msgspec.MsgspecError)
@@ -331,7 +332,7 @@ def _rows_if_sealed(lines: list[bytes], chain: str) -> list[Row] | None:
         for line in lines:
             if (len(line) >= _SHALLOW_BYTES or _BRACKET in line) and _is_past_limits(line):
                 return None
-            body = line[: -_CHAIN_BYTES - 1] + b"}"
+            body = line[_BEFORE_CHAIN] + b"}"
             chain = sha256(chain.encode() + body).hexdigest()[:32]
             if not line.endswith(f', "chain": "{chain}"}}'.encode()):
                 return None
