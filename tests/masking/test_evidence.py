@@ -36,6 +36,7 @@ PIECES = [
         "api_key",
     ),
     *("Authorization: ", "Bearer ", "Digest a=b, c=", "Cookie: ", "a=b", "x://u:", "curl -u a:", "mysql -p"),
+    *("echo ", " | sudo -S ", "chpasswd", "<<E\n", "<<< ", "PASSWORD=a b"),
     *(BEGIN, END, SECRET, SECRET * 4, "ghp_", "eyJhbGciOiJI.", "\x1b[1m", "\\n", "password: |\n  ", "name: "),
     *(
         "user,password\n",

@@ -41,7 +41,8 @@ _LARGEST_INTEGER = 10**400  # JSON readers refuse integers that are much longer.
 _SMALLEST_INTEGER = -_LARGEST_INTEGER
 _LONGEST_KEY = 100
 _FEWEST_IN_A_TABLE = 8
-_PLAIN = {str, int, float, bool, NoneType, dict, list}
+_TO_CHECK: tuple[Any, ...] = (str, int, float, dict, list)
+_PLAIN = {*_TO_CHECK, bool, NoneType}
 _SHOWN_AS_TEXT = (numbers.Number, uuid.UUID, datetime.timedelta)
 _DATABASE_ROWS = ("sqlite3.Row", "asyncpg.Record")  # They are known by name, so that no library is imported.
 
@@ -164,7 +165,7 @@ class Copier:
                 return False
             strings, integers, floats, dicts, lists = (
                 [] if kind not in kinds else [value for value in level if type(value) is kind]
-                for kind in (str, int, float, dict, list)
+                for kind in _TO_CHECK
             )
             if containers := dicts + lists:
                 if not seen.isdisjoint(ids := set(map(id, parents))):
