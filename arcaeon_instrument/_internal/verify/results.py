@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from arcaeon_instrument._internal.ledger.canonical import Row
 from arcaeon_instrument._internal.ledger.chain import VerifyResult, scope
 from arcaeon_instrument._internal.reading import MISSING_LEDGER
@@ -57,8 +59,7 @@ class Check(NamedTuple):
     what: str
 
 
-@dataclass(slots=True)
-class UnfinishedCall:
+class UnfinishedCall(msgspec.Struct, gc=False):
     call: str
     tool: str
     line: int
@@ -152,7 +153,7 @@ class LedgerReport:
             "faults": self.faults,
             "calls": found.calls,
             "unfinished": len(found.unfinished),
-            "unfinished_calls": [asdict(call) for call in listed],
+            "unfinished_calls": msgspec.to_builtins(listed),
             "gaps": found.gaps,
             "calls_in_gaps": found.calls_in_gaps,
             "torn_tails": found.torn_tails,
