@@ -1,14 +1,12 @@
 """The share of lines that masking changes in real source code, shell scripts and prose with no secrets.
 
-The text is what this machine has installed. The rules were tuned on `_tuned_on` and on half of the packages
-in `_shared`. The other half is held out: do not read its changed lines, or it stops being a fair test.
+The text is what this machine has installed. The rules were tuned on `_tuned_on`. Do not read the changed
+lines of `_held_out`, or it stops being a fair test.
 """
 
 import gzip
-import re
 import shutil
 import sysconfig
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +22,9 @@ def _tuned_on() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
     paths = sysconfig.get_paths()
     yield "Python", Path(paths["stdlib"]), ("*.py",)
     yield "Python", Path(paths["purelib"]), ("*.py", "*.pyi")
+    for packages in PROJECT.glob(".venv/lib/*/site-packages"):
+        yield "Python", packages, ("*.py", "*.pyi")
+        yield "prose", packages, ("METADATA",)
     yield "Perl and C", Path("/usr/share/perl5"), ("*.pm",)
     yield "Perl and C", Path("/usr/include"), ("*.h",)
     yield "prose", Path("/usr/share/doc"), ("README*", "*.md", "*.txt", "*.rst", "NEWS*")
@@ -40,29 +41,40 @@ def _tuned_on() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
     yield "Vim script", Path("/usr/share/vim"), ("*.vim",)
     yield "shell", Path("/usr/sbin"), ("*",)
     yield "shell", Path("/var/lib/dpkg/info"), ("*inst", "*rm", "*.config")
-
-
-def _shared() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
-    for frameworks in PROJECT.glob("build/frameworks/main/lib/*/site-packages"):  # `make test-all` makes it.
-        yield "Python", frameworks, ("*.py",)
-        yield "prose", frameworks, ("METADATA",)
+    yield from _frameworks("main")
     for section in (1, 5, 7, 8):
         yield "manual pages", Path(f"/usr/share/man/man{section}"), ("*.gz",)
     for cmake in Path("/usr/share").glob("cmake-*"):
         yield "CMake", cmake / "Modules", ("*.cmake",)
 
 
+def _held_out() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
+    yield from _frameworks("hosts")
+    yield from _frameworks("older")
+    for section in (2, 3, 4):
+        yield "manual pages", Path(f"/usr/share/man/man{section}"), ("*.gz",)
+    for cmake in Path("/usr/share").glob("cmake-*"):
+        yield "prose", cmake / "Help", ("*.rst",)
+    yield "Tcl", Path("/usr/share/tcltk"), ("*.tcl",)
+    yield "SQL", Path("/usr/share/postgresql"), ("*.sql",)
+
+
+def _frameworks(name: str) -> Iterator[tuple[str, Path, tuple[str, ...]]]:
+    for packages in PROJECT.glob(f"build/frameworks/{name}/lib/*/site-packages"):  # `make test-all` makes it.
+        yield "Python", packages, ("*.py",)
+        yield "prose", packages, ("METADATA",)
+
+
 def texts(*, held_out: bool) -> Iterator[tuple[str, Path, str]]:
-    environments = [Path(sysconfig.get_paths()["purelib"]), *PROJECT.glob(".venv/lib/*/site-packages")]
-    installed = {package.name for environment in environments for package in environment.iterdir()}
-    shared = list(_shared())
-    for source in shared if held_out else [*_tuned_on(), *shared]:
+    """Yield each file with its kind and text. A package that is installed twice counts where it is first."""
+    tuned, seen = list(_tuned_on()), set()
+    for source in [*tuned, *_held_out()]:
         kind, root, globs = source
         for package in sorted(root.iterdir()) if root.is_dir() else ():
-            # Related packages, such as `git-add.1` and `git-log.1`, fall into the same half.
-            is_held_out = zlib.crc32(re.split(r"[-_.]", package.name.lower())[0].encode()) % 2 == 1
-            is_elsewhere = source in shared and (is_held_out != held_out or package.name in installed)
-            if package.is_symlink() or is_elsewhere:
+            name = kind, package.name.partition("-")[0] if package.suffix == ".dist-info" else package.name
+            is_a_repeat = name in seen and root.name.endswith("-packages")
+            seen.add(name)
+            if package.is_symlink() or is_a_repeat or (source in tuned) == held_out:
                 continue
             for path in sorted(package.rglob("*")) if package.is_dir() else [package]:
                 is_wanted = path.is_file() and not path.is_symlink() and any(map(path.match, globs))

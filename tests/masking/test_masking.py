@@ -144,6 +144,7 @@ def test_names_are_masked_in_structures_and_in_text(name):
             {"PASSWORD_DB": "[masked:secret]", "api_key_id": "hunter23"},
         ),
         ("TOKEN=abc123 python run.py", "TOKEN=[masked:token] python run.py"),
+        ("set the API key to hunter22", "set the API key to [masked:secret]"),
         ("my password is hunter22.", "my password is [masked:password]."),
         ("ALTER USER u PASSWORD 'a b'", "ALTER USER u PASSWORD '[masked:password]'"),
         ("db:\n  password: correct horse\n  port: 1", "db:\n  password: [masked:password]\n  port: 1"),

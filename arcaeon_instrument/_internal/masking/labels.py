@@ -138,6 +138,7 @@ _SEPARATOR = pattern(
     % names.CONTROL_WORDS.encode()
 )
 _PAIR_START = pattern(rb"""(?:(define|fill|type|[sp][eu]tenv)?\(|\[\[|\], ?\[)\s*+b?["'][^\s,]{0,40}\Z""")
+_SETS = pattern(rb"(?i)set|chang|updat|rotat|switch")
 _SQL_STRING = pattern(rb"'[^'\n]{1,200}+'(?!\w)")
 _COOKIE = rb"""(?!(?i:path|domain|expires|max-age|samesite)=)[\w.%!#*+~-]++=(?![$(]|%s)"""
 _COOKIE += rb"""(?:"[^\s"]*+"|[^\s;"'`\\(]++(?!\())"""
@@ -177,6 +178,8 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
     elif separator["spaced"] and (separator["verb"] or not is_flag):
         is_setting = (b"_" in name and not lead.startswith(b"#")) or name == b"masterauth"
         is_sql = rule == names.PASSWORD and _SQL_STRING.match(text, at)
+        if separator["verb"] == b"to " and rule.kind != "password" and not _SETS.search(lead):
+            return []  # This is a sentence such as "convert the private key to PKCS#8".
         introduces = separator["verb"] or is_setting or (rule == names.PASSWORD and name != b"passwd")
         return _values_at(text, at, rule.unsure(not is_sql)) if introduces else []
     elif (is_flag and text.startswith(b"-", at)) or (name, separator["sign"]) == (b"PASS", b":"):

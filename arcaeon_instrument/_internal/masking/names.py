@@ -187,7 +187,8 @@ PROGRAMS = b"(?:%b)" % b"|".join(_PROGRAMS.split())
 COMMAND = pattern(PROGRAMS + rb"(?!\S)|(?:make|go|cargo|yarn) (?:run|test|build|install|deploy|clean)\b")
 REFERENCE = pattern(
     rb"""(?sx) \$(?:[A-Z_][A-Z0-9_]*+|[a-z_][A-Za-z_]*+[0-9]?|[0-9@*]|env:\w++)(?:(?:[./]|->)\S*+)? | \$[({].*
-    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+\} | %\w++% | (?:%(?:\(\w++\))?[sr]\W?)++ | <%.*
+    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+(?::[.,<>0-9]++[a-z]?)?\}(?:&\w++)? | %\w++%
+    | (?:%(?:\(\w++\))?[sr]\W?)++ | <%.*
     | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\] | (?:\$[a-z_]++){2,}+
     | arn:aws:\S++ | projects/[^\s/]++/secrets/\S*+ | """
     + PATH
@@ -195,7 +196,8 @@ REFERENCE = pattern(
 _PLACEHOLDER = pattern(
     rb"""(?ix) null|none|nil|true|false|yes|no|undefined|required|optional|added|removed|\\N|&nbsp;?|\W*+|x++
     | \W?(?:redact(?:ed)?|hidden|filtered|masked|sensitive|placeholder|empty|unused)\W?
-    | [a-z-]*not-(?:set|needed) | your(?:[-_ ][a-z]++)++
+    | [a-z-]*not-(?:set|needed|provided) | your(?:[-_ ][a-z]++[0-9]?)++ | [a-z_-]*[-_](?:xxx++|example)
+    | arg|val|value|file(?:name)?(?:\|[a-z]++)*+ | x-[a-z-]*(?:key|token) | [a-z_]*_(?:name|id)
     | .*(?:\.\.\.|\xe2\x80\xa6|\*\*\*) | (?:files|compat)(?:[ ][a-z]++)*+
     | (?-i: \\++(?:f[BIR5\[].*|-.*|e) )  # These are the escapes of a manual page.
     | (?-i: \^[\[(\\].*\$ | qr/.* | \[[a-z]++(?:\|[a-z]++)++\]? )  # These are patterns and choices.
