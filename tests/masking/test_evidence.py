@@ -139,6 +139,8 @@ def test_a_command_that_is_appended_to_any_text_survives(text, separator, comman
         "The secret: nobody reads the manual. Authorization: pending review by legal.",
         "OPENAI_API_KEY=<your-api-key>\nDB_PASSWORD=\nDEBUG=true",
         "return_authorization: RMA-88213",
+        'def f(secret_key: "Optional[str]"): ...\nSESSION_KEY = "_messages"\nsession_key=await new()',
+        '@sensitive_variables("password1", "password2")\ndependencies = [("auth", "0001_initial")]',
         "Convert a private key to PKCS#8 with -password arg or --private-key=file",
         'api_key_header = "x-api-key"\nACCESS_KEY = "AWS_ACCESS_KEY_ID"\nsecret_key = "phx_xxx"',
         'log(f"Time to first token: {self.time_to_first_token:.4f}")',

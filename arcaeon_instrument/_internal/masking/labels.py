@@ -171,7 +171,9 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
     if separator["browser"] or b'textbox "' in lead:
         return _values_at(text, at, rule)
     if separator["listed"] and not is_flag:  # The name and its value must be alone in their brackets.
-        pair, after = _PAIR_START.search(lead), literal_at(text, at)[2]
+        pair, (start, end, after) = _PAIR_START.search(lead), literal_at(text, at)
+        if text[start : end - 1] == name[:-1]:
+            return []  # These are two names, such as ("password1", "password2").
         if not pair or not text[after : after + 40].lstrip().startswith((b")", b"]")):
             return []
         rule = rule.unsure(not pair[1])
@@ -202,13 +204,13 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
 _STARTS_A_LINE = pattern(rb"[ \t<>+-]*+|(?:export|set|[A-Z][a-z]++(?: [a-z]++)?) ")
 _PHRASE = pattern(rb"[a-z]++(?: [a-z0-9][\w-]*+){1,23}+(?=%b)" % rb"[ \t]*+(?:\r?\n|\Z|#|; |&& |\|)")
 _UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
-# In a .env file, a value runs to the end of its line. Options, paths and variables are signs of a command.
+# In a .env file, a value runs to the end of its line. Options, paths and calls are signs of code.
 _STARTS_A_SETTING = pattern(
     rb"""(?:.*(?:echo|printf) ["']|\S*\.env[\w.]*+:|\s*+- |[<>] |[+-])?(?:export )?"""
 )
 _REST_OF_A_SETTING = pattern(
     rb"""(?x) (?:[^\s;&|"'`]|\b['&]\b){1,200}+
-    ((?: [ ]{1,3}+(?![-$~.\#(]) (?:[^\s;&|<>"'`/=]|\b['&]\b){1,80}+ (?<!\.py|\.sh|\.js) ){1,23}+)
+    ((?: [ ]{1,3}+(?![-$~.\#(]) (?:[^\s;&|<>"'`/=]|\b['&]\b){1,80}+ (?<!\.py|\.sh|\.js)(?<!\)) ){1,23}+)
     (?=[ \t]*+(?:\r?\n|\Z|\#|["'][ ]?>))"""
 )
 _TAKES_NO_SECRET = pattern(rb"(?:\A|[;&|(] ?|sudo |git )(?:[ef]?grep|rg|ag|rm|cat|ls|cp|mv|man) [^;&|]*+\Z")

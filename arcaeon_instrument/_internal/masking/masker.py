@@ -3,6 +3,7 @@
 1. Search: one pass finds the marks, which are the few places where a secret may be (`text`).
 2. Normalise: views undo colour codes, escapes, line numbers and diffs (`text`).
 3. Find and bound: by shape (`shapes`), by label (`names` and `labels`), and by column (`tables`).
+   A value ends where a shell would start a command (`shell`).
 4. Replace: in texts (`text`), and in dicts and lists (`structures`).
 5. Echo: a secret that was masked once is masked in the rest of the call.
 """

@@ -171,7 +171,7 @@ WORDLIKE = pattern(
 _CODE = pattern(
     rb"""(?x) [$@%]?[A-Za-z_]\w*+(?:(?:\.\#?|->|::)[A-Za-z_{]\w*+)++(?<![0-9A-Z][a-z0-9])(?<![a-z][A-Z])
     | _*+[a-z]++[0-9]{0,3}(?:_[a-z]++[0-9]{0,3}+)++ | _*+[A-Z][A-Z0-9]{0,14}+(?:_[A-Z0-9]{1,14}+)++ | \w+_t
-    | [A-Za-z]{2,8}+_[A-Za-z]++[0-9]*+(?:[A-Z][a-z]{2,}+)++
+    | [A-Za-z]{2,8}+_[A-Za-z]++[0-9]*+(?:[A-Z][a-z]{2,}+)++ | [0-9]{4}(?:_[a-z]++)++(?:_[0-9]++)?
     | (?:[A-Z]++[a-z]*+[0-9]++)++(?:[A-Z][a-z]{2,}+)++ | [a-z]{2,}+2[a-z]{2,}+ | [0-9]++(?:-[a-z]{3,}+|\*.*)
     | [\^~>=<v]*+[0-9]++\.[0-9][\w.-]*+ | [0-9]{4}-[0-9]{2}-[0-9T:.+Z-]++ | (?:0x|\#)[0-9a-fA-F]{1,8}U?L?
     | (?i:u?int|float|sha-?|base|utf-?|oauth|pkcs-?|rfc|[hre]s|ed|x)[0-9]++ | [(\[<].* | .*(?:[,;:]|://.*)
@@ -187,7 +187,7 @@ PROGRAMS = b"(?:%b)" % b"|".join(_PROGRAMS.split())
 COMMAND = pattern(PROGRAMS + rb"(?!\S)|(?:make|go|cargo|yarn) (?:run|test|build|install|deploy|clean)\b")
 REFERENCE = pattern(
     rb"""(?sx) \$(?:[A-Z_][A-Z0-9_]*+|[a-z_][A-Za-z_]*+[0-9]?|[0-9@*]|env:\w++)(?:(?:[./]|->)\S*+)? | \$[({].*
-    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+(?::[.,<>0-9]++[a-z]?)?\}(?:&\w++)? | %\w++%
+    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+(?::[.,<>0-9]++[a-z]?)?\}(?:&\w++|[,)]++)? | %\w++%
     | (?:%(?:\(\w++\))?[sr]\W?)++ | <%.*
     | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\] | (?:\$[a-z_]++){2,}+
     | arn:aws:\S++ | projects/[^\s/]++/secrets/\S*+ | """
@@ -201,7 +201,8 @@ _PLACEHOLDER = pattern(
     | .*(?:\.\.\.|\xe2\x80\xa6|\*\*\*) | (?:files|compat)(?:[ ][a-z]++)*+
     | (?-i: \\++(?:f[BIR5\[].*|-.*|e) )  # These are the escapes of a manual page.
     | (?-i: \^[\[(\\].*\$ | qr/.* | \[[a-z]++(?:\|[a-z]++)++\]? )  # These are patterns and choices.
-    | (?-i: _[A-Z] | [\w.]*PrivateKey | (?:bool|int|str)=.* )  # These are types.
+    | (?-i: _[A-Z] | [\w.]*PrivateKey | (?:Optional|Union|[Ll]ist|[Dd]ict)\[.* )  # These are types.
+    | (?-i: (?:bool|int|str)=.* | _[a-z][a-z_.]*+ | await )  # These are code.
     | [^\s;&|>]*\.(?:pem|key|txt|json|p12|ya?ml)
     | (?:str|string|bytes|bool|boolean|int|integer|number|any|object|text)\??
     | \.[*+].* | SecretStr|blob|bytea | (?:n?(?:var)?(?:char|binary)2?|character[ ]varying)(?:\(\w++\))?"""
