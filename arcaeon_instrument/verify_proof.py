@@ -30,7 +30,7 @@ from typing import Any, NamedTuple, Optional
 Checks = Iterator[tuple[Optional[bool], str]]
 
 NOT_CHECKED = "signatures, anchors, earlier days, a pack's report and other fixed files, a store's content"
-CALL_OPS = ("tool.start", "tool.end", "decision")
+CALL_OPS = ("tool.start", "tool.end", "tool.context", "decision")
 PACK_FILES = {"evidence.json", "report.html", "README.md", "verify_proof.py", "days/", "ledgers/"}
 PACK_FIELDS = {"format", "made", "filters", "ledgers", "breaks", "unrecognised", "opening", "linked"}
 PAGE_FIELDS = {"witnesses", "trust", "page"}  # Only the report uses these.
@@ -401,16 +401,22 @@ def check_complete(
     linked = {tuple(each.split(" ")) for each in evidence.get("linked", [])}
     # This has the subjects' calls, the calls with no subject, and the calls that have not ended yet.
     calls: dict[tuple[str, str], Call] = {}
+    # A `tool.context` row can give a subject to a call that has ended, so those rows are read first.
+    named_later: dict[tuple[str, str], set[str]] = {}
+    for name, ledger in ledgers.items():
+        lines = (line for line in pack.open(f"ledgers/{ledger['name']}.jsonl") if b"tool.context" in line)
+        for row in filter(lambda row: row["op"] == "tool.context", map(parse, lines)):
+            named_later.setdefault((name[0], row["call"]), set()).update(subjects_of(row))
     for name, ledger in ledgers.items():
         yield from check_whole_ledger(pack, name, ledgers)
         for position, row in enumerate(map(parse, pack.open(f"ledgers/{ledger['name']}.jsonl"))):
             place, key = (*name, position), (name[0], row.get("call"))
-            if row["op"] in CALL_OPS and (key in calls or row["op"] != "decision"):
+            if row["op"] in CALL_OPS and (key in calls or row["op"] in ("tool.start", "tool.end")):
                 links = {row[link] for link in ("call", "run", "parent", "resumes") if row.get(link)}
                 call = calls.pop(key, None) or Call(row.get("at", row["ts"]), links, set(), [])
                 call.places.append(place)
-                if not call.subjects and row["op"] != "decision":
-                    call.subjects.update(subjects_of(row))
+                if row["op"] != "decision":
+                    call.subjects.update(subjects_of(row), named_later.get(key, ()))
                 if (
                     call.subjects & pseudonyms
                     or not call.subjects

@@ -7,6 +7,7 @@ from witnesses import WitnessProcess
 
 from arcaeon_instrument import Recorder, uninstrument
 from arcaeon_instrument._internal.recording import background
+from arcaeon_instrument._internal.recording.late import late_values
 
 # In this process, checkpoints come when a test asks for them. The clock has a test of its own.
 background.checkpoints.delay = 3600
@@ -24,6 +25,7 @@ def clean_process(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    monkeypatch.setattr(late_values, "has_seen_a_late_subject", False)
     monkeypatch.chdir(tmp_path)
     yield
     uninstrument()

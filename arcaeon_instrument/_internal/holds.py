@@ -145,7 +145,7 @@ class StoreRules:
         for name in names if pseudonyms else ():
             for row in (row for each in pseudonyms for row in marked_rows(self._store, name, each)):
                 op, call = row.get("op"), str(row.get("call"))
-                if op in ("tool.start", "tool.end", "decision"):
+                if op in ("tool.start", "tool.end", "tool.context", "decision"):
                     if op != "tool.start" and call not in held.calls:
                         unnamed_at_the_start.add(call)
                     held.calls.add(call)
@@ -155,7 +155,7 @@ class StoreRules:
         unnamed_at_the_start.update(call for call in calls if call not in held.calls)
         held.calls.update(calls)
         for name in names if unnamed_at_the_start else ():
-            for row in marked_rows(self._store, name, '"op": "tool.start"'):
+            for row in marked_rows(self._store, name, '"op": "tool.'):
                 if str(row.get("call")) in unnamed_at_the_start:
                     _add_row(held, name, row)
         return held

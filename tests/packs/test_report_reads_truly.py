@@ -12,9 +12,10 @@ import pytest
 from browser import open_chromium, open_firefox, open_page, state_of
 from days import earlier
 from helpers import PROJECT, cli, command, eventually
+from opentelemetry.sdk.trace import TracerProvider
 from playwright.sync_api import expect
 
-from arcaeon_instrument import DeniedError, Outcome, Recorder, attach, context
+from arcaeon_instrument import DeniedError, LedgerSpanProcessor, Outcome, Recorder, attach, context
 
 LONG_TOOL = "mcp__accounting_system__create_and_send_international_payment_instruction"
 POLICY = 'version = "9"\n[[allow]]\nprincipals = "*"\ntools = "*"\n[[deny]]\nprincipals = "*"\ntools = "wipe"'
@@ -29,6 +30,15 @@ def approved_on_the_next_day(recorder):
         recorder.decide(proposal, "edited", tool="credit", arguments={"cents": 90}, approver="night-shift")
         with recorder.call("credit", {"cents": 90}, via="test", resumes=proposal.paused) as call:
             call.result = "credited"
+
+
+def named_late(recorder):
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(LedgerSpanProcessor(recorder))
+    with provider.get_tracer("test").start_as_current_span("request") as root:
+        with context(attributes={"lane": "web"}):
+            recorder.call("identify", {"phone": "555"}, via="test").succeed("known")
+        root.set_attributes({"arcaeon.subject": "customer-44", "arcaeon.attributes.ticket": "T-4"})
 
 
 def some_of_everything(store):
@@ -49,6 +59,7 @@ def some_of_everything(store):
                     inner.artifact = [True, None]
             failure = Outcome("error", error="no answer", notes={"error_type": "Timeout", "output": "Retry."})
             recorder.call("charge", {"cents": 1}, via="test").end(failure)
+        named_late(recorder)
         with suppress(DeniedError):
             recorder.call("wipe", {}, via="test").start()
         recorder.call("wipe", {"all": True}, via="test").succeed("wiped")

@@ -126,14 +126,13 @@ def erase(
 
 
 def _erase_waiting_spans(store: Store, subjects: Sequence[str], namespaces: set[str]) -> Iterator[str]:
-    """Erases the subjects from the receiver's inbox, and yields a sentence about what a hold keeps there."""
+    """Erases the subjects from the receiver's inbox, and yields sentences about what has to stay."""
     rules = StoreRules(store)
     for namespace in sorted(namespaces):
         if hold := rules.of(namespace).hold_on_everything:
             raise InvalidInputError(f"nothing was erased, because {namespace} is under {hold}")
     for namespace in sorted(namespaces):
-        if staying := erase_from_inbox(store, subjects, namespace, rules.of(namespace).by_pseudonym):
-            yield f"{namespace}: waiting spans that stay, because of a legal hold: {staying:,}."
+        yield from erase_from_inbox(store, subjects, namespace, rules.of(namespace).by_pseudonym)
 
 
 def _refuse_wildcards(store: Store, subjects: Sequence[str], plans: list[ErasurePlan]) -> None:

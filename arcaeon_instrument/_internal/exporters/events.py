@@ -30,6 +30,7 @@ _PLAIN_TYPES = (str, int, float, bool)
 _KINDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "tool.start": ("start", (*_CALL_FIELDS, *_ID_FIELDS, "at", "observed")),
     "tool.end": ("end", (*_CALL_FIELDS, "status", "reason", "duration_us")),
+    "tool.context": ("context", ("call",)),
     "decision": ("decision", ("call", "verdict")),
     "gap": ("gap", ("calls", "since", "until", "reason")),
     "erased": ("erasure", ("by",)),

@@ -55,6 +55,8 @@ class Entry(msgspec.Struct):
     written: Callable[[bytes], object] | None = None
     # This is called with the store's id as the row is written, and returns more fields for the row.
     late: Callable[[str], Row] | None = None
+    # A call that may get a subject later has a data key of its own, which that person's erasure can destroy.
+    has_own_key: bool = False
     # The writer sets this, and skips an entry that has it. It may be set after an append has raised.
     is_stored: bool = False
 
@@ -163,7 +165,8 @@ def encode_entry(
         if call is None and op != "hold":
             pseudonyms, named = [], []
         header = ClearHeader("", digest, call, None if named and not pseudonyms else pseudonyms, op)
-        stored = encrypter.encrypt(stored, header, ts[:10], frozenset(pseudonyms or named))
+        users = pseudonyms or named or ([f"call {call}"] if entry.has_own_key else [])
+        stored = encrypter.encrypt(stored, header, ts[:10], frozenset(users))
     return _binding(ts, digest, len(stored), offset).encode() + encode(row)[1:], stored
 
 

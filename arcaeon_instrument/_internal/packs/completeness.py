@@ -31,6 +31,7 @@ from arcaeon_instrument._internal.verify.signatures import Claim, Evidence, Root
 
 _CHUNK_BYTES = 1 << 18
 _MOST_CALLS_NAMED = 20
+_FURTHER_OPS = ("decision", "tool.context")
 
 
 class _OwedRows:
@@ -43,6 +44,7 @@ class _OwedRows:
         self._running: dict[tuple[str, str], tuple[Row, list[RowPlace]]] = {}
         self.calls: dict[tuple[str, str], list[RowPlace]] = defaultdict(list)
         self.linked: dict[tuple[str, str], list[RowPlace]] = {}  # These are owed as pauses of `calls`.
+        self.named_later: dict[tuple[str, str], list[str]] = {}  # This is filled before any row is taken.
         self.gaps: list[RowPlace] = []
         self.links: set[str] = set()  # These tie the subjects' calls to other calls.
         self.unseen = set(pseudonyms)
@@ -54,12 +56,12 @@ class _OwedRows:
             self._running[key] = (row, [place])
         elif op == "tool.end":
             first, places = self._running.pop(key, (row, []))
-            self._settle(key, first, pseudonyms_of(first) or pseudonyms_of(row), [*places, place])
-        elif op == "decision" and key in self._running:
+            self._settle(key, first, pseudonyms_of(first) + pseudonyms_of(row), [*places, place])
+        elif op in _FURTHER_OPS and key in self._running:
             self._running[key][1].append(place)
-        elif op == "decision" and key in self.calls:
+        elif op in _FURTHER_OPS and key in self.calls:
             self.calls[key].append(place)
-        elif op == "decision" and key in self.linked:
+        elif op in _FURTHER_OPS and key in self.linked:
             self.linked[key].append(place)
         elif op == "gap" and self._wanted.overlaps(row):
             self.gaps.append(place)
@@ -71,6 +73,7 @@ class _OwedRows:
 
     def _settle(self, key: tuple[str, str], first: Row, named: list[str], places: list[RowPlace]) -> None:
         is_in_time = self._wanted.covers(first.get("at" if first.get("op") == "tool.start" else "ts"))
+        named = [*named, *self.named_later.get(key, ())]
         is_own = not self._pseudonyms.isdisjoint(named)
         if not (is_own and is_in_time) and " ".join(key) in self._linked:
             self.linked[key] = places
@@ -110,6 +113,12 @@ class CompletenessCheck:
         }
         # 2. Each ledger is here whole, and so are the generations before and after it.
         owed, last_times = _OwedRows(set(by_pseudonym), wanted, excerpt.linked), []
+        for name in self.ledgers:
+            for row in self._rows_with(name, b'"op": "tool.context"'):
+                if row.get("op") == "tool.context":
+                    owed.named_later.setdefault((name.namespace, str(row.get("call"))), []).extend(
+                        pseudonyms_of(row)
+                    )
         for name in sorted(self.ledgers):
             last = yield from self._check_whole_ledger(name, owed)
             neighbours = [LedgerName(name.namespace, name.generation - 1)] if name.generation > 1 else []
@@ -136,9 +145,7 @@ class CompletenessCheck:
             yield from self._check_related_calls(owed, wanted)
 
     def _check_related_calls(self, owed: _OwedRows, wanted: Filter) -> Iterator[Check]:
-        members = [self.ledgers[name].member for name in sorted(self.ledgers)]
-        chunks = (chunk for each in members if each in self.pack.NameToInfo for chunk in self._chunks(each))
-        rows = filter(None, (row_in(line) for lines in split_lines(chunks) for line in lines))
+        rows = (row for name in sorted(self.ledgers) for row in self._rows_with(name, b""))
         related = [row for row in related_without_subject(rows, owed.links) if wanted.covers(row.get("at"))]
         whom = " or ".join(wanted.subject)
         for row in related[:_MOST_CALLS_NAMED]:
@@ -149,6 +156,11 @@ class CompletenessCheck:
             )
         if more := related[_MOST_CALLS_NAMED:]:
             yield Check(None, f"more calls of that kind: {len(more):,}")
+
+    def _rows_with(self, name: LedgerName, mark: bytes) -> Iterator[Row]:
+        member = self.ledgers[name].member
+        for lines in split_lines(self._chunks(member)) if member in self.pack.NameToInfo else ():
+            yield from filter(None, (row_in(line) for line in lines if mark in line))
 
     def _chunks(self, member: str) -> Iterator[bytes]:
         with self.pack.open(member) as file:

@@ -24,7 +24,7 @@ from arcaeon_instrument._internal.verify.proofs import encoded
 EVIDENCE, REPORT = "evidence.json", "report.html"
 MAX_EXCERPT_BYTES = 256 << 20
 ERASED_ID = "[erased]"
-OPS_OF_A_CALL = ("tool.start", "tool.end", "decision")
+OPS_OF_A_CALL = ("tool.start", "tool.end", "tool.context", "decision")
 # A complete pack can take only the filters that a verifier can apply to rows without their content.
 PROVABLE_FILTERS = {"subject", "namespace", "since", "until"}
 

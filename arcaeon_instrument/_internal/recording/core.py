@@ -22,8 +22,10 @@ from arcaeon_instrument._internal.policy.rules import UNKNOWN, CallPolicy, Verdi
 from arcaeon_instrument._internal.recording import workers
 from arcaeon_instrument._internal.recording.background import may_block
 from arcaeon_instrument._internal.recording.blocks import ROOT, DoubtfulBlock, current_block, warn_once
+from arcaeon_instrument._internal.recording.dedup import span_matcher
 from arcaeon_instrument._internal.recording.events import ABSENT, VIA_SPANS, Outcome, Request, denial_type
 from arcaeon_instrument._internal.recording.execution import Execution, Record, refuse
+from arcaeon_instrument._internal.recording.late import WrittenCall, late_values
 from arcaeon_instrument._internal.recording.options import Options
 from arcaeon_instrument._internal.recording.rows import MaskedRows, Rows, may_keep, row_label
 from arcaeon_instrument._internal.recording.runs import OwnRun, Run, innermost_run
@@ -158,14 +160,34 @@ class RecorderCore:
             record = execution.records[writer.destination]
             if record:
                 record.learn(request, scope)
+                if record.in_spans:
+                    late_values.note_end_row(record.in_spans, scope, request.conversation)
             return record, False
         rows = Rows(execution.id, self._options, self._rules, execution.run, self.store.location)
+        is_in_a_span = bool(request.span_id and span_matcher.wanted)
+        # A key for each call takes time and space, so only a program with late subjects pays for it.
+        rows.may_get_a_subject = is_in_a_span and late_values.has_seen_a_late_subject
         record = Record(execution, request, scope, rows, writer, self.fails_closed)
+        if is_in_a_span:
+            record.in_spans = WrittenCall(
+                execution.id,
+                writer.namespace,
+                time.time_ns(),
+                scope,
+                request.conversation,
+                self._write_context,
+            )
+            late_values.add(request.trace_id, request.span_id, record.in_spans)
         if rows.start_row and not execution.records:
             execution.start = rows.start_row
             _offer_as_example(execution)
         execution.records[writer.destination] = record
         return record, True
+
+    def _write_context(self, call: WrittenCall) -> None:
+        rows = Rows(call.id, self._options, self._rules, None, self.store.location)
+        rows.may_get_a_subject = late_values.has_seen_a_late_subject
+        self._writer(call.namespace).write_or_hold([rows.context(call.scope, call.conversation)])
 
     # Runs, values and gaps
 

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.interrupts import is_interrupt
@@ -21,6 +21,9 @@ from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
 from arcaeon_instrument._internal.recording.writer import RetryingWriter
 from arcaeon_instrument._internal.store.protocol import WouldBlock
 from arcaeon_instrument.errors import RecordingError
+
+if TYPE_CHECKING:
+    from arcaeon_instrument._internal.recording.late import WrittenCall
 
 
 class Execution:
@@ -130,6 +133,8 @@ class Record:
     """
 
     policies: tuple[str, ...] = ()  # The digests of those that had a chance to stop the call.
+    # The spans around the call may add to the values that this has.
+    in_spans: "WrittenCall | None" = None
     is_only_observed = False  # The start was written by an observer that does not wait for the disk.
 
     def __init__(

@@ -47,6 +47,13 @@ def storable_subjects(
     return None, tuple(pseudonym(key, each) for each in subjects) if key else ()
 
 
+def count_values(request: Request) -> int:
+    """Return how many values a call has from its spans. Spans that come later can only add to them."""
+    scope = request.scope
+    single = (scope.subjects or request.pseudonyms, scope.on_behalf_of, request.conversation)
+    return sum(map(bool, single)) + len(scope.attributes or ())
+
+
 class TraceIds:
     """This derives the ids of one trace's calls and runs. Stores hold these ids, so they must not change."""
 
@@ -102,6 +109,7 @@ class ReceivedRows:
         parent: str | None,
         run: Run | None,
         has_start: bool,
+        may_get_a_subject: bool,
     ) -> None:
         """Add a call whose values are masked already, and whose scope names its namespace.
 
@@ -112,10 +120,22 @@ class ReceivedRows:
         request.observed_after = True
         self._recorder.internal.judge(request, scope, is_masked=True)
         rows = self._recorder.internal.rows_of_masked(call_id, run)
+        rows.may_get_a_subject = may_get_a_subject
         start = rows.start(request, scope, scope.namespace, parent, request.at_ns)
         end = rows.end(outcome, outcome.duration_ns or 0, {})
         self._entries[scope.namespace] += [end] if has_start else [start, end]
         self._ended["calls"] += 1
+
+    def add_context(self, call_id: str, request: Request, state: RecordedState, known: int | None) -> None:
+        """Add what later spans say about a recorded call, if it is news. `known` is from `count_values`."""
+        has_subject = request.scope.subjects or request.pseudonyms
+        # Without the subject key, no row shows a subject.
+        lacks_subject = has_subject and not state.has_subject and self._recorder.store.subject_key()
+        if lacks_subject or (known is not None and count_values(request) > known):
+            rows = self._recorder.internal.rows_of_masked(call_id, None)
+            rows.may_get_a_subject = True
+            entry = rows.context(request.scope, request.conversation, request.pseudonyms)
+            self._entries[state.namespace].append(entry)
 
     def end_run(self, run: ReceivedRun, recorded: Recorded) -> None:
         """Add a run's end. Its record comes from the ledgers, since its calls may predate a restart."""

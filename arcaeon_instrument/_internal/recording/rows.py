@@ -71,6 +71,7 @@ class Rows:
 
     late_policy: Row | None = None  # A verdict that came after the start row was made.
     start_row: StartRow | None = None  # Only a call with private values needs this, to read them back.
+    may_get_a_subject = False  # A span around the call may yet name one.
     _subjects: Sequence[Subject] = ()
     _tool = UNKNOWN_TOOL
     _injected: dict[str, Any] | None = None
@@ -144,10 +145,7 @@ class Rows:
         self._masker.declared = request.secret_names
         self._masker.accepted = request.accepted_names
         self._injected = request.injected
-        if scope.subjects:
-            self.set_subjects(scope.subjects)
-        elif pseudonyms := request.pseudonyms or scope.pseudonyms:
-            self._subjects = by_pseudonym(pseudonyms)
+        self._name_subjects(scope, request.pseudonyms)
         data = self._data(values)
         if self._injected:
             self._start_data = data
@@ -155,7 +153,7 @@ class Rows:
         if scope.is_private:
             self.start_row = StartRow(self._call, written)
             written = self.start_row.take
-        return Entry(row, data, self._subjects, self._salts[:32], written)
+        return Entry(row, data, self._subjects, self._salts[:32], written, None, self.may_get_a_subject)
 
     def end(self, outcome: Outcome, duration_ns: int, values: dict[str, Any]) -> Entry:
         """Return the end row and its envelope. `values` holds what else became known during the call."""
@@ -186,7 +184,20 @@ class Rows:
             data = self._data(values)
         except (MemoryError, RecursionError):
             data = b'{"result":"<not recorded: too large>"}'
-        return Entry(row, data, self._subjects, self._salts[32:], self._written)
+        return Entry(row, data, self._subjects, self._salts[32:], self._written, None, self.may_get_a_subject)
+
+    def context(self, scope: Scope, conversation: Any, pseudonyms: Sequence[str] | None = None) -> Entry:
+        """Return the row that says whom a call concerns, for values that came after its other rows."""
+        self._name_subjects(scope, pseudonyms)
+        data = self._data(context_values(scope, conversation))
+        row: Row = {"op": "tool.context", "call": self._call}
+        return Entry(row, data, self._subjects, self._salts[:32], has_own_key=self.may_get_a_subject)
+
+    def _name_subjects(self, scope: Scope, pseudonyms: Sequence[str] | None) -> None:
+        if scope.subjects:
+            self.set_subjects(scope.subjects)
+        elif known := pseudonyms or scope.pseudonyms:
+            self._subjects = by_pseudonym(known)
 
     def hide(self, request: Request) -> None:
         """Mask in the end row what a later observer knows to be injected or secret."""
@@ -220,6 +231,16 @@ class MaskedRows(Rows):
 
     def _data(self, values: dict[str, Any]) -> bytes:
         return msgspec.json.encode(values)
+
+
+def context_values(scope: Scope, conversation: Any) -> dict[str, Any]:
+    """Return the values, apart from the subjects, that a call may still get after it has been written."""
+    values = {
+        "on_behalf_of": scope.on_behalf_of,
+        "attributes": scope.attributes,
+        "conversation": conversation,
+    }
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def may_keep(subject: str, options: Options, rules: Rules) -> bool:

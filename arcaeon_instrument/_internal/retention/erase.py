@@ -199,14 +199,19 @@ def calls_left_beside(store: Store, selection: Selection) -> list[LeftCall]:
     left = []
     for namespace, generations in groupby(names, lambda name: name.namespace):
         own = list(generations)
-        of_subjects = (row for name in own for alias in aliases for row in marked_rows(store, name, alias))
+        of_subjects = [row for name in own for alias in aliases for row in marked_rows(store, name, alias)]
+        calls = {row.get("call") for row in of_subjects}
         links = {link for row in of_subjects for link in links_of(row)}
         if not links:
             continue
         starts = related_without_subject(_starts_without_subject(store, own), links)
-        ends = (row for name in own if starts for row in marked_rows(store, name, '"op": "tool.end"'))
+        # A row that names a subject late has only the call's id, so the other links come from its start.
+        if more := {link for row in starts if row.get("call") in calls for link in links_of(row)} - links:
+            links |= more
+            starts = related_without_subject(_starts_without_subject(store, own), links)
+        later = (row for name in own if starts for row in marked_rows(store, name, '"subject": "'))
         with content_reader(store, namespace) as reader:
-            for row in related_without_subject(chain(starts, ends), links):
+            for row in related_without_subject(chain(starts, later), links):
                 if reader.read_bound_by(row)[0] != "erased":
                     left.append(LeftCall(namespace, str(row.get("call")), str(row.get("tool"))))
     return left
@@ -248,11 +253,11 @@ def _find(
     shared = held_calls & by_call.keys()
     by_call = {call: plan for call, plan in by_call.items() if call not in shared}
 
-    started, ended = set[str](), set[str]()
+    kinds: dict[str, set[str]] = defaultdict(set)  # These are the kinds of each call's envelopes.
     for stored in store.stored_lines(namespace):
         header = clear_header(stored.line) or envelope_header(stored.line)
         if header and header.call and header.call in by_call:
-            (started if header.kind == "tool.start" else ended).add(header.call)
+            kinds[header.call].add(header.kind)
             plan: ErasurePlan | None = by_call[header.call]
         elif header and header.kind == "hold":  # A hold that has been released still has its subject's id.
             plan = next((by_name[each] for each in header.subjects or () if each in by_name), None)
@@ -260,9 +265,9 @@ def _find(
             plan = _plan_for_torn_piece(stored.line, marks, has_header=header is not None)
         if plan:
             _add_envelope(plan, stored)
-    for call in started | ended:
+    for call, found in kinds.items():
         by_call[call].calls += 1
-        by_call[call].unfinished += call not in ended
+        by_call[call].unfinished += found - {"tool.context"} == {"tool.start"}
 
     _add_keys_of_subjects(store, namespace, plans, held_subjects)
     _settle_keys(store, namespace, plans)

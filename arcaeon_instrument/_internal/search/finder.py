@@ -59,7 +59,9 @@ _POLL_SECONDS = 0.25
 _MOST_FOLLOWED_AT_ONCE = 500
 # A call that has no end after this long is shown as unfinished, because its process may have died.
 UNFINISHED_SECONDS = 5.0
-_ROW_OF_A_CALL = re.compile(rb'"call": "([0-9a-f]{32})".*"op": "(tool\.start|tool\.end|decision)"')
+_ROW_OF_A_CALL = re.compile(
+    rb'"call": "([0-9a-f]{32})".*"op": "(tool\.start|tool\.end|tool\.context|decision)"'
+)
 
 T = TypeVar("T")
 Location = str | os.PathLike[str] | None
@@ -295,7 +297,8 @@ def _is_a_call(rows: list[LoadedRow]) -> bool:
 
 
 def _concerns(call: RecordedCall, rows: list[LoadedRow], aliases: list[str], patterns: list[str]) -> bool:
-    named = {alias for each in rows if each.row.get("op") in _CALL_OPS for alias in pseudonyms_of(each.row)}
+    naming = (each.row for each in rows if each.row.get("op") in (*_CALL_OPS, "tool.context"))
+    named = {alias for row in naming for alias in pseudonyms_of(row)}
     return not named.isdisjoint(aliases) or any(any_matches(patterns, each) for each in call["subjects"])
 
 
@@ -330,6 +333,9 @@ def follow_calls(
         for key, op in _new_rows_of_calls(store, wanted, read_to):
             if op == b"tool.start":
                 running[key] = now
+            elif op == b"tool.context":
+                if wanted.subject and key not in running:  # Without that filter, it has been shown already.
+                    keys[key] = None
             else:
                 running.pop(key, None)
                 keys[key] = None
@@ -360,7 +366,7 @@ def _state_of(call: RecordedCall) -> object:
 def _new_rows_of_calls(
     store: Store, wanted: Filter, read_to: dict[LedgerName, int]
 ) -> Iterator[tuple[Key, bytes]]:
-    """Yields the key and the `op` of each new start, end and decision, and moves `read_to` past them."""
+    """Yields the key and the `op` of each new row of a call, and moves `read_to` past them."""
     for name in store.ledgers():
         if not wanted.has_namespace(name.namespace):
             continue

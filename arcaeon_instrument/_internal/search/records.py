@@ -171,12 +171,17 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
     start, end = _well_typed(first.row), _well_typed(last.row)
     asked, answered = first.envelope, last.envelope
     either = start or end
-    known = {**answered.data, **asked.data}  # Some values, even the arguments, may be known only at the end.
+    added = _row_with("tool.context", rows[::-1]) if len(rows) > 2 or not (start and end) else _NO_ROW
+    # Some values, even the arguments, may be known only at the end, or later still.
+    known = {**added.envelope.data, **answered.data, **asked.data}
     absent = (
         {**asked.data.get("absent", {}), **answered.data.get("absent", {})} if "absent" in known else None
     )
     subjects = asked.subjects or answered.subjects or pseudonyms_of(start) or pseudonyms_of(end)
     attributes = answered.data.get("attributes") or known.get("attributes")  # The end may have added some.
+    if added.row:
+        subjects = subjects or added.envelope.subjects or pseudonyms_of(added.row)
+        attributes = added.envelope.data.get("attributes") or attributes
     return {
         "namespace": rows[0].name.namespace,
         "run": either.get("run"),
@@ -212,7 +217,7 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
         "span_id": start.get("span_id"),
         "resumes": start.get("resumes"),
         "policy": end.get("policy") or start.get("policy"),
-        "content": _WORSE_OF[first.state, last.state],
+        "content": _WORSE_OF[_WORSE_OF[first.state, last.state], added.state],
         "notes": None if _NOT_NOTES.issuperset(known) else _notes_in(known),
         "provider": start.get("provider", known.get("provider")),
         "agent_version": (start.get("authority") or {}).get("agent_version"),
@@ -264,7 +269,7 @@ def related_without_subject(rows: Iterable[Row], links: set[str]) -> list[Row]:
         op = row.get("op")
         if op == "tool.start" and not pseudonyms_of(row) and not links.isdisjoint(links_of(row)):
             found[str(row.get("call"))] = row
-        elif op == "tool.end" and pseudonyms_of(row):
+        elif op in ("tool.end", "tool.context") and pseudonyms_of(row):
             found.pop(str(row.get("call")), None)
     return list(found.values())
 

@@ -218,6 +218,8 @@ class RecordedState(NamedTuple):
     at: str
     digest: str | None  # This is the digest of the start's envelope.
     status: str | None  # This is None until the call or run has ended.
+    has_subject: bool
+    namespace: str
 
 
 class Inbox(Protocol):

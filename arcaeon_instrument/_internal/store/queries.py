@@ -78,6 +78,10 @@ def calls_matching(query: Query) -> Statement:
     # An end stands for its call if the start has been retired, or did not know the subject.
     if query.subjects or not (query.runs or query.principals):
         searches += [_ends(query, *each) for each in by_subject]
+    # A call may have got its subject from a later row.
+    for of_subject, subjects in by_subject if query.subjects else ():
+        named_later = f"id IN (SELECT id FROM entries WHERE op = 'tool.context' AND {of_subject})"
+        searches += [find(query, named_later, subjects) for find in (_starts, _ends)]
     union = " UNION ALL ".join(
         f"SELECT at, line, namespace, id FROM entries WHERE {each}" for each in searches
     )
@@ -87,7 +91,7 @@ def calls_matching(query: Query) -> Statement:
 
 
 def _starts(query: Query, of_subject: str, subjects: Sequence[str]) -> "_Conditions":
-    has_own_index = of_subject == HAS_LATER_SUBJECT or bool(query.runs and not subjects)
+    has_own_index = _has_own_index(of_subject) or bool(query.runs and not subjects)
     starts = _Conditions("tool.start", query, query.until, by_time=not has_own_index)
     starts.add(of_subject, subjects)
     starts.add(*_any_of("run", query.runs))
@@ -99,11 +103,16 @@ def _starts(query: Query, of_subject: str, subjects: Sequence[str]) -> "_Conditi
 
 
 def _ends(query: Query, of_subject: str, subjects: Sequence[str]) -> "_Conditions":
-    ends = _Conditions("tool.end", query, query.ends_until, by_time=of_subject != HAS_LATER_SUBJECT)
+    ends = _Conditions("tool.end", query, query.ends_until, by_time=not _has_own_index(of_subject))
     ends.add(of_subject, subjects)
     ends.add(*_any_of("status", query.statuses))
     ends.parts.append(f"NOT {_has('tool.start', 'AND other.subject = entries.subject' if subjects else '')}")
     return ends
+
+
+def _has_own_index(of_subject: str) -> bool:
+    """Say whether a condition is answered by an index that does not have the time."""
+    return of_subject.startswith((HAS_LATER_SUBJECT, "id IN"))
 
 
 def runs_matching(query: Query) -> Statement:
@@ -215,31 +224,34 @@ class _SpanRow(msgspec.Struct, gc=False):
     via: str = ""
     source: str = ""
     status: str = "ended"
+    subject: str | None = None
     artefact: _Artefact | None = None
 
 
 _decode_span_row = msgspec.json.Decoder(_SpanRow).decode
 
 
-def recorded_in(lines: list[bytes]) -> tuple[dict[str, list[Any]], list[tuple[str, str]]]:
+def recorded_in(lines: list[bytes]) -> tuple[dict[str, list[Any]], list[tuple[str, str | None, bool]]]:
     """Return what these lines say about the calls and runs that came from spans.
 
-    The first result has the fields of a `RecordedState` for each start, by id. The second has the id and
-    status of each end whose start is not among these lines.
+    The first result has the fields of a `RecordedState` for each start, by id, except the namespace. The
+    second has the id, `status` and `has_subject` of each later row whose start is not among these lines.
     """
     starts: dict[str, list[Any]] = {}
-    ends = []
+    later = []
     for text in lines:
         try:
             row = _decode_span_row(text)
         except (ValueError, RecursionError, msgspec.MsgspecError):
             continue
         key = row.call or row.run or ""
-        if row.op in ("tool.end", "run.end"):
-            if key in starts:
-                starts[key][-1] = row.status
+        if row.op in ("tool.end", "run.end", "tool.context"):
+            status = None if row.op == "tool.context" else row.status
+            if start := starts.get(key):
+                start[-2:] = status or start[-2], bool(row.subject) or start[-1]
             else:
-                ends.append((key, row.status))
+                later.append((key, status, bool(row.subject)))
         elif row.via == "otel" or row.source == "otel":
-            starts[key] = [row.run, row.tool or row.agent, row.at, row.artefact and row.artefact.digest, None]
-    return starts, ends
+            digest = row.artefact and row.artefact.digest
+            starts[key] = [row.run, row.tool or row.agent, row.at, digest, None, bool(row.subject)]
+    return starts, later

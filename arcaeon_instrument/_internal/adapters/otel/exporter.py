@@ -26,6 +26,7 @@ from arcaeon_instrument._internal.recording.blocks import ROOT, Block, current_b
 from arcaeon_instrument._internal.recording.dedup import new_execution, span_matcher, start_execution
 from arcaeon_instrument._internal.recording.events import VIA_SPANS, Request
 from arcaeon_instrument._internal.recording.execution import Execution
+from arcaeon_instrument._internal.recording.late import late_values
 from arcaeon_instrument._internal.recording.recorder import Recorder, checked_recorder
 from arcaeon_instrument.errors import LedgerWriteError
 
@@ -106,12 +107,15 @@ class FinishedSpans:
 
     def _record_calls(self, *, may_wait: bool) -> None:
         nodes, self._waiting = self._waiting, []
-        for call in find_calls(build_tree(nodes)):
+        tree = build_tree(nodes)
+        for call in find_calls(tree):
             first = call.first
             if may_wait and first.span.role in MCP_ROLES and first.parent is None and not first.span.is_top:
                 self._waiting += (Node(node.span, node.trace_id, node.ambient) for node in call.nodes)
             else:
                 self._record(call)
+        for node in reversed(tree):
+            give_last_values(node, 0 if node.span.is_top else node.span.parent_id)
 
     def _record(self, call: SpanCall) -> None:
         span = call.first.span
@@ -142,6 +146,13 @@ def record_finished(
         recorder.internal.observe(execution, request, outcome)
         execution.end(outcome)
     return execution
+
+
+def give_last_values(node: Node, parent_id: int) -> None:
+    """Give an ended span's values to the calls that were written inside it, and leave those to its parent."""
+    span = node.span
+    conversation = span.values.get("conversation")
+    late_values.end_span(node.trace_id, span.span_id, parent_id, span.start_ns, span.scope, conversation)
 
 
 def execution_for(call: SpanCall, request: Request, parent: Execution | None) -> Execution:

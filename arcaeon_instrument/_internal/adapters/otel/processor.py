@@ -28,6 +28,7 @@ from arcaeon_instrument._internal.adapters.otel.exporter import (
     described_execution,
     execution_for,
     from_sdk,
+    give_last_values,
     keep_attributes,
     record_finished,
 )
@@ -185,6 +186,7 @@ class LedgerSpanProcessor(SpanProcessor):
                 _link(node, call.execution)
         node.count_usage()
         node.end_own_run()
+        node.pass_on_calls()
         node.call = node.inner_call = None  # The node's children may outlive it, but its calls need not.
 
     def _end_or_defer_call(self, node: "LiveNode", call: SpanCall) -> None:
@@ -211,8 +213,10 @@ class LedgerSpanProcessor(SpanProcessor):
         if not seen and node.is_announced:
             return
         execution = record_finished(self.recorder, call, request, seen, parent)
-        for each in call.nodes:
+        for each in reversed(cast("list[LiveNode]", call.nodes)):
             _link(each, execution)
+            if each.span.end_ns:  # The call may have waited, and been written after this span's end.
+                each.pass_on_calls()
         if span.name in span_matcher.decorated:
             if execution.via != VIA_SPANS or execution.observers:
                 self._calls_decorated[node.kind] = self._calls_decorated.get(node.kind) is not False
@@ -334,6 +338,13 @@ class LiveNode(Node):
         self.span = parsed
         self._attribute_count = len(span.attributes)
         self.share_schemas()
+
+    def pass_on_calls(self) -> None:
+        """Hand the calls inside this ended span to the nearest open one, by way of those in between."""
+        node: LiveNode | None = self
+        while node and node.span.end_ns:
+            give_last_values(node, node.parent.span.span_id if node.parent else 0)
+            node = node.parent
 
     def take_over_inner_call(self) -> bool:
         """Become the outermost span of `inner_call`. Return False if this span describes another call."""

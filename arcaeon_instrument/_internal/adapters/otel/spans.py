@@ -129,6 +129,9 @@ class ParsedSpan(
     pseudonyms: tuple[str, ...] = ()  # These replace subjects whose ids may not be stored.
     received_at: float = 0
     was_overdue: bool = False  # An overdue span has already waited the full time for its root.
+    values_written: int | None = (
+        None  # Its call was written when overdue, with this many of a request's values.
+    )
 
 
 def parse_span(span: Span, prices: Mapping[str, Price]) -> ParsedSpan:

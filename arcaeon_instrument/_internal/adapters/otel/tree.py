@@ -313,6 +313,7 @@ def _group_by_id(nodes: list[Node]) -> dict[int, list[Node]]:
         index = bisect_right(same_id, span.start_ns + SAME_START_NS, key=_start_of) if same_id else 0
         if index and same_id[index - 1].span.start_ns >= span.start_ns - SAME_START_NS:
             span.start_ns = same_id[index - 1].span.start_ns  # A call id may have been derived from it.
+            span.values_written = same_id[index - 1].span.values_written
             same_id[index - 1] = node
         else:
             same_id.insert(index, node)

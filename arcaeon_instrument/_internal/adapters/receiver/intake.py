@@ -354,37 +354,48 @@ def _pseudonyms_of(span: ParsedSpan, alias_of: Callable[[str], str]) -> tuple[st
     return tuple(map(alias_of, span.scope.subjects or ())) or span.pseudonyms
 
 
-def erase_from_inbox(store: Store, subjects: Iterable[str], namespace: str, held: Collection[str]) -> int:
+def erase_from_inbox(
+    store: Store, subjects: Iterable[str], namespace: str, held: Collection[str]
+) -> Iterator[str]:
     """Erase subjects from the spans that are waiting. Their calls are still recorded, without content.
 
-    `held` has the pseudonyms of the subjects on legal hold. Return the number of spans that stay for them.
+    `held` has the pseudonyms of the subjects on legal hold. Yield a sentence about what has to stay.
     """
     alias_of = partial(pseudonym_in, store)
     erased = set(map(alias_of, subjects))
-    staying = 0
+    staying = going_on = 0
     for names in _in_chunks(traces_in_inbox(store, f"{namespace} ")):
         with store.inbox() as inbox:
             stored = [(pending, _decode_spans(pending.notes)) for pending in inbox.take(names)]
             by_trace: SpansByTrace = defaultdict(list)
             for pending, spans in stored:
                 by_trace[pending.trace] += spans
-            for spans in by_trace.values():
+            rooted = {pending.trace for pending, _ in stored if pending.is_rooted}
+            for name, spans in by_trace.items():
+                if not any(erased.intersection(_pseudonyms_of(span, alias_of)) for span in spans):
+                    continue
                 staying += _erase_from_trace(spans, erased, held, alias_of)
+                # Calls that were written early get the subject of a newer span only when that one is due.
+                going_on += name not in rooted and {span.was_overdue for span in spans} == {True, False}
             inbox.add([pending._replace(notes=_encode_spans(spans)) for pending, spans in stored])
-    return staying
+    if staying:
+        yield f"{namespace}: waiting spans that stay, because of a legal hold: {staying:,}."
+    if going_on:
+        yield (
+            f"{namespace}: long runs that are still going on, whose earlier calls may not have their subject "
+            f"yet: {going_on:,}. Erase again once they have ended."
+        )
 
 
 def _erase_from_trace(
     spans: list[ParsedSpan], erased: set[str], held: Collection[str], alias_of: Callable[[str], str]
 ) -> int:
-    """If a trace names an erased subject, erase all of its content that is not known to be others' alone.
+    """In a trace that names an erased subject, erase all content that is not known to be others' alone.
 
     What may be a held subject's stays too. Return the number of such spans.
     """
     pseudonyms = partial(_pseudonyms_of, alias_of=alias_of)
     everyone = {alias for span in spans for alias in pseudonyms(span)}
-    if erased.isdisjoint(everyone):
-        return 0
     of_others, on_hold = set(), set()
     for node in build_tree([Node(span) for span in spans]):
         named = (pseudonyms(each.span) for each in (node, *node.ancestors()))

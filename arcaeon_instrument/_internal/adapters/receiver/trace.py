@@ -10,7 +10,8 @@ the ledgers say what has been written already. `Intake` takes it through four st
 4. `release` drops the content that is now in a ledger.
 
 A span is an orphan while no chain of parents leads from it to a top span. Orphans wait for a minute.
-After that, their calls are written in the trace's fallback run.
+After that, their calls are written in the trace's fallback run. The spans above them may still come, and
+what those say about the calls, such as their subject, is then added in `tool.context` rows.
 """
 
 from arcaeon_instrument._internal.adapters.otel.spans import ParsedSpan
@@ -24,7 +25,13 @@ from arcaeon_instrument._internal.adapters.otel.tree import (
 )
 from arcaeon_instrument._internal.adapters.otel.vocabularies import AGENT_ROLES, CALL_ROLES, MCP_ROLES
 from arcaeon_instrument._internal.ledger.runs import seconds
-from arcaeon_instrument._internal.recording.received import ReceivedRows, ReceivedRun, Recorded, TraceIds
+from arcaeon_instrument._internal.recording.received import (
+    ReceivedRows,
+    ReceivedRun,
+    Recorded,
+    TraceIds,
+    count_values,
+)
 
 ROOT_SECONDS = 60.0  # Calls wait this long for their trace's root.
 QUIET_SECONDS = 2.0  # A run stays open this long after its last span has arrived.
@@ -133,10 +140,15 @@ class PendingTrace:
         for opened in self._runs.values():
             if opened.id not in recorded:
                 rows.start_run(opened)
+        names_a_subject = any(span.scope.subjects or span.pseudonyms for span in self.spans)
         for call in self._ready:
             call_id = self._ids[call.first]
-            if self._has_ended(call_id):
-                continue
+            if state := recorded.get(call_id):
+                written = call.first.span.values_written
+                if written is not None or (names_a_subject and not state.has_subject):
+                    rows.add_context(call_id, call.request(), state, written)
+                if state.status:
+                    continue
             request = call.request()
             if not request.scope.namespace:
                 request.scope = request.scope._replace(namespace=self._namespace)
@@ -149,6 +161,7 @@ class PendingTrace:
                 parent=self._ids[outer.first] if outer else None,
                 run=None if run and self._has_ended(run.id) else run,
                 has_start=call_id in recorded,
+                may_get_a_subject=call.first.span.was_overdue and not self._is_final,
             )
 
     def runs_to_end(self) -> list[ReceivedRun]:
@@ -172,6 +185,8 @@ class PendingTrace:
     def release(self) -> None:
         """Drop the content of the calls that were written, so that the inbox keeps only an outline."""
         for call in self._ready:
+            if call.first.span.was_overdue:
+                call.first.span.values_written = count_values(call.request())
             for node in call.nodes:
                 values = node.span.values
                 node.span.values = {name: values[name] for name in values if name not in _CALL_CONTENT}

@@ -100,7 +100,7 @@ function callOf(rows, rowsOf) {
     evidence: [...new Set([...rows, ...decided, ...sources])],
     decisionRow: decided.findLast((row) => row.fields.op === "decision"),
     lacksPause: Boolean(start.resumes) && !rowWith("tool.start", rowsOf(start.resumes)),
-    pseudonyms: [...subjectsOf(start), ...subjectsOf(end)],
+    pseudonyms: rows.flatMap((row) => subjectsOf(row.fields)),
     began: Date.parse(at),
     lasted: end.duration_us / 1000,
   };
@@ -111,7 +111,12 @@ function callOf(rows, rowsOf) {
 function recordOf(rows, start, end) {
   const asked = contentOf(rowWith("tool.start", rows));
   const answered = contentOf(rowWith("tool.end", rows));
-  const known = { ...answered.data, ...asked.data }; // Some values, even the arguments, may be known only at the end.
+  const context = rows.findLast((row) => row.fields.op === "tool.context");
+  const added = contentOf(context);
+  // Some values, even the arguments, may be known only at the end, or later still.
+  const known = { ...added.data, ...answered.data, ...asked.data };
+  const attributes = added.data.attributes ?? answered.data.attributes;
+  if (attributes) known.attributes = attributes;
   const absences = rows.filter((row) => row.fields.op !== "decision").map((row) => row.absence);
   const values = Object.entries(known).filter(([name]) => NOT_NOTES.has(name));
   const notes = Object.entries(known).filter(([name]) => !NOT_NOTES.has(name));
@@ -127,7 +132,7 @@ function recordOf(rows, start, end) {
     started: start.at,
     ended: start.at && end.duration_us != null ? later(start.at, end.duration_us) : end.ts,
     duration_us: end.duration_us,
-    subjects: [asked, answered, start, end].map(subjectsOf).find((names) => names.length) ?? [],
+    subjects: [asked, answered, start, end, added, context?.fields ?? {}].map(subjectsOf).find((names) => names.length) ?? [],
     agent_version: start.authority?.agent_version,
     policy: end.policy ?? start.policy,
     absent: known.absent && { ...asked.data.absent, ...answered.data.absent },

@@ -43,7 +43,8 @@ _NAMED = "trace IN (SELECT value FROM json_each(?))"
 # Ids are stored backward. The id of a received call ends with its time, so recent ones then share pages.
 _RECORDED_SCHEMA = f"""{BOOKMARKS}
     CREATE TABLE IF NOT EXISTS receipts (
-        id TEXT PRIMARY KEY, ledger INTEGER, run TEXT, tool TEXT, at TEXT, digest TEXT, status TEXT
+        id TEXT PRIMARY KEY, ledger INTEGER, run TEXT, tool TEXT, at TEXT, digest TEXT, status TEXT,
+        has_subject INTEGER
     ) WITHOUT ROWID;
 """
 
@@ -148,11 +149,12 @@ class _RecordedCache:
                         with file_path.open("r+b") as file:
                             sync_file(file.fileno())
         found = database.execute(
-            "SELECT receipts.id, run, tool, at, digest, status "
+            "SELECT receipts.id, run, tool, at, digest, status, has_subject, "
+            "(SELECT bookmarks.ledger FROM bookmarks WHERE bookmarks.id = receipts.ledger) "
             "FROM json_each(?) JOIN receipts ON receipts.id = value",
             (msgspec.json.encode([each[::-1] for each in ids]).decode(),),
         )
-        return {row[0][::-1]: RecordedState._make(row[1:]) for row in found}
+        return {row[0][::-1]: RecordedState._make((*row[1:-1], row[-1].partition("@")[0])) for row in found}
 
     @property
     def _database(self) -> sqlite3.Connection:
@@ -162,11 +164,12 @@ class _RecordedCache:
         return self._open
 
     def take(self, ledger: int, offset: int, line: int, lines: list[bytes]) -> None:
-        starts, ends = recorded_in(lines)
+        starts, later = recorded_in(lines)
         new = ((key[::-1], ledger, *values) for key, values in starts.items())
-        self._database.executemany("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?)", new)
+        self._database.executemany("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", new)
         self._database.executemany(
-            "UPDATE receipts SET status = ? WHERE id = ?", ((status, key[::-1]) for key, status in ends)
+            "UPDATE receipts SET status = coalesce(?, status), has_subject = has_subject OR ? WHERE id = ?",
+            ((status, has_subject, key[::-1]) for key, status, has_subject in later),
         )
 
     def forget(self, ledger: int) -> None:

@@ -93,9 +93,13 @@ class PostgresInbox:
 
     def recorded(self, namespaces: Collection[str], ids: Collection[str]) -> dict[str, RecordedState]:
         """A row that is found here may not be durable yet, but it is once `commit` has returned."""
-        query = "SELECT text FROM arcaeon.entries WHERE id = ANY(%s) ORDER BY generation, start"
-        starts, _ = recorded_in(self._column(query, list(ids)))
-        return {key: RecordedState(*values) for key, values in starts.items()}
+        query = (
+            "SELECT id, namespace, text FROM arcaeon.entries WHERE id = ANY(%s) ORDER BY generation, start"
+        )
+        found = self._database.rows(query, list(ids))
+        namespace_of = {key: namespace for key, namespace, _ in found}
+        starts, _ = recorded_in([text for _, _, text in found])
+        return {key: RecordedState._make((*values, namespace_of[key])) for key, values in starts.items()}
 
     def commit(self) -> None:
         if self.claims or self._added:

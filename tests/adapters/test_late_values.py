@@ -1,0 +1,241 @@
+"""A call belongs to the subject of a span around it, even if that span says so after the call was written."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from databases import Server, new_user, sql
+from helpers import PROJECT, calls, cli, command, restored, rows, stored_bytes, verdict
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
+from traces import joined, made
+
+from arcaeon_instrument import LedgerSpanExporter, LedgerSpanProcessor, Recorder, context, record_tool
+from arcaeon_instrument._internal.adapters.receiver.intake import Intake, Sender
+from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json
+
+PIPELINES = {
+    "processor": LedgerSpanProcessor,
+    "simple": lambda recorder: SimpleSpanProcessor(LedgerSpanExporter(recorder)),
+    "batch": lambda recorder: BatchSpanProcessor(LedgerSpanExporter(recorder)),
+}
+ANNA = {
+    "arcaeon.subject": "anna",
+    "arcaeon.on_behalf_of": "clerk-31",
+    "arcaeon.attributes.ticket": "T-9",
+    "gen_ai.conversation.id": "chat-5",
+}
+
+
+class Program:
+    """This makes spans in this process."""
+
+    def __init__(self, recorder, pipeline="processor"):
+        self.provider = TracerProvider(shutdown_on_exit=False)
+        self.provider.add_span_processor(PIPELINES[pipeline](recorder))
+        self.span = self.provider.get_tracer("test").start_as_current_span
+
+    @contextmanager
+    def tool(self, name, **more):
+        given = {"gen_ai.tool.call.arguments": json.dumps({"iban": f"iban-in-{name}"}), **more}
+        with self.span(f"execute_tool {name}", attributes=given) as span:
+            yield span
+
+    def request(self, tool, late):
+        with self.span("POST /chat") as root:
+            with self.span("invoke_agent a"), self.tool(tool):
+                pass
+            self.provider.force_flush()
+            root.set_attributes(late)
+        self.provider.force_flush()
+
+
+class Remote:
+    """This sends spans to a receiver's intake, and moves its clock."""
+
+    def __init__(self, recorder, monkeypatch):
+        self.recorder, self.monkeypatch, self.traces = recorder, monkeypatch, 0
+
+    def send(self, *documents):
+        intake = Intake(self.recorder)  # Nothing may depend on a receiver's memory.
+        spans = decode_json(json.dumps(joined(documents))).spans
+        intake.receive(intake.parse(Sender("billing", "agent://7"), spans))
+
+    def wait(self, seconds):
+        now = time.time() + seconds
+        self.monkeypatch.setattr(time, "time", lambda: now)
+        while Intake(self.recorder).sweep(now):
+            pass
+
+    def request(self, tool, late):
+        self.traces += 1
+        call = tool_span(tool, 2, 1, trace=self.traces)
+        root = made(1, trace=self.traces, name="invoke_agent a", start=0, end=500, **late)
+        self.send(call)
+        self.wait(61)
+        self.send(root)
+        self.wait(3)
+        self.send(call, root)
+
+
+def tool_span(name, *ids, **more):
+    arguments = json.dumps({"iban": f"iban-in-{name}"})
+    return made(*ids, name=f"execute_tool {name}", gen_ai__tool__call__arguments=arguments, **more)
+
+
+@pytest.fixture(params=["receiver", *PIPELINES])
+def source(request, recorder, monkeypatch):
+    return Remote(recorder, monkeypatch) if request.param == "receiver" else Program(recorder, request.param)
+
+
+def whose(store, **wanted):
+    return [(call["tool"], call["subject"]) for call in calls(store, **wanted)]
+
+
+def erase(*options):
+    return json.loads(command("erase", "--reason", "asked", "--json", *options, output=True))
+
+
+def three_requests(source):
+    source.request("order", {"arcaeon.subject": "bo"})
+    source.request("refund", ANNA)
+    source.request("clean_up", {})
+
+
+def test_a_call_is_found_and_erased_by_a_subject_that_came_late(store, source, tmp_path):
+    three_requests(source)
+    assert whose(store) == [("order", "bo"), ("refund", "anna"), ("clean_up", None)]
+    (call,) = calls(store, subject="anna", until=calls(store)[1]["ended"])
+    assert (call["on_behalf_of"], call["attributes"]) == ("clerk-31", {"ticket": "T-9"})
+    assert (call["conversation"], call["notes"]) == ("chat-5", None)
+    assert [row["op"] for row in rows(store)].count("tool.context") == 2
+
+    backup = shutil.copytree(store, tmp_path / "backup")
+    done = erase("--subject", "anna")
+    assert (done["calls"], done["unfinished"], done["under_shared_keys"]) == (1, 0, 0)
+    left = stored_bytes(store)
+    assert [each in left for each in (b"iban-in-refund", b"clerk-31", b"iban-in-order")] == [
+        False,
+        False,
+        True,
+    ]
+    assert [call["arguments"] is None for call in calls(restored(backup, store))] == [False, True, False]
+    assert [call["content"] for call in calls(store, subject="anna")] == ["erased"]
+    assert verdict(store).ok is True
+
+
+def test_a_complete_pack_has_the_call_and_no_verifier_accepts_one_without_it(store, recorder, monkeypatch):
+    remote = Remote(recorder, monkeypatch)
+    three_requests(remote)
+    with context(subject="anna"):
+        record_tool(lambda: None, recorder=recorder, name="greet")()
+    Path("keys").write_text(command("key", output=True))
+
+    def exit_codes():
+        assert command("pack", "--complete", "--subject", "anna", "--out", "pack.zip") == 0
+        script = PROJECT / "arcaeon_instrument" / "verify_proof.py"
+        alone = subprocess.run([sys.executable, script, "pack.zip"], capture_output=True)
+        return command("verify-proof", "pack.zip", "--trust", "keys"), alone.returncode
+
+    assert exit_codes() == (0, 0)
+    monkeypatch.setattr(
+        "arcaeon_instrument._internal.search.finder._concerns", lambda call, *_: call["tool"] == "greet"
+    )
+    assert exit_codes() == (1, 1)
+
+
+def test_a_hold_covers_a_call_whose_subject_came_late(store, recorder):
+    Program(recorder).request("refund", {"arcaeon.subject": ["anna", "bo"]})
+    assert whose(store, subject="bo") == [("refund", "anna")]
+    assert command("hold", "add", "--subject", "bo", "--reason", "case") == 0
+    assert command("erase", "--subject", "anna", "--reason", "asked") == 3
+    assert command("erase", "--call", calls(store)[0]["call"], "--reason", "asked") == 1
+    assert calls(store)[0]["content"] == "intact"
+
+
+def test_the_nearest_span_wins_and_a_reused_span_gives_each_call_its_own_subject(store, recorder):
+    program = Program(recorder)
+    decorated = {name: record_tool(lambda: None, recorder=recorder, name=name) for name in "abcde"}
+    with program.span("session") as root:
+        decorated["a"]()
+        with program.span("step") as step:
+            decorated["b"]()
+            step.set_attribute("arcaeon.subject", "cy")
+        with context(subject="di"):
+            decorated["c"]()
+        root.set_attribute("arcaeon.subject", "anna")
+        decorated["d"]()
+        root.set_attribute("arcaeon.subject", "bo")
+        decorated["e"]()
+    assert whose(store) == [("a", "anna"), ("b", "cy"), ("c", "di"), ("d", "anna"), ("e", "bo")]
+
+
+def test_only_the_first_late_subject_of_a_program_shares_a_key_and_erase_says_so(store, recorder):
+    program = Program(recorder)
+    with program.tool("clean_up"):
+        pass
+    for subject in ("anna", "bo"):
+        with program.tool("refund") as span:
+            span.set_attribute("arcaeon.subject", subject)
+    assert "tool.context" not in [row["op"] for row in rows(store)]
+    said = command("erase", "--subject", "anna", "--reason", "asked", output=True)
+    assert "Copies of 1 envelope, such as backups, stay readable" in said
+    assert erase("--subject", "bo")["under_shared_keys"] == 0
+
+
+def test_a_namespace_that_comes_late_is_warned_of(store, recorder):
+    with pytest.warns(UserWarning, match="arcaeon.namespace only after"):
+        Program(recorder).request("refund", {"arcaeon.namespace": "shop", "arcaeon.subject": "anna"})
+    assert whose(store, namespace="billing") == [("refund", "anna")]
+
+
+def test_a_later_import_names_the_subject_in_the_ledger_that_has_the_call(store):
+    root = made(1, name="invoke_agent a", start=0, end=5, arcaeon__subject="anna", arcaeon__namespace="shop")
+    for document in (tool_span("refund", 2, 1), root, root):
+        Path("spans.json").write_text(json.dumps(document))
+        assert command("import", "spans.json", "--namespace", "billing") == 0
+    assert whose(store, subject="anna") == [("refund", "anna")]
+    assert [row["op"] for row in rows(store)].count("tool.context") == 1
+
+
+def test_erase_says_when_the_subject_has_not_reached_the_calls_of_a_long_run(store, recorder, monkeypatch):
+    remote = Remote(recorder, monkeypatch)
+    remote.send(tool_span("refund", 3, 2))
+    remote.wait(61)
+    remote.send(made(2, 1, start=0, end=90, arcaeon__subject="anna"))
+    done = cli("erase", "--subject", "anna", "--reason", "asked")
+    assert (done.returncode, "Erase again" in done.stdout) == (3, True)
+    remote.wait(61)
+    assert erase("--subject", "anna")["calls"] == 1
+    assert b"iban-in-refund" not in stored_bytes(store)
+
+
+@pytest.mark.extended
+def test_late_subjects_in_a_database(monkeypatch):
+    monkeypatch.setenv("ARCAEON_SIGNING_KEY", "a" * 64)
+    monkeypatch.setenv("ARCAEON_SUBJECT_KEY", "b" * 64)
+    with Server() as server:
+        url = server.new_database()
+        monkeypatch.setenv("ARCAEON_STORE", url)
+        assert command("content-key", "new", "--out", "content.key") == 0
+        monkeypatch.setenv("ARCAEON_CONTENT_KEY", "content.key")
+        sql(url, command("database", "roles", output=True))
+        with Recorder("billing", store=new_user(server, url, "agent")) as agent:
+            program = Program(agent)
+            with program.tool("clean_up"):
+                pass
+            with program.tool("first") as span:
+                span.set_attribute("arcaeon.subject", "cy")
+            program.request("second", {"arcaeon.subject": ["di", "ed"]})
+        with Recorder("billing", store=url) as receiver:
+            three_requests(Remote(receiver, monkeypatch))
+        assert whose(url, subject=["anna", "ed"]) == [("refund", "anna"), ("second", "di")]
+        assert sql(url, "SELECT count(*) FROM arcaeon.entries WHERE op = 'tool.context'") == [(3,)]
+        done = [erase("--subject", each) for each in ("cy", "ed", "anna")]
+        assert [(each["calls"], each["under_shared_keys"]) for each in done] == [(1, 1), (1, 0), (1, 0)]
+        assert verdict(url).ok is True
