@@ -4,6 +4,7 @@ A table is printed row by row as the calls come, so a ledger of any length can b
 """
 
 import json
+import re
 import shutil
 import sys
 from collections import defaultdict
@@ -26,6 +27,7 @@ _WIDEST_LABEL, _NARROWEST_VALUE, _PIPED_WIDTH = 28, 24, 200
 _USUAL_CALL = ("x" * 19, "x" * 10, "x" * 14, "x" * 18, "x" * 10, "x" * 200, "x" * 200)
 # A tree cuts each value at this many characters.
 _LONGEST_VALUE = 2000
+_PSEUDONYM = re.compile("[0-9a-f]{64}")
 
 _Cells = tuple[str, ...]
 
@@ -44,7 +46,7 @@ def print_calls(calls: Iterable[RecordedCall], zone: tzinfo | None, *, as_they_c
         _printable(
             moment(call["started"], zone),
             call["namespace"],
-            ", ".join(call["subjects"]) or "-",
+            ", ".join(map(_short_subject, call["subjects"])) or "-",
             call["tool"],
             call["status"],
             arguments(call["arguments"]),
@@ -61,7 +63,7 @@ def print_calls(calls: Iterable[RecordedCall], zone: tzinfo | None, *, as_they_c
     screen = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
     room = max(screen - sum(labels) - 2 * (len(headings) - 1), 2 * _NARROWEST_VALUE)
     for_arguments = min(needed[5], max(room // 2, room - needed[6]))
-    # Only arguments and results are ever cut, so that two tools or two subjects never look alike.
+    # Only arguments and results are cut to fit, so that two tools or two subjects never look alike.
     fitted = (
         (
             *cells[:5],
@@ -71,6 +73,11 @@ def print_calls(calls: Iterable[RecordedCall], zone: tzinfo | None, *, as_they_c
         for cells in chain([headings], first, rows)
     )
     _print(fitted, [*labels, for_arguments, 0])
+
+
+def _short_subject(subject: str) -> str:
+    """A subject whose id is gone is known by its pseudonym. Like a run's id, that is shown by its start."""
+    return subject[:12] if _PSEUDONYM.fullmatch(subject) else subject
 
 
 def print_runs(runs: Iterable[RecordedRun], zone: tzinfo | None) -> None:

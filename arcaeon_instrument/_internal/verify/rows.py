@@ -266,10 +266,8 @@ class BlockChecker:
 
     def __call__(self, block: Block) -> SoundBlock | None:
         walk, rows, content = ChainWalk(tuple, strict=True), RowCheck.of_a_block(self.opening), self._content
-        walk.line, walk.chain = (
-            1,
-            block.chain_before,
-        )  # Only a ledger's first line may have a byte order mark.
+        # The walk starts after line 1, because only a ledger's first line may have a byte order mark.
+        walk.line, walk.chain = 1, block.chain_before
         sound_lines, hashes = [], []
         for lines in split_lines(self.snapshot.chunks(block.start, block.end)):
             for row in walk.over(lines):
