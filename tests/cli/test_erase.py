@@ -13,6 +13,7 @@ from arcaeon_instrument import Ledger, Recorder, SealExporter, context, record_t
 from arcaeon_instrument._internal.ledger.chain import VerifyResult
 from arcaeon_instrument._internal.reading import unfinished_erasures
 from arcaeon_instrument._internal.retention.erase import Selection, carry_out, finish_erasures, plans_for
+from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.store.folder import index
 from arcaeon_instrument._internal.store.folder.content import DayFiles
 from arcaeon_instrument._internal.store.opening import open_store
@@ -135,6 +136,37 @@ def test_a_saved_plan_does_not_show_its_reason(store, has_content_key, monkeypat
     monkeypatch.setenv("ARCAEON_CONTENT_KEY", str(key if has_content_key else "content.key"))
     assert (b"a private matter" if has_content_key else b"was interrupted") in stored_bytes(store)
     assert MARKER.encode() not in stored_bytes(store) and verdict(store)
+
+
+@pytest.mark.parametrize("option", ["--subject", "--call"])
+@pytest.mark.parametrize("finished_for", ["x", "y"])
+def test_a_keyless_erase_gives_its_reason_only_to_what_it_asks_for(store, option, finished_for):
+    for subject in "xy":
+        note(store, subject, MARKER)
+    ids = {call["subject"]: call[option[2:]] for call in calls(store)}
+    opened, key = open_store(store), store / "private" / "content.key"
+    (plan,) = plans_for(opened, Selection(**{f"{option[2:]}s": [ids["x"]]}))
+    plan.by = "first"
+    with mock.patch.object(opened, "writer", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        carry_out(opened, [plan])
+    key.rename("content.key")
+    assert cli("erase", option, ids[finished_for], "--reason", "once more", "--by", "second").returncode == 0
+    Path("content.key").rename(key)
+    with searching(open_store(store)) as search:
+        erased = [
+            (each.row["by"], each.envelope.data["reason"][:9]) for each in search.rows_with_op("erased")
+        ]
+    assert erased == [("first", "unknown: ")] * (finished_for == "y") + [("second", "once more")]
+    assert calls(store)[0]["content"] == "erased" and verdict(store)
+
+
+def test_the_table_shortens_the_pseudonym_of_an_erased_subject(store):
+    for subject in "xy":
+        note(store, subject, MARKER)
+    erase("--subject", "x")
+    headings, erased, kept = cli("log").stdout.splitlines()
+    assert headings.index("Tool") == erased.index("note") == kept.index("note")
+    assert erased.split()[3] == calls(store)[0]["subject"][:12]
 
 
 def test_beside_a_live_writer_and_a_verifier(store, recorder):

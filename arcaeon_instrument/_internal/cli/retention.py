@@ -39,6 +39,7 @@ from arcaeon_instrument._internal.proof.day_files import day_of
 from arcaeon_instrument._internal.reading import ErasurePlan, content_reader, ledgers_of, pseudonym_in
 from arcaeon_instrument._internal.retention.erase import (
     LeftCall,
+    Request,
     Selection,
     between_erasures,
     call_and_its_pauses,
@@ -99,9 +100,10 @@ def erase(
     before_day = day_of(max(0, time.time() - seconds_in(older_than))) if older_than else None
     whole_ids = [each for call in calls for each in call_and_its_pauses(opened, call, namespaces)]
     selection = Selection(subjects, whole_ids, before_day, namespaces)
+    request = Request(selection, stored_reason(reason or "", subjects), by)
     if not dry_run:
         opened.require_original()
-        finish_erasures(opened)
+        finish_erasures(opened, request)
     kept: list[str] = []
     plans = plans_for(opened, selection, kept)
     if subjects:
@@ -115,8 +117,7 @@ def erase(
             plans = plans_for(opened, selection)  # The receiver may have recorded those spans meanwhile.
     if not dry_run:
         for plan in plans:
-            plan.reason = stored_reason(reason or "", subjects)
-            plan.by = by
+            plan.reason, plan.by = request.reason, request.by
         plans = carry_out(opened, plans)
         opened.erase_leftovers(list(map(subject_in_envelope, subjects)))
     left = calls_left_beside(opened, selection) if subjects else []

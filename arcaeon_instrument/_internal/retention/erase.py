@@ -73,6 +73,14 @@ class Selection:
     namespaces: Sequence[str] = ()  # If there are none, every namespace is searched.
 
 
+class Request(NamedTuple):
+    """What one `erase` command asks for, with its `stored_reason`, and who gave it."""
+
+    selection: Selection
+    reason: bytes
+    by: str
+
+
 def plans_for(store: Store, selection: Selection, kept: list[str] | None = None) -> list[ErasurePlan]:
     """Returns a plan for each namespace and subject that has such content. It changes nothing.
 
@@ -382,15 +390,29 @@ def _save(store: Store, name: str, plan: ErasurePlan) -> None:
     store.key_values("erasures").write(name, msgspec.json.encode(saved))
 
 
-def _saved_reason(store: Store, plan: ErasurePlan) -> bytes:
-    """Returns the reason in a plan that was interrupted. The erasure goes on even if it cannot be read."""
+def _reason_and_author(store: Store, plan: ErasurePlan, request: Request | None) -> tuple[bytes, str | None]:
+    """Returns the `reason` and `by` of an interrupted plan, which goes on even if its reason is lost."""
     if plan.reason_key is None:
-        return plan.reason
+        return plan.reason, plan.by
     with suppress(InvalidInputError, InvalidTag):
         for content_key in store.content_keys():
             if secret := content_key.unwrap(plan.reason_key):
-                return AESGCM(secret).decrypt(_NONCE, plan.reason, None)
-    return stored_reason("unknown: this erasure was interrupted, and finished without the content key", ())
+                return AESGCM(secret).decrypt(_NONCE, plan.reason, None), plan.by
+    if request and _asks_for(store, request.selection, plan):
+        return request.reason, request.by
+    unknown = "unknown: this erasure was interrupted, and finished without the content key"
+    return stored_reason(unknown, ()), plan.by
+
+
+def _asks_for(store: Store, selection: Selection, plan: ErasurePlan) -> bool:
+    """Says whether a selection would itself erase all that a plan does, so that its reason applies."""
+    with suppress(InvalidInputError):  # A hold may have come since the plan was saved.
+        return any(
+            (own.namespace, own.pseudonym) == (plan.namespace, plan.pseudonym)
+            and {*own.places, *own.days} >= {*plan.places, *plan.days}
+            for own in plans_for(store, selection)
+        )
+    return False
 
 
 @contextmanager
@@ -420,18 +442,19 @@ def record_and_sign(store: Store, namespace: str, entries: Sequence[Entry]) -> N
             CheckpointSigner(store, writer).checkpoint()
 
 
-def finish_erasures(store: Store) -> None:
-    """Finishes the erasures that were interrupted."""
+def finish_erasures(store: Store, request: Request | None = None) -> None:
+    """Finishes the erasures that were interrupted. `request` is that of the command which does so."""
     if any(unfinished_erasures(store)):
         with store.sealing():
-            _finish(store, {})
+            _finish(store, {}, request)
 
 
-def _finish(store: Store, own: dict[str, ErasurePlan]) -> None:
+def _finish(store: Store, own: dict[str, ErasurePlan], request: Request | None = None) -> None:
     """Does steps 3 to 6 for the saved plans, of which the caller made `own`. Each step can be repeated."""
     waiting = dict(unfinished_erasures(store))
     for name in waiting.keys() - own.keys():
-        waiting[name].reason = _saved_reason(store, waiting[name])
+        plan = waiting[name]
+        plan.reason, plan.by = _reason_and_author(store, plan, request)
     waiting |= own
     saved = store.key_values("erasures")
     for name in saved.names():
