@@ -175,6 +175,14 @@ def test_the_nearest_span_wins_and_a_reused_span_gives_each_call_its_own_subject
     assert whose(store) == [("a", "anna"), ("b", "cy"), ("c", "di"), ("d", "anna"), ("e", "bo")]
 
 
+def test_erase_names_a_call_without_a_subject_beside_one_that_got_it_late(store, recorder):
+    program = Program(recorder)
+    with recorder.run("agent"):
+        program.request("refund", ANNA)
+        program.request("clean_up", {})
+    assert [each["tool"] for each in erase("--subject", "anna")["related_without_subject"]] == ["clean_up"]
+
+
 def test_only_the_first_late_subject_of_a_program_shares_a_key_and_erase_says_so(store, recorder):
     program = Program(recorder)
     with program.tool("clean_up"):

@@ -20,8 +20,8 @@ from arcaeon_instrument import (
     find_runs,
     record_tool,
 )
-from arcaeon_instrument._internal.search import finder, times
-from arcaeon_instrument._internal.search.filters import Filter, window
+from arcaeon_instrument._internal.search import finder
+from arcaeon_instrument._internal.search.filters import Filter, _read, window
 from arcaeon_instrument._internal.store.opening import open_store
 
 FORMULA = "=cmd|' /c calc'!A1;+1\x1b[2J\nnext"
@@ -108,7 +108,7 @@ def test_recorded_text_is_no_formula_and_no_escape(filled):
     ],
 )
 def test_times_as_people_type_them(typed, start):
-    read = times._read(typed, datetime(2026, 8, 26, 12, tzinfo=UTC))
+    read = _read(typed, datetime(2026, 8, 26, 12, tzinfo=UTC))
     assert window(None, read, None, None)["since"].startswith(start)
 
 
