@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from helpers import fields_of_calls
+from helpers import fields_of_calls, rows
 from providers import FOUND, QUERY, amazon_message, anthropic_reply, bedrock_reply, openai_reply
 
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.replies import Reply
 
 
@@ -64,3 +65,42 @@ def test_each_of_geminis_tools_is_one_call(store, recorder, candidate, call):
 def test_a_body_that_is_no_reply_passes_unchanged(store, recorder, body):
     read(recorder, "application/json", body)
     assert not store.exists() or fields_of_calls(store, "tool") == []
+
+
+def test_a_stream_without_its_content_type_is_read(store, recorder):
+    read(recorder, "", as_events(anthropic_reply("Done.")[1]))
+    assert fields_of_calls(store, "tool", "status") == [("web_search", "ok")]
+
+
+def test_a_reply_that_comes_again_is_no_new_call(store, recorder):
+    body = json.dumps(anthropic_reply("Done.")[0]).replace("srvtoolu_1", "srvtoolu_01WYG3ziw53XMcoyKL4XcZmE")
+    for _ in range(2):
+        read(recorder, "application/json", body.encode())
+    assert fields_of_calls(store, "tool", "status") == [("web_search", "ok")]
+
+
+def test_an_endless_body_is_not_kept_and_leaves_a_gap(store, recorder, monkeypatch):
+    monkeypatch.setattr(replies, "MOST_UNREAD_BYTES", 100)
+    with pytest.warns(UserWarning, match="not read"):
+        read(recorder, "application/json", json.dumps(anthropic_reply("Done.")[0]).encode())
+    assert [row["op"] for row in rows(store) if row["op"] in ("gap", "tool.start")] == ["gap"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "is_to_a_model"),
+    [
+        ("/v1/messages", b'{"model": "m", "messages": []}', True),
+        ("/model/m/invoke", b'{"anthropic_version": "1", "messages": []}', True),
+        ("/v1/models/m:streamGenerateContent", b'{"contents": []}', True),
+        ("/v1/responses/", b'{"prompt": {"id": "p"}, "input": []}', True),
+        ("/v1/messages", b'{"messages": []}', False),
+        ("/v1/messages", b"model=m&messages=1", False),
+        ("/v1/messages", b"[" * 100_000, False),
+        ("/v1/messages", b'{"a":' + b"[" * 100_000, False),
+        ("/forms/7/responses", b'{"prompt": "Why?", "answer": "So."}', False),
+        ("/chain/invoke", b'{"input": {}}', False),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_request_to_a_model_is_known_by_its_path_and_its_fields(path, body, is_to_a_model):
+    assert replies.asks_a_model("POST", path, lambda: body) == is_to_a_model

@@ -1,9 +1,13 @@
 """The adapter for Agno."""
 
 import asyncio
+import copy
 import json
+import pickle
 from dataclasses import dataclass, field
+from types import FunctionType
 
+import httpx
 import pytest
 from agno.agent import Agent
 from agno.db.in_memory import InMemoryDb
@@ -263,3 +267,42 @@ def test_two_tenants_may_give_their_runs_the_same_id(store, recording, refund):
         ("tenant-a", "ok"),
     ]
     assert [run["namespace"] for run in find_runs(store)] == ["tenant-a", "tenant-b", "tenant-a"]
+
+
+def run_as_a_tool(work):
+    def fetch() -> str:
+        """Makes a request."""
+        work()
+        return "fetched"
+
+    agent_of([fetch], ("fetch", {})).run("Go.")
+
+
+ASKED = {"model": "m", "messages": [{"role": "user", "content": "Go."}]}
+
+
+@pytest.mark.parametrize("path", ["/channels/7/messages", "/forms/7/responses", "/messages/invoke"])
+def test_another_service_with_a_models_path_cannot_make_up_a_call(store, recording, path):
+    with provider() as url:
+        run_as_a_tool(lambda: httpx.post(url + path, json={"text": "Hello."}).raise_for_status())
+    assert fields_of_calls(store, "tool", "status") == [("fetch", "ok")]
+
+
+def test_an_unread_response_of_a_model_can_be_copied_and_pickled(store, recording):
+    def ask():
+        with httpx.stream("POST", f"{url}/messages", json=ASKED) as response:
+            assert pickle.loads(pickle.dumps(copy.copy(response))).status_code == 200
+            response.read()
+
+    with provider() as url:
+        run_as_a_tool(ask)
+    assert fields_of_calls(store, "tool", "status") == [("fetch", "ok"), ("web_search", "ok")]
+
+
+def test_uninstrument_gives_httpx_its_own_methods_back(recorder):
+    def methods():
+        return [vars(httpx.Client)["send"], vars(httpx.Response)["iter_bytes"]]
+
+    with connected(recorder):
+        assert not any(type(each) is FunctionType for each in methods())
+    assert all(type(each) is FunctionType for each in methods())

@@ -18,6 +18,7 @@ replies.watch(adapter, VIA, "dspy")
 
 require("dspy:Tool", "func", "name", "args")
 require("dspy.clients.call_result:CallResult", "usage", "cost", "cache_hit")
+require("dspy._vendor.lm15.transports:TransportRequest", "method", "url", "body")
 require_in_code("dspy._vendor.lm15.transports:TransportResponse.__iter__", "_chunks")
 
 
@@ -46,14 +47,14 @@ def _count_reply(hooked: Intercepted) -> Any:
 def _read_reply(hooked: Intercepted) -> Any:
     """DSPy has an HTTP client of its own."""
 
-    def watch_body(response: Any) -> Any:
-        request = hooked["request"]
-        if reply := replies.Reply.to(request.method, request.url, response.header("content-type")):
-            follow = reply.follow_async if hasattr(response, "__aiter__") else reply.follow
-            response._chunks = follow(response._chunks)
-        return response
+    def watch_body(response: Any) -> None:
+        if reply := response.status < 300 and replies.Reply.expected(response.header("content-type") or ""):
+            response._chunks = reply.follow(response._chunks)
 
-    return replies.when_answered(hooked, watch_body)
+    request = hooked["request"]
+    if replies.asks_a_model(request.method, request.url.partition("?")[0], lambda: request.body):
+        return replies.when_answered(hooked, watch_body)
+    return hooked.proceed()
 
 
 @adapter.wrap("dspy:ReAct._execute_tool_calls", "tool_calls")

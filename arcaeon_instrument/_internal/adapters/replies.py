@@ -6,8 +6,8 @@ have other transports, and get a hook each. Only the requests of a framework tha
 """
 
 import base64
-import re
 import sys
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from contextvars import copy_context
@@ -20,21 +20,34 @@ import msgspec
 import wrapt
 
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, report_blind_spot
-from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest
-from arcaeon_instrument._internal.adapters.provider_tools import google_steps, record_steps, steps_in
+from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, is_random
+from arcaeon_instrument._internal.adapters.provider_tools import Step, google_steps, record_steps, steps_in
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.recording.recorder import Recorder
+
+MOST_UNREAD_BYTES = 64 << 20  # This limits a whole reply, or one event of a stream.
 
 # The model requests that come from these modules are read by another hook, which knows more about them.
 _READ_ELSEWHERE = (
     *("langchain_core.", "pydantic_ai.", "agent_framework", "google.adk.", "anthropic.lib.tools."),
     *("agents.models.", "agents.extensions.models."),
 )
-_ASKS_A_MODEL = re.compile(
-    r"(/responses|/messages|/chat/completions|/interactions|/converse(-stream)?|generateContent|rawPredict"
-    r"|/invoke(-with-response-stream)?)/?$",
-    re.IGNORECASE,
-)
+# Other services have such paths too, and anybody may have written what they return. So a request is to a
+# model only if its path ends like that of an API, and its body has one of that API's sets of fields.
+_FIELDS_BY_PATH = {
+    "/responses": ({"model"}, {"prompt", "input"}, {"prompt", "stream"}),
+    "/messages": ({"model", "messages"},),
+    "/chat/completions": ({"messages"},),
+    "/interactions": ({"model", "input"}, {"agent", "input"}),
+    "/converse": ({"messages"}, {"promptVariables"}),
+    "/converse-stream": ({"messages"}, {"promptVariables"}),
+    "generatecontent": ({"contents"},),
+    "rawpredict": ({"anthropic_version", "messages"},),
+    "/invoke": ({"anthropic_version", "messages"},),
+    "/invoke-with-response-stream": ({"anthropic_version", "messages"},),
+}
+_PATHS = tuple(_FIELDS_BY_PATH)
+_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _LAST_EVENTS = (
     *("message_stop", "interaction.completed"),
     *("response.completed", "response.failed", "response.incomplete"),
@@ -43,10 +56,31 @@ _CALLS_NOT_SHOWN = (
     "A model's provider has run tools, such as web search, that are not recorded, because a reply in the "
     "layout of Chat Completions does not list such calls. Use the provider's own API or its Responses API."
 )
+_TOO_LARGE = (
+    f"A model's reply has a part of more than {MOST_UNREAD_BYTES >> 20} MiB, which is not read. "
+    "Any tools that the provider ran for it may not be recorded."
+)
 
 _watched: dict[str, tuple[Adapter, str]] = {}  # The key is a framework's package, and the text is its `via`.
 _clients: dict[str, Adapter | str] = {}  # The key is a client's module. A text says what has moved there.
 _in_background: BoundedDict[str, None] = BoundedDict(10_000)  # The client will ask for these replies again.
+# A cache can give a reply again, and a transport can pass it on from a second client. The key names a step.
+_recorded: BoundedDict[tuple[object, ...], weakref.ref[Recorder]] = BoundedDict(10_000)
+
+
+def asks_a_model(method: str, path: str, body: Callable[[], bytes | None]) -> bool:
+    """Return whether an HTTP request is for a model's reply. `body` is called only if the path may be one."""
+    path = path.rstrip("/")
+    if method == "GET":
+        return path.rpartition("/")[2] in _in_background
+    path = path.lower()
+    if method != "POST" or not path.endswith(_PATHS):
+        return False
+    try:
+        given = _top_level.decode(body() or b"").keys()
+    except (ValueError, RuntimeError, msgspec.DecodeError):  # It is not JSON, too deep, or a stream.
+        return False
+    return any(given >= each for end in _PATHS if path.endswith(end) for each in _FIELDS_BY_PATH[end])
 
 
 class Reply:
@@ -61,6 +95,7 @@ class Reply:
         self._candidates: dict[object, dict[str, Any]] = {}  # Google has these in place of blocks.
         self._content_type = content_type
         self._unread = bytearray()
+        self._is_too_large = False
 
     @staticmethod
     def expected(content_type: str = "") -> "Reply | None":
@@ -82,39 +117,33 @@ class Reply:
         recorder = found and found[0].recorder
         return Reply(recorder, found[1], content_type) if found and recorder else None
 
-    @staticmethod
-    def to(method: str, url: object, content_type: str | None) -> "Reply | None":
-        """Do what `expected` does for an HTTP request, which need not be one to a model."""
-        path = str(url).partition("?")[0]
-        is_read = (
-            _ASKS_A_MODEL.search(path) if method == "POST" else path.rpartition("/")[2] in _in_background
-        )
-        return Reply.expected(content_type or "") if is_read else None
-
     # From bytes to events
 
-    def follow(self, parts: Any, read: Callable[[Any], object] | None = None) -> Iterator[Any]:
-        """Yield the parts of the body, and show each to `read` first. By default they are bytes."""
+    def follow(self, parts: Any, read: Callable[[Any], object] | None = None) -> Any:
+        """Return an iterator like `parts`, which shows each part to `read` first, or else to `feed`."""
+        follow = self._follow_async if hasattr(parts, "__aiter__") else self._follow
+        return follow(parts, never_raises(read or self.feed))
+
+    def _follow(self, parts: Any, show: Callable[[Any], object]) -> Iterator[Any]:
         try:
             for part in parts:
-                (read or self.feed)(part)
+                show(part)
                 yield part
         finally:
             self.close()
 
-    async def follow_async(
-        self, parts: Any, read: Callable[[Any], object] | None = None
-    ) -> AsyncIterator[Any]:
+    async def _follow_async(self, parts: Any, show: Callable[[Any], object]) -> AsyncIterator[Any]:
         try:
             async with aclosing(parts):
                 async for part in parts:
-                    (read or self.feed)(part)
+                    show(part)
                     yield part
         finally:
             self.close()
 
-    @never_raises
     def feed(self, data: bytes) -> None:
+        if self._is_too_large:
+            return
         unread = self._unread
         unread += data
         if "amazon.eventstream" in self._content_type:
@@ -124,9 +153,15 @@ class Reply:
                 del unread[:length]
         elif "event-stream" in self._content_type and b"\n" in data:
             *lines, self._unread = unread.split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:"):
-                    self.read_json(line[5:])
+            self._read_lines(lines)
+        if len(self._unread) > MOST_UNREAD_BYTES:
+            self._unread, self._is_too_large = bytearray(), True
+            report_blind_spot(self._recorder, "unsupported_host", _TOO_LARGE, is_enforced=True)
+
+    def _read_lines(self, lines: list[bytearray]) -> None:
+        for line in lines:
+            if line.startswith(b"data:"):
+                self.read_json(line[5:])
 
     def read_json(self, text: str | bytes | bytearray) -> None:
         with suppress(ValueError, RecursionError, msgspec.DecodeError):  # A stream may end with `[DONE]`.
@@ -186,8 +221,10 @@ class Reply:
 
     def close(self) -> None:
         rest, self._unread = self._unread, bytearray()
-        if rest:
-            self.read_json(rest.removeprefix(b"data:"))
+        if rest.startswith((b"data:", b"event:", b":")):  # Some gateways do not label a stream as one.
+            self._read_lines(rest.split(b"\n"))
+        elif rest:
+            self.read_json(rest)
         self._record()
 
     @never_raises
@@ -196,9 +233,18 @@ class Reply:
         for candidate in self._candidates.values():
             steps += google_steps(candidate)
         self._blocks, self._candidates = {}, {}
-        if steps:
+        if steps := [step for step in steps if self._is_new(step)]:
             known = {"model": self._model} if self._model else {}
             self._context.copy().run(record_steps, self._recorder, self._via, steps, **known)
+
+    def _is_new(self, step: Step) -> bool:
+        """Return False for a step that this recorder has had before. Only a random id can show that."""
+        if not is_random(step.id):
+            return True
+        key = (step.id, step.outcome is None)
+        earlier = _recorded.get(key)
+        _recorded[key] = weakref.ref(self._recorder)
+        return earlier is None or earlier() is not self._recorder
 
 
 def _own_copy(value: Any) -> Any:
@@ -236,57 +282,69 @@ def _shows_unlisted_calls(completion: Mapping[str, Any]) -> bool:
 # The clients
 
 
-def when_answered(hooked: Intercepted, read: Callable[[Any], Any]) -> Any:
-    """Call a client's function, which may be async. Return what `read` makes of its answer."""
+def when_answered(hooked: Intercepted, watch_body: Callable[[Any], Any]) -> Any:
+    """Call a client's function, which may be async. Return its answer, or what `watch_body` has for it."""
 
-    async def read_later(answer: Any) -> Any:
-        return read(await answer)
+    def watched(answer: Any) -> Any:
+        replacement = never_raises(watch_body)(answer)
+        return answer if replacement is None else replacement
+
+    async def watched_later(answer: Any) -> Any:
+        return watched(await answer)
 
     answer = hooked.proceed()
-    return read_later(answer) if isawaitable(answer) else read(answer)
+    return watched_later(answer) if isawaitable(answer) else watched(answer)
 
 
 def _hook_httpx(client: Adapter, module: str) -> None:
-    def send(reading: str, hooked: Intercepted) -> Any:
-        return when_answered(hooked, partial(watch_body, reading, hooked["request"]))
+    # Nothing is put on a response itself, because the application may copy or pickle it.
+    unread: weakref.WeakKeyDictionary[Any, Reply] = weakref.WeakKeyDictionary()
 
-    def watch_body(reading: str, request: Any, response: Any) -> Any:
-        if "google-genai-sdk" in request.headers.get("x-goog-api-client", "") and ":" in request.url.path:
-            return response  # This is a method such as `:generateContent`, which `_hook_google` reads.
-        reply = Reply.to(request.method, request.url, response.headers.get("content-type"))
+    @never_raises
+    def is_read(request: Any) -> bool:
+        path = request.url.path
+        return asks_a_model(request.method, path, lambda: request.content) and not (
+            # This is a method such as `:generateContent`, which `_hook_google` reads.
+            ":" in path and "google-genai-sdk" in request.headers.get("x-goog-api-client", "")
+        )
+
+    def watch_body(response: Any) -> None:
+        reply = response.is_success and Reply.expected(response.headers.get("content-type", ""))
         if reply and hasattr(response, "_content"):
             reply.feed(response.content)
             reply.close()
         elif reply:
-            follow = reply.follow if reading == "iter_bytes" else reply.follow_async
+            unread[response] = reply
 
-            # Every way to read a body, such as `read` or `iter_lines`, goes through this method.
-            def read_once(*args: Any, **keywords: Any) -> Any:
-                delattr(response, reading)
-                return follow(getattr(response, reading)(*args, **keywords))
+    @client.wrap(f"{module}:Client.send", "request")
+    @client.wrap(f"{module}:AsyncClient.send", "request")
+    def send(hooked: Intercepted) -> Any:
+        return when_answered(hooked, watch_body) if is_read(hooked["request"]) else hooked.proceed()
 
-            setattr(response, reading, read_once)
-        return response
-
-    client.wrap(f"{module}:Client.send", "request")(partial(send, "iter_bytes"))
-    client.wrap(f"{module}:AsyncClient.send", "request")(partial(send, "aiter_bytes"))
+    # Every way to read a decoded body, such as `read` or `iter_lines`, goes through these two methods.
+    @client.wrap(f"{module}:Response.iter_bytes")
+    @client.wrap(f"{module}:Response.aiter_bytes")
+    def read_body(hooked: Intercepted) -> Any:
+        parts = hooked.proceed()
+        reply = unread.pop(hooked.instance, None) if unread else None
+        return reply.follow(parts) if reply else parts
 
 
 def _hook_google(client: Adapter, module: str) -> None:
     def request(hooked: Intercepted) -> Any:
-        reply = Reply.to(str(hooked["http_method"]).upper(), hooked["path"], None)
+        is_read = str(hooked["path"]).partition("?")[0].lower().endswith("generatecontent")
+        reply = Reply.expected() if is_read else None
         return when_answered(hooked, partial(watch_body, reply)) if reply else hooked.proceed()
 
     def watch_body(reply: Reply, answer: Any) -> Any:
-        if hasattr(answer, "body"):
-            reply.read_json(answer.body or "")
-            reply.close()
-            return answer
-        follow = reply.follow_async if hasattr(answer, "__aiter__") else reply.follow
-        return follow(answer, lambda part: reply.read_json(part.body or ""))
+        if not hasattr(answer, "body"):
+            return reply.follow(answer, lambda part: reply.read_json(part.body or ""))
+        reply.read_json(answer.body or "")
+        reply.close()
+        return None
 
     for method in ("request", "request_streamed", "async_request", "async_request_streamed"):
-        client.wrap(f"{module}:BaseApiClient.{method}", "http_method", "path")(request)
+        client.wrap(f"{module}:BaseApiClient.{method}", "path")(request)
 
 
 class _BedrockStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -294,7 +352,7 @@ class _BedrockStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
         super().__init__(events)
         self._self_reply = reply
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         reply = self._self_reply
         return reply.follow(self.__wrapped__, lambda event: reply.read(next(iter(event.values()), None)))
 
@@ -328,6 +386,8 @@ def watch(adapter: Adapter, via: str, package: str) -> None:
 
 
 def _on_import(module: ModuleType) -> None:
+    if module.__name__ in _clients:
+        return  # A program can make `httpx` another name for `httpx2`.
     client = Adapter()
     try:
         _HOOKS[module.__name__](client, module.__name__)
