@@ -1,6 +1,7 @@
 """The adapter for LlamaIndex."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from helpers import calls, connected, fields_of_calls, outline_of_runs, stored_bytes
@@ -9,12 +10,22 @@ from llama_index.core.base.llms.types import ChatMessage, ChatResponse, ToolCall
 from llama_index.core.llms.mock import MockFunctionCallingLLM
 from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.program.function_program import FunctionCallingProgram
-from llama_index.core.tools import FunctionTool
+from llama_index.core.query_engine import CustomQueryEngine
+from llama_index.core.tools import (
+    AsyncBaseTool,
+    BaseTool,
+    FunctionTool,
+    QueryEngineTool,
+    ToolMetadata,
+    ToolOutput,
+    adapt_to_async_tool,
+    calling,
+)
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
 from providers import check_the_providers_call, provider
 from pydantic import BaseModel
 
-from arcaeon_instrument import DeniedError, context, find_runs
+from arcaeon_instrument import DeniedError, context, find_runs, record_tool
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -145,3 +156,93 @@ def test_a_providers_tool_is_a_call(store, recording, refund, streaming):
         llm = OpenAIResponses("gpt-4o", api_base=url, api_key="none", built_in_tools=[{"type": "web_search"}])
         run(FunctionAgent(tools=[refund], llm=llm, streaming=streaming))
     check_the_providers_call(store, "llama-index")
+
+
+def own_tools(sent):
+    """Return a tool of each kind that an application may define."""
+
+    class Plain(BaseTool):
+        metadata = ToolMetadata("Refunds.", "refund", Amount)
+
+        def __call__(self, cents):
+            sent.append(cents)
+            return ToolOutput(content="sent", tool_name="refund", raw_input={}, raw_output="sent")
+
+    class Sending:
+        @record_tool
+        def call(self, cents):
+            sent.append(cents)
+            return ToolOutput(content="sent", tool_name="refund", raw_input={}, raw_output="sent")
+
+    class Mixed(Sending, AsyncBaseTool):
+        metadata = Plain.metadata
+
+        async def acall(self, cents):
+            return await asyncio.get_running_loop().run_in_executor(None, self.call, cents)
+
+    class Derived(Mixed):
+        def call(self, cents):
+            return super().call(cents)
+
+    return {"plain": Plain(), "mixed": Mixed(), "derived": Derived()}
+
+
+class Amount(BaseModel):
+    cents: int
+
+
+@pytest.mark.parametrize("kind", ["plain", "mixed", "derived"])
+@pytest.mark.parametrize("how", ["directly", "async", "selected"])
+def test_any_kind_of_tool_is_one_call_and_can_be_stopped(store, recording, kind, how):
+    sent = []
+    tool = own_tools(sent)[kind]
+    use = {
+        "directly": tool,
+        "async": lambda cents: asyncio.run(adapt_to_async_tool(tool).acall(cents)),
+        "selected": lambda cents: asyncio.run(calling.acall_tool(tool, {"cents": cents})),
+    }[how]
+    use(5)
+    with suppress(DeniedError):
+        use(500)
+    assert sent == [5]
+    assert fields_of_calls(store, "tool", "arguments", "status") == [
+        ("refund", {"cents": 5}, "ok"),
+        ("refund", {"cents": 500}, "denied"),
+    ]
+
+
+def test_a_class_from_before_instrument_is_recorded_until_uninstrument(store, recorder):
+    class Engine(CustomQueryEngine):
+        def custom_query(self, query_str):
+            return "30 days"
+
+    tool = QueryEngineTool.from_defaults(Engine(), name="rules")
+    plain = own_tools([])["plain"]
+    original = vars(type(plain))["__call__"]
+    with connected(recorder):
+        tool("refunds")
+        plain(5)
+        run(agent_of([tool], [("rules", {"input": "returns"})]))
+    tool("unrecorded")
+    assert vars(type(plain))["__call__"] is original
+    assert fields_of_calls(store, "arguments") == [
+        ({"input": "refunds"},),
+        ({"cents": 5},),
+        ({"input": "returns"},),
+    ]
+
+
+def test_a_tool_that_calls_itself_makes_a_new_call(store, recording):
+    def halve(cents: int) -> str:
+        return str(tool(cents // 2)) if cents > 1 else "done"
+
+    class Halving(BaseTool):
+        metadata = ToolMetadata("Halves.", "halve", Amount)
+
+        def __call__(self, cents):
+            return self(cents // 2) if cents > 1 else "done"
+
+    tool = FunctionTool.from_defaults(halve)
+    run(agent_of([tool], [("halve", {"cents": 2})]))
+    Halving()(2)
+    assert fields_of_calls(store, "arguments", "status") == [({"cents": 2}, "ok"), ({"cents": 1}, "ok")] * 2

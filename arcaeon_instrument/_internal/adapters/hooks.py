@@ -89,10 +89,21 @@ class Adapter:
         """
 
         def declare(wrapper: Wrapper) -> Wrapper:
-            self._patches.append(_Patch(self, target, parameters, wrapper))
+            module, _, path = target.partition(":")
+            owner, _, name = path.rpartition(".")
+            self.wrap_attribute(pkgutil.resolve_name(f"{module}:{owner}"), name, wrapper, parameters)
             return wrapper
 
         return declare
+
+    def wrap_attribute(
+        self, owner: Any, name: str, wrapper: Callable[[Intercepted], Any], parameters: tuple[str, ...] = ()
+    ) -> None:
+        """Do what `wrap` does for a class or a module that is at hand, also while the adapter is attached."""
+        patch = _Patch(self, owner, name, parameters, wrapper)
+        self._patches.append(patch)
+        if self.recorder:
+            patch.apply()
 
     def on_switch(self, listener: Listener) -> Listener:
         """Have the decorated function called with each new recorder, and with None on detaching.
@@ -121,23 +132,23 @@ class _Patch:
     def __init__(
         self,
         adapter: Adapter,
-        target: str,
+        owner: Any,
+        name: str,
         parameters: tuple[str, ...],
         wrapper: Callable[[Intercepted], Any],
     ) -> None:
-        module, _, path = target.partition(":")
-        owner, _, self._name = path.rpartition(".")
-        self._owner = pkgutil.resolve_name(f"{module}:{owner}")
+        self._owner = owner
+        self._name = name
         self._adapter = adapter
         self._wrapper = wrapper
         self._applied: Any = None
         self._replaced: Any = None  # This stays None if the owner only inherits the function.
         found = list(inspect.signature(getattr(self._owner, self._name)).parameters.values())
         if missing := set(parameters) - {parameter.name for parameter in found}:
-            raise AttributeError(f"{target} has no parameter {min(missing)!r}")
+            raise AttributeError(f"{owner.__name__}.{name} has no parameter {min(missing)!r}")
         is_unbound = not isinstance(self._current(), staticmethod | classmethod)
-        if owner and is_unbound:
-            del found[0]
+        if isinstance(owner, type) and is_unbound:
+            del found[:1]
         positional = (each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD)
         self._positions = {name: at for at, name in enumerate(positional)}
 

@@ -1,26 +1,40 @@
-"""The adapter for LlamaIndex: its agents, `predict_and_call`, and direct calls of a `FunctionTool`.
+"""The adapter for LlamaIndex: its agents, `predict_and_call`, and direct calls of any tool.
 
 LlamaIndex has no hook that can stop a tool, since it ignores the errors of its span handlers.
 """
 
 import os
 import re
+import weakref
 from asyncio import CancelledError, Task
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from inspect import getattr_static, iscoroutinefunction, isfunction
+from typing import Any, NamedTuple
 
-from llama_index.core.tools import ToolOutput
+from llama_index.core.tools import AsyncBaseTool, BaseTool, FunctionTool, ToolOutput
+from llama_index.core.tools.types import BaseToolAsyncAdapter
 from workflows import Context
 from workflows.runtime.types.results import StepWorkerStateContextVar, WaitingForEvent
 
 from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument._internal.adapters.hooks import Adapter, Intercepted, never_raises, require
-from arcaeon_instrument._internal.adapters.invocations import Invocation, ToolRequest, plain_verdict
+from arcaeon_instrument._internal.adapters.invocations import (
+    Invocation,
+    ToolRequest,
+    plain_verdict,
+    set_variables,
+)
 from arcaeon_instrument._internal.adapters.wrapping import ToolHook, named_arguments
 from arcaeon_instrument._internal.bounded import BoundedDict
 from arcaeon_instrument._internal.recording.blocks import current_scope
 from arcaeon_instrument._internal.recording.call import Call
+from arcaeon_instrument._internal.recording.execution import enclosing
 from arcaeon_instrument._internal.recording.notes import PausedCall
+from arcaeon_instrument._internal.recording.recorder import Recorder
+from arcaeon_instrument._internal.recording.workers import carried
 
 VIA = "llama-index"
 
@@ -43,31 +57,89 @@ class _WorkflowRun(Invocation):
     host_run_id: str | None = None
 
 
+class _Layers(NamedTuple):
+    """The functions through which one execution of a tool has passed so far.
+
+    An agent calls `acall`, which may call `call`, which may call that of its base class. All of this is one
+    call. If a function is reached again, then the tool has called itself, and that is a new call.
+    """
+
+    tool: object
+    call: Call
+    functions: tuple[object, ...]
+
+
+_layers: ContextVar[_Layers | None] = ContextVar("arcaeon_llama_index_layers", default=None)
+carried.append(_layers)
+_wrapped_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
 class _DirectCall(ToolHook):
     via = VIA
+    _passed: _Layers | None = None
+
+    @classmethod
+    def run(cls, hooked: Intercepted) -> Any:
+        def work() -> Any:
+            with hook._passing():
+                return hooked.proceed()
+
+        hook = cls(hooked, work)
+        return hook.execute()
+
+    @classmethod
+    async def run_async(cls, hooked: Intercepted) -> Any:
+        async def work() -> Any:
+            with hook._passing():
+                return await hooked.proceed()
+
+        hook = cls(hooked, work)
+        return await hook.execute_async()
+
+    @contextmanager
+    def _passing(self) -> Iterator[None]:
+        # Below the methods of `FunctionTool` is the user's function, so any call from there is a new one.
+        is_last = self.hooked.original.__module__ == FunctionTool.__module__
+        earlier = set_variables({_layers: None if is_last else self._passed})
+        try:
+            yield
+        finally:
+            set_variables(earlier)
 
     def describe(self) -> Call | None:
         return self.call_of(self.hooked.instance, None)
 
     def call_of(self, tool: Any, arguments: dict[str, Any] | None) -> Call | None:
-        function = getattr(tool, "_real_fn", None)
-        if self.is_inner_layer_of(tool) or getattr(function, "__module__", None) == _STRUCTURED_OUTPUT:
+        tool = tool.base_tool if isinstance(tool, BaseToolAsyncAdapter) else tool
+        method = getattr(self.hooked.original, "__func__", self.hooked.original)
+        outer = _layers.get()
+        is_inside = outer and outer.tool is tool and outer.call.execution is enclosing()
+        if outer and is_inside and arguments is None and method not in outer.functions:
+            outer.call.execution.functions += (method,)  # It may have `@record_tool`.
+            self._passed = outer._replace(functions=(*outer.functions, method))
+            return None
+        function = getattr(tool, "_real_fn", method)
+        if getattr(function, "__module__", None) == _STRUCTURED_OUTPUT:
             return None
         if arguments is None:
             arguments = named_arguments(
                 getattr(tool.metadata.fn_schema, "model_fields", ()), *self.hooked.given
             )
         preset = getattr(tool, "partial_params", None) or {}
-        return self.new_call(
-            tool.metadata.name,
+        call = self.new_call(
+            tool.metadata.name or type(tool).__name__,
             arguments,
             function=function,
             schema=tool.metadata.fn_schema,
             injected={name: value for name, value in preset.items() if arguments.get(name, value) is value},
         )
+        self._passed = _Layers(tool, call, (method,))
+        return call
 
     def finish(self, call: Call, value: Any) -> Any:
-        if value.is_error:
+        if not isinstance(value, ToolOutput):
+            call.succeed(value)
+        elif value.is_error:
             call.fail(value.exception or value.content)
         else:
             call.succeed(value.content if value.raw_output is None else value.raw_output)
@@ -193,5 +265,38 @@ for _agent in ("BaseWorkflowAgent", "AgentWorkflow"):
     adapter.wrap(f"{_owner}._call_tool", "tool", "tool_input")(_AgentCall.run_async)
 adapter.wrap("llama_index.core.tools.calling:call_tool", "tool", "arguments")(_SelectedCall.run)
 adapter.wrap("llama_index.core.tools.calling:acall_tool", "tool", "arguments")(_SelectedCall.run_async)
-adapter.wrap("llama_index.core.tools:FunctionTool.call")(_DirectCall.run)
-adapter.wrap("llama_index.core.tools:FunctionTool.acall")(_DirectCall.run_async)
+
+
+# Each class of tool has its own methods, so each is wrapped, whether it exists already or is defined later.
+
+
+def _wrap_class(kind: type) -> None:
+    if kind in _wrapped_classes:
+        return
+    _wrapped_classes.add(kind)
+    for name in ("__call__", "call", "acall"):
+        owner = next((base for base in kind.__mro__ if name in vars(base)), BaseTool)
+        # These only pass a call on, and `FunctionTool.__call__` adds the preset arguments as it does.
+        if owner in (BaseTool, AsyncBaseTool, BaseToolAsyncAdapter) or (owner, name) == (
+            FunctionTool,
+            "__call__",
+        ):
+            continue
+        is_wrapped_in_base = owner is not kind and issubclass(owner, BaseTool)
+        if not is_wrapped_in_base and isfunction(method := getattr_static(kind, name)):
+            is_async = name == "acall" or iscoroutinefunction(method)
+            adapter.wrap_attribute(kind, name, _DirectCall.run_async if is_async else _DirectCall.run)
+
+
+@adapter.wrap("llama_index.core.tools:BaseTool.__init_subclass__")
+def _on_new_class(hooked: Intercepted) -> None:
+    hooked.proceed()
+    never_raises(_wrap_class)(hooked.instance)
+
+
+@adapter.on_switch
+def _wrap_existing_classes(recorder: Recorder | None) -> None:
+    kinds: list[type] = [BaseTool] if recorder else []
+    for kind in kinds:
+        never_raises(_wrap_class)(kind)
+        kinds += kind.__subclasses__()
