@@ -12,6 +12,7 @@ from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, T
 from google.genai import types
 from helpers import (
     ALLOW_SMALL_REFUNDS,
+    calls,
     check_a_cancellation,
     connected,
     fields_of_calls,
@@ -56,8 +57,8 @@ def runner_of(agent):
     return runner
 
 
-def send(runner, part=None):
-    message = types.Content(role="user", parts=[part or types.Part(text="Go.")])
+def send(runner, *parts):
+    message = types.Content(role="user", parts=list(parts) or [types.Part(text="Go.")])
     return list(runner.run(user_id="ann", session_id="chat-1", new_message=message))
 
 
@@ -228,3 +229,28 @@ def test_two_tenants_may_have_the_same_session_and_request_id(store, instrumente
         ("tenant-a", "ok"),
     ]
     assert [run["namespace"] for run in find_runs(store)] == ["tenant-a", "tenant-b", "tenant-a"]
+
+
+@pytest.mark.parametrize(("at_once", "status"), [(None, "paused"), ({"status": "pending"}, "ok")])
+def test_the_later_answers_of_long_running_tools_are_recorded(store, instrumented, at_once, status):
+    def ask_manager(ticket: int) -> dict | None:
+        """Opens a ticket."""
+        return at_once
+
+    requests = asks(("ask_manager", {"ticket": 1}), ("ask_manager", {"ticket": 2}))
+    agent = agent_that_sends(requests, [LongRunningFunctionTool(ask_manager), refund])
+    runner = runner_of(agent)
+    with context(namespace="tenant-a"):
+        asked = [each for event in send(runner) for each in event.get_function_calls()]
+    for progress, approver in (("begun", None), ("done", "manager")):
+        agent.model.parts = asks(("refund", {"cents": 5})) if approver else []
+        answers = [
+            types.FunctionResponse(id=each.id, name=each.name, response={progress: each.args["ticket"]})
+            for each in asked
+        ]
+        with context(approver=approver):
+            send(runner, *(types.Part(function_response=each) for each in answers))
+    *tickets, later = calls(store)
+    assert [(each["status"], each["decision"]["approver"]) for each in tickets] == [(status, "manager")] * 2
+    assert all(each["decision"]["response"] == {"done": each["arguments"]["ticket"]} for each in tickets)
+    assert (later["tool"], later["approver"], later["decision"]) == ("refund", None, None)

@@ -64,30 +64,38 @@ class _RunnerRun(Invocation):
 @adapter.wrap("google.adk.runners:Runner.run_async", "user_id", "session_id", "new_message", "run_config")
 @adapter.wrap("google.adk.runners:Runner.run_live", "session_id", "run_config")
 async def _run(hooked: Intercepted) -> Any:
+    answers = await _answers_in_message(hooked)
     invocation = _RunnerRun(
         hooked.recorder,
         VIA,
         hooked.instance.agent,
         metadata=getattr(hooked["run_config"], "custom_metadata", None),
         conversation=hooked["session_id"],
-        resumes=await _answered_pause(hooked),
+        resumes=next((call for call, _ in answers), None),
     )
+    with invocation.step():
+        for call, answer in answers:
+            # ADK's own questions are recorded where it acts on them, and one of them is for credentials.
+            if not str(answer.name).startswith("adk_"):
+                hooked.recorder.decide(call, "answered", response=answer.response)
     async with aclosing(invocation.around(hooked.proceed)) as events:
         async for event in events:
             yield event
 
 
-async def _answered_pause(hooked: Intercepted) -> PausedCall | None:
+async def _answers_in_message(hooked: Intercepted) -> list[tuple[PausedCall, Any]]:
+    """Return each call that the application's message answers, with its `FunctionResponse`."""
     runner, parts = hooked.instance, getattr(hooked["new_message"], "parts", None) or ()
-    answered = next((part.function_response.id for part in parts if part.function_response), None)
-    if answered is None:
-        return None
+    answers = [part.function_response for part in parts if part.function_response]
     session = None
-    if not is_random(answered):
+    if not all(is_random(answer.id) for answer in answers):
         with suppress(Exception):  # The runner is about to load the session too, and reports any failure.
             names = {name: hooked[name] for name in ("user_id", "session_id")}
             session = await runner.session_service.get_session(app_name=runner.app_name, **names)
-    return hooked.recorder.find_pause(_pause_key(answered, session.events if session else ()))
+    events = session.events if session else ()
+    return [
+        (call, each) for each in answers if (call := hooked.recorder.find_pause(_pause_key(each.id, events)))
+    ]
 
 
 @adapter.wrap(
