@@ -8,7 +8,8 @@ from functools import wraps
 from pathlib import Path
 
 import claude_agent_sdk as sdk
-from helpers import ALLOW_SMALL_REFUNDS, NO_TELEMETRY, connected, fields_of_calls, respond, web_server
+import pytest
+from helpers import ALLOW_SMALL_REFUNDS, NO_TELEMETRY, connected, fields_of_calls, respond, rows, web_server
 
 from arcaeon_instrument import context, find_runs, instrument
 from arcaeon_instrument.testing import AdapterConformance
@@ -186,3 +187,82 @@ def test_each_prompt_of_a_connection_has_its_own_subject_and_tokens(store):
         ("mcp__shop__refund", None, "refunded 5"),
     ]
     assert [(run["tokens"], run["tool_calls"]) for run in find_runs(store)] == [(220, 1), (220, 1)]
+
+
+@pytest.fixture
+def recorder_that_allows_all(store, tmp_path):
+    (tmp_path / "policy.toml").write_text('version = "1"\n[[allow]]\nprincipals = "*"\ntools = "*"\n')
+    instrument("billing", store=store, policy=tmp_path / "policy.toml")
+
+
+def changing(amounts, seconds=0.0, **more):
+    async def change(event, request_id, about):
+        await asyncio.sleep(seconds)
+        changed = {"cents": amounts[event["tool_input"]["cents"]]}
+        return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": changed, **more}}
+
+    return change
+
+
+def refunds_with(matchers, amounts):
+    """Return the amounts that were really refunded."""
+    sent = []
+
+    async def refund(cents: int) -> str:
+        sent.append(cents)
+        return "refunded"
+
+    offer = {"mcp_servers": server_of({"refund": refund}), "allowed_tools": ["mcp__shop__refund"]}
+    requests = [("mcp__shop__refund", {"cents": cents}) for cents in amounts]
+    with scripted(requests, hooks={"PreToolUse": matchers}, **offer) as options:
+        messages_of(options)
+    return sorted(sent)
+
+
+@pytest.mark.parametrize("decision", [{}, {"permissionDecision": "allow"}])
+def test_the_policy_judges_the_input_that_the_users_hook_gives(store, recording, decision):
+    matchers = [
+        sdk.HookMatcher("mcp__shop__refund", [changing({5: 500, 900: 100}, 0.05, **decision)]),
+        sdk.HookMatcher("Bash", [changing({5: 1, 900: 1})]),
+    ]
+    assert refunds_with(matchers, [5, 900]) == [100]
+    found = fields_of_calls(store, "status", "arguments", "notes")
+    assert sorted(found) == [("denied", {"cents": 500}, None), ("ok", {"cents": 100}, None)]
+
+
+@pytest.mark.parametrize("slow", [{}, {"permissionDecision": "allow"}])
+@pytest.mark.parametrize("quick", [{}, {"permissionDecision": "allow"}])
+def test_of_several_changes_the_one_that_counts_is_judged(store, recording, slow, quick):
+    hooks = [changing({5: 6}, 0.1, **slow), changing({5: 7}, **quick)]
+    (sent,) = refunds_with([sdk.HookMatcher(hooks=hooks)], [5])
+    assert fields_of_calls(store, "arguments", "notes") == [({"cents": sent}, None)]
+
+
+def test_a_hook_that_times_out_does_not_hold_the_call_up(store, recording):
+    sent = refunds_with([sdk.HookMatcher(hooks=[changing({5: 6}, 30)], timeout=1)], [5])
+    assert fields_of_calls(store, "arguments", "status") == [({"cents": 5}, "ok" if sent else "not_run")]
+
+
+def test_a_change_that_cannot_be_seen_in_time_leaves_a_gap(store, recorder_that_allows_all):
+    change = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": {"command": "echo b"}}}
+    hook = {"type": "command", "command": f"echo '{json.dumps(change)}'"}
+    settings = json.dumps({"hooks": {"PreToolUse": [{"hooks": [hook]}]}})
+    offer = {"tools": ["Bash"], "allowed_tools": ["Bash"], "settings": settings}
+    with scripted([("Bash", {"command": "echo a"})], **offer) as options, pytest.warns(match="another input"):
+        messages_of(options)
+    assert fields_of_calls(store, "notes") == [({"ran_with": {"command": "echo b"}},)]
+    assert [row["reason"] for row in rows(store) if row["op"] == "gap"] == ["unsupported_host"]
+
+
+def test_claude_codes_own_tidying_of_an_input_is_no_gap(store, recorder_that_allows_all):
+    requests = [
+        ("Write", {"file_path": "made.py", "content": "text  \n"}),
+        ("Read", {"file_path": "./made.py"}),
+        ("Edit", {"file_path": "made.py", "old_string": "text", "new_string": "word "}),
+        ("Bash", {"command": f"cd {Path.cwd()} && echo a", "timeout": "5000"}),
+    ]
+    names = [name for name, _ in requests]
+    with scripted(requests, tools=names, allowed_tools=names) as options:
+        messages_of(options)
+    assert fields_of_calls(store, "status", "notes") == [("ok", None)] * 4
+    assert not [row for row in rows(store) if row["op"] == "gap"]

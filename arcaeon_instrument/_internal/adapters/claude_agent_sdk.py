@@ -3,6 +3,9 @@
 Each connection gets the SDK's own hooks: `PreToolUse` starts a call, and a later event ends it. A call that
 Claude Code refuses has no later event, so the adapter also reads the connection's messages. They give the
 runs, the tokens and the tools that the provider runs too.
+
+Claude Code gives the same input to all `PreToolUse` hooks at once, and the application's may change it. So
+ours is the last in the list, and waits for their answers before it starts the call.
 """
 
 import asyncio
@@ -14,6 +17,7 @@ from contextvars import Context, copy_context
 from functools import cache, partial
 from typing import Any
 
+import anyio
 import anyio.to_thread
 import wrapt
 from claude_agent_sdk import PermissionResultAllow, PermissionResultDeny
@@ -41,6 +45,11 @@ _TOKEN_FIELDS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCr
 _CONNECTED_EARLIER = (
     "A ClaudeSDKClient was connected before instrument() was called, so its tool calls are not recorded. "
     "Call instrument() first."
+)
+_CHANGED_UNSEEN = (
+    "Claude Code ran a tool with another input than the policy had judged. A hook in a settings file or a "
+    "PermissionRequest hook can cause that. Change the input in a PreToolUse hook of "
+    "ClaudeAgentOptions, or in can_use_tool."
 )
 
 adapter = Adapter()
@@ -88,6 +97,8 @@ class _Connection:
         self._invocation: Invocation | None = None
         self._is_busy = False
         self._requests: dict[str, _Request] = {}
+        self._running_hooks: dict[anyio.Event, str] = {}  # These are the application's, with their requests.
+        self._changed_inputs: dict[str, Any] = {}
         self._counted: Counter[tuple[str, str]] = Counter()
 
     def note_prompt(self) -> None:
@@ -145,7 +156,25 @@ class _Connection:
 
     # Hooks
 
+    async def users_hook(self, hook: Any, event: Any, request_id: str, about: object) -> Any:
+        """Run one of the application's `PreToolUse` hooks, and note the input that it gives the tool."""
+        is_done = anyio.Event()
+        self._running_hooks[is_done] = request_id
+        try:
+            answer = await hook(event, request_id, about)
+            match answer:
+                case {"hookSpecificOutput": {"updatedInput": dict(changed)}}:
+                    self._changed_inputs[request_id] = changed
+            return answer
+        finally:
+            del self._running_hooks[is_done]
+            is_done.set()
+
     async def before_tool(self, event: Any, request_id: str, _: object) -> dict[str, Any]:
+        await anyio.sleep(0)  # Trio starts the tasks of the hooks in any order.
+        for is_done in [each for each, about in self._running_hooks.items() if about == request_id]:
+            await is_done.wait()
+        arguments = self._changed_inputs.pop(request_id, event["tool_input"])
         is_from_an_earlier_connection = request_id not in self._requests
         try:
             request = self._request(event["session_id"], request_id, event["tool_name"], event["tool_input"])
@@ -154,7 +183,7 @@ class _Connection:
                 request.was_deferred = request.resumes is not None
             if agent := event.get("agent_type"):
                 request.details["notes"] = {"agent": agent}
-            refusal = await self._start(request, arguments=event["tool_input"])
+            refusal = await self._start(request, arguments=arguments)
         except Exception as error:
             refusal = f"The tool did not run, because the call could not be recorded: {error}"
         if refusal is None:
@@ -177,7 +206,9 @@ class _Connection:
         else:
             outcome = Outcome("cancelled" if event.get("is_interrupt") else "error", error=event.get("error"))
         if event["tool_input"] != request.call.request.arguments:
-            outcome.notes = {"ran_with": event["tool_input"]}  # Another hook has changed them.
+            outcome.notes = {"ran_with": event["tool_input"]}
+            if self._recorder.internal.has_policy:
+                never_raises(report_blind_spot)(self._recorder, "unsupported_host", _CHANGED_UNSEEN)
         self._in_context(request.note_decision, "approved")
         request.call.end(outcome)
         request.is_over = True
@@ -239,6 +270,7 @@ class _Connection:
     def _read_answer(self, block: Any) -> None:
         """Record a request that got its answer without an end event, which means that it did not run."""
         request = self._requests.pop(block["tool_use_id"], None)
+        self._changed_inputs.pop(block["tool_use_id"], None)
         if request is None or request.is_over:
             return
         told = block.get("content", ABSENT)
@@ -309,6 +341,10 @@ def _connection_of(query: Any) -> _Connection | None:
     return getattr(getattr(query, "transport", None), "_self_connection", None)
 
 
+def _watched(connection: _Connection, matcher: dict[str, Any]) -> dict[str, Any]:
+    return matcher | {"hooks": [partial(connection.users_hook, hook) for hook in matcher.get("hooks", ())]}
+
+
 @adapter.wrap(f"{_QUERY}.start")
 def _connect(hooked: Intercepted) -> Any:
     query = hooked.instance
@@ -323,7 +359,11 @@ def _connect(hooked: Intercepted) -> Any:
         }
         query.hooks = dict(query.hooks)
         for event, hook in ours.items():
-            query.hooks[event] = [{"hooks": [hook], "timeout": _HOOK_SECONDS}, *query.hooks.get(event, ())]
+            entry, theirs = {"hooks": [hook], "timeout": _HOOK_SECONDS}, query.hooks.get(event, ())
+            if event == "PreToolUse":
+                query.hooks[event] = [*(_watched(connection, each) for each in theirs), entry]
+            else:
+                query.hooks[event] = [entry, *theirs]
     return hooked.proceed()
 
 
