@@ -239,8 +239,8 @@ def test_of_several_changes_the_one_that_counts_is_judged(store, recording, slow
 
 
 def test_a_hook_that_times_out_does_not_hold_the_call_up(store, recording):
-    sent = refunds_with([sdk.HookMatcher(hooks=[changing({5: 6}, 30)], timeout=1)], [5])
-    assert fields_of_calls(store, "arguments", "status") == [({"cents": 5}, "ok" if sent else "not_run")]
+    assert refunds_with([sdk.HookMatcher(hooks=[changing({5: 6}, 30)], timeout=0.2)], [5]) == []
+    assert fields_of_calls(store, "arguments", "status") == [({"cents": 5}, "not_run")]
 
 
 def test_a_change_that_cannot_be_seen_in_time_leaves_a_gap(store, recorder_that_allows_all):

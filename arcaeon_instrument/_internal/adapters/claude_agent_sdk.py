@@ -46,6 +46,7 @@ _CONNECTED_EARLIER = (
     "A ClaudeSDKClient was connected before instrument() was called, so its tool calls are not recorded. "
     "Call instrument() first."
 )
+_ANSWERED = "The tool did not run, because its request has been answered already."
 _CHANGED_UNSEEN = (
     "Claude Code ran a tool with another input than the policy had judged. A hook in a settings file or a "
     "PermissionRequest hook can cause that. Change the input in a PreToolUse hook of "
@@ -170,11 +171,13 @@ class _Connection:
             del self._running_hooks[is_done]
             is_done.set()
 
-    async def before_tool(self, event: Any, request_id: str, _: object) -> dict[str, Any]:
+    async def _input_after_users_hooks(self, event: Any, request_id: str) -> Any:
         await anyio.sleep(0)  # Trio starts the tasks of the hooks in any order.
         for is_done in [each for each, about in self._running_hooks.items() if about == request_id]:
             await is_done.wait()
-        arguments = self._changed_inputs.pop(request_id, event["tool_input"])
+        return self._changed_inputs.pop(request_id, event["tool_input"])
+
+    async def before_tool(self, event: Any, request_id: str, _: object) -> dict[str, Any]:
         is_from_an_earlier_connection = request_id not in self._requests
         try:
             request = self._request(event["session_id"], request_id, event["tool_name"], event["tool_input"])
@@ -183,7 +186,10 @@ class _Connection:
                 request.was_deferred = request.resumes is not None
             if agent := event.get("agent_type"):
                 request.details["notes"] = {"agent": agent}
-            refusal = await self._start(request, arguments=arguments)
+            arguments = await self._input_after_users_hooks(event, request_id)
+            # If one of them timed out, Claude Code has refused the request without waiting for this hook.
+            is_answered = request_id not in self._requests
+            refusal = _ANSWERED if is_answered else await self._start(request, arguments=arguments)
         except Exception as error:
             refusal = f"The tool did not run, because the call could not be recorded: {error}"
         if refusal is None:
