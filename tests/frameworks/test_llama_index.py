@@ -82,7 +82,7 @@ def test_a_run_has_its_tokens(store, recording, refund, refunded, is_workflow):
 
 @pytest.mark.partly("approvals")
 @pytest.mark.parametrize("is_restored", [False, True])
-def test_waiting_for_a_person_is_a_pause_and_an_answer(store, recording, is_restored):
+def test_waiting_for_a_person_is_a_pause_and_an_answer(store, recording, is_restored, recwarn):
     async def refund(ctx: Context, cents: int) -> str:
         answer = await ctx.wait_for_event(HumanResponseEvent, InputRequiredEvent(prefix="Refund?"))
         return f"they said {answer.response}"
@@ -105,6 +105,8 @@ def test_waiting_for_a_person_is_a_pause_and_an_answer(store, recording, is_rest
         await handler
 
     asyncio.run(main())
+    assert not [each for each in recwarn if "queue" in str(each.message)]
+    assert outline_of_runs(store)[-1] == (("ok", 1, 110) if is_restored else ("ok", 2, 220))
     paused, resumed = calls(store, subject="customer-812")
     assert (paused["status"], paused["arguments"]) == ("paused", {"cents": 5})
     assert "Refund?" in str(paused["result"])

@@ -29,7 +29,7 @@ from arcaeon_instrument._internal.adapters.invocations import (
 )
 from arcaeon_instrument._internal.adapters.wrapping import ToolHook, named_arguments
 from arcaeon_instrument._internal.bounded import BoundedDict
-from arcaeon_instrument._internal.recording.blocks import current_scope
+from arcaeon_instrument._internal.recording.blocks import ROOT, current_scope, reset_block, set_block
 from arcaeon_instrument._internal.recording.call import Call
 from arcaeon_instrument._internal.recording.execution import enclosing
 from arcaeon_instrument._internal.recording.notes import PausedCall
@@ -210,9 +210,17 @@ def _resumed_call(hooked: Intercepted, event: Any) -> PausedCall | None:
 
 @adapter.wrap("workflows.context.context:Context.send_event", "message")
 def _note_sender(hooked: Intercepted) -> Any:
-    if approver := current_scope().approver:
-        _senders[id(hooked["message"])] = (hooked["message"], approver)
-    return hooked.proceed()
+    scope = current_scope()
+    if scope.approver:
+        _senders[id(hooked["message"])] = (hooked["message"], scope.approver)
+    if not scope.approver or any(scope._replace(approver=None)):
+        return hooked.proceed()
+    # The event goes into the workflow's queue. It is an answer, and must not count as another request's work.
+    token = set_block(ROOT)
+    try:
+        return hooked.proceed()
+    finally:
+        reset_block(token)
 
 
 async def _count_reply(hooked: Intercepted) -> Any:
