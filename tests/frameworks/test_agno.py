@@ -25,6 +25,7 @@ from langchain_openai import ChatOpenAI
 from providers import check_the_providers_call, provider
 
 from arcaeon_instrument import context, find_runs
+from arcaeon_instrument._internal.adapters import replies
 from arcaeon_instrument.testing import AdapterConformance
 
 
@@ -306,3 +307,10 @@ def test_uninstrument_gives_httpx_its_own_methods_back(recorder):
     with connected(recorder):
         assert not any(type(each) is FunctionType for each in methods())
     assert all(type(each) is FunctionType for each in methods())
+
+
+def test_a_client_that_is_imported_under_two_names_is_hooked_once(store, recording):
+    replies._on_import(httpx)  # The import hooks do this after `httpx2.alias_httpx()`.
+    with provider() as url:
+        run_as_a_tool(lambda: httpx.post(f"{url}/messages", json=ASKED))
+    assert fields_of_calls(store, "tool") == [("fetch",), ("web_search",)]
