@@ -442,16 +442,18 @@ def test_the_key_is_not_moved_onto_itself_when_private_is_a_link(store, tmp_path
     assert [call["content"] for call in calls(store)] == ["intact"]
 
 
-def test_a_key_that_is_a_link_is_rotated_where_it_is_kept(store):
+def test_rotating_a_copy_of_a_store_leaves_the_key_that_both_link_to(store, monkeypatch):
     note_each(store, "ann")
     link, kept = store / "private" / "content.key", Path("secrets/content.key").absolute()
     kept.parent.mkdir()
     link.rename(kept)
     link.symlink_to(kept)
-    old = kept.read_bytes()
-    assert f"is in {kept}." in command("content-key", "rotate", output=True)
-    assert link.is_symlink() and old not in kept.read_bytes()
+    copy = shutil.copytree(store, "copy", symlinks=True)
+    assert "with --out" in cli("content-key", "rotate", "--store", copy).stderr
+    assert command("content-key", "rotate", "--store", copy, "--out", "next.key") == 0
     assert [call["content"] for call in calls(store)] == ["intact"]
+    monkeypatch.setenv("ARCAEON_CONTENT_KEY", "next.key")
+    assert [call["content"] for call in calls(copy)] == ["intact"]
 
 
 def test_after_a_lost_key_new_content_is_readable_and_the_old_is_missing(store, key_outside, monkeypatch):

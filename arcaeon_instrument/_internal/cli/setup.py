@@ -82,6 +82,11 @@ def rotate(out: Path | None, prepare: bool, store: str | None) -> None:
     kept_at = opened.keyring().private_key_file
     if out:
         _require_outside(opened, out)
+    elif kept_at and kept_at.is_symlink():
+        # A copy of this store has the same link, and would lose its content if that file were rewritten.
+        raise click.UsageError(
+            f"{kept_at} links to a file that other stores may need; name a new file, with --out"
+        )
     elif kept_at and kept_at.exists():
         out = kept_at
     else:
@@ -95,7 +100,7 @@ def rotate(out: Path | None, prepare: bool, store: str | None) -> None:
             return
         counts = change.carry_out()
     say(f"{counted(counts['rewrapped'], 'data key')} now wrapped to {change.new.public}")
-    say(f"The private key is in {out.resolve()}. Back it up now, together with the keyring.")
+    say(f"The private key is in {out}. Back it up now, together with the keyring.")
     say("Then destroy every copy of the old key. That makes the older copies of the keyring useless.")
     _warn_of_unreadable(counts)
 

@@ -70,7 +70,7 @@ class KeyChange:
     def prepare(self) -> None:
         """Does step 1. The store stays as it is."""
         self._write([self.new, *self._old.values()])
-        sync_folder(self._file.resolve().parent)  # An earlier attempt may have been cut short before this.
+        sync_folder(self._file.parent)  # An earlier attempt may have been cut short before this.
 
     def carry_out(self) -> Counter[str]:
         """Returns how many data keys were "rewrapped", and how many were "unreadable" and so left."""
@@ -105,9 +105,7 @@ class KeyChange:
 
     def _remove_drafts(self) -> None:
         """Removes the copies of the old keys that an interrupted write has left beside a key's file."""
-        for folder in {
-            each.resolve().parent for each in (self._file, self._keyring.private_key_file) if each
-        }:
+        for folder in {each.parent for each in (self._file, self._keyring.private_key_file) if each}:
             for draft in folder.glob(".*.draft"):
                 with suppress(InvalidInputError, FileNotFoundError):
                     if any(key.public in self._old for key in read_content_keys(draft)):

@@ -68,8 +68,7 @@ def read_content_keys(path: Path) -> list[ContentKey]:
 
 
 def write_content_keys(path: Path, keys: Sequence[ContentKey]) -> None:
-    """Write through a link. Replacing it would leave the old key behind, and put the new one in the store."""
-    write_whole(path.resolve(), "".join(f"{key.as_text()}\n" for key in keys).encode(), PRIVATE_FILE)
+    write_whole(path, "".join(f"{key.as_text()}\n" for key in keys).encode(), PRIVATE_FILE)
 
 
 def expected_public_keys() -> list[str]:
