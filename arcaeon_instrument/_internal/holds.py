@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
-from itertools import chain
 from typing import NamedTuple
 
 from arcaeon_instrument._internal.ledger import clock
@@ -62,7 +61,7 @@ class Rules:
 
     def __init__(self) -> None:
         self.holds: dict[str, Hold] = {}
-        self.released: set[str] = set()
+        self.releases: dict[str, Row] = {}
         self.retention: Row = {}  # This is the newest `retention` row.
         self.store_wide: Row = {}  # This is the newest one for the whole store, which later namespaces take.
 
@@ -73,7 +72,7 @@ class Rules:
             self.holds[hold] = Hold(hold, name.namespace, name.namespace, whom, row)
         elif op == "hold.release":
             self.holds.pop(hold, None)
-            self.released.add(hold)
+            self.releases[hold] = row
         elif op == "retention":
             self.retention = row
             if row.get("every_namespace"):
@@ -103,36 +102,23 @@ def _days_in(retention: Row) -> int:
     return min(days, _LONGEST_PERIOD_DAYS) if type(days) is int and days > 0 else 0
 
 
-class StoreRules:
-    """The rules of a store's namespaces. They are read when they are first needed, and then kept."""
+class OwnRules:
+    """The rules that each namespace has in its own ledgers. They are read when first needed, and kept."""
 
     def __init__(self, store: StoreReader) -> None:
         self._store = store
         self._ledgers: dict[str, list[LedgerName]] = {}
         for name in sorted(store.ledgers()):
             self._ledgers.setdefault(name.namespace, []).append(name)
-        self._rules: dict[str, Rules] = defaultdict(Rules)
-        self._holds_on_all: dict[str, Hold] | None = None
+        self._rules: dict[str, Rules] = {}
 
     def of(self, namespace: str) -> Rules:
-        """Returns a namespace's rules, with the holds on every namespace that were placed before it began."""
-        if self._holds_on_all is None:
-            for name in chain.from_iterable(self._ledgers.values()):
+        if namespace not in self._rules:
+            self._rules[namespace] = rules = Rules()
+            for name in self._ledgers.get(namespace, ()):
                 for row in rows_that_keep(self._store, name):
-                    self._rules[name.namespace].take(name, row)
-            holds = (hold for rules in self._rules.values() for hold in rules.holds.values())
-            self._holds_on_all = {hold.id: hold for hold in holds if hold.row.get("every_namespace")}
-        rules = self._rules[namespace]
-        for hold in self._holds_on_all.values():
-            if hold.id not in rules.released:
-                rules.holds.setdefault(hold.id, hold._replace(namespace=namespace))
-        return rules
-
-    def days_to_keep(self, namespace: str) -> int:
-        """Returns the least period. One that was set for the whole store also holds in newer namespaces."""
-        if self.of(namespace).retention:
-            return self.of(namespace).days
-        return max((_days_in(self.of(each).store_wide) for each in self._ledgers), default=0)
+                    rules.take(name, row)
+        return self._rules[namespace]
 
     def held(self, namespace: str, pseudonyms: Collection[str], calls: Collection[str] = ()) -> Held:
         """Returns what the holds on these subjects cover. It includes the rows of the holds themselves.
@@ -159,6 +145,56 @@ class StoreRules:
                 if str(row.get("call")) in unnamed_at_the_start:
                     _add_row(held, name, row)
         return held
+
+
+class StoreRules(OwnRules):
+    """The rules of a store's namespaces, with those for the whole store that were set before one began."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._index = store.index
+        self._of_store: Rules | None = None
+
+    def of(self, namespace: str) -> Rules:
+        rules = super().of(namespace)
+        for hold in self._for_whole_store().holds.values():
+            if hold.id not in rules.releases:
+                rules.holds.setdefault(hold.id, hold._replace(namespace=namespace))
+        return rules
+
+    def days_to_keep(self, namespace: str) -> int:
+        """Returns the least period. One that was set for the whole store also holds in newer namespaces."""
+        rules = self.of(namespace)
+        return rules.days if rules.retention else self._for_whole_store().days
+
+    def rows_to_restate(self, namespace: str) -> list[Row]:
+        """Returns what a namespace has to say again before its older rows go.
+
+        That is its period, and its release of each hold that it would otherwise get from another namespace.
+        """
+        rules = self.of(namespace)
+        released = sorted(rules.releases.keys() & self._for_whole_store().holds.keys())
+        releases = (
+            {name: rules.releases[each].get(name) for name in ("op", "hold", "by")} for each in released
+        )
+        return [*rules.restated_period(), *releases]
+
+    def _for_whole_store(self) -> Rules:
+        """Returns the holds on every namespace, and the longest period that was set for the whole store.
+
+        The index finds them, so that work in one namespace does not reread the ledgers of all the others.
+        """
+        if self._of_store is None:
+            found = defaultdict(Rules, self._rules)
+            if unread := [name for each in self._ledgers.keys() - found for name in self._ledgers[each]]:
+                with self._index(unread) as index:
+                    for each in sorted(index.rows("op", OPS_THAT_KEEP)):
+                        found[each.name.namespace].take(each.name, row_in(each.text) or {})
+            self._of_store = whole = Rules()
+            holds = (hold for _, rules in sorted(found.items()) for hold in rules.holds.values())
+            whole.holds = {hold.id: hold for hold in holds if hold.row.get("every_namespace")}
+            whole.retention = max((rules.store_wide for rules in found.values()), key=_days_in)
+        return self._of_store
 
 
 def held_by_subject(store: Store, rules: StoreRules, namespace: str) -> dict[str, Held]:
@@ -256,7 +292,7 @@ def breaches(
 
     `rows` has a namespace's holds, releases, periods, erasures and retirements in order, each with its line.
     """
-    rules, everything = Rules(), StoreRules(store)
+    rules, everything = Rules(), OwnRules(store)
     held: dict[str, Held] = {}
     for name, line, row in rows:
         rules.take(name, row)

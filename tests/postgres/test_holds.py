@@ -7,7 +7,7 @@ from days import date, earlier
 from helpers import calls, cli, command, stored_bytes
 
 from arcaeon_instrument import InvalidInputError, Recorder, context
-from arcaeon_instrument._internal.holds import StoreRules
+from arcaeon_instrument._internal import holds
 from arcaeon_instrument._internal.recording.notes import PausedCall
 from arcaeon_instrument._internal.retention import erase as erasing
 from arcaeon_instrument._internal.store.opening import open_store
@@ -96,6 +96,29 @@ def test_a_hold_on_all_namespaces_covers_later_ones_until_it_is_released_there(a
     assert command("verify", "--namespace", "billing", "--namespace", "shop") == 0
 
 
+def test_a_released_hold_does_not_come_back_when_its_release_is_retired(anywhere):
+    pay(anywhere, "first", "anna")
+    pay(anywhere, "second", "bo", 0, "shop")
+    assert command("hold", "add", "--subject", "anna", "--all-namespaces", *WHY) == 0
+    assert command("hold", "release", "--subject", "anna", "--namespace", "shop", *WHY) == 0
+    for generation in (1, 2):
+        assert command("rotate", "shop") == command("retire", "shop", "--through", generation) == 0
+        assert [hold["namespace"] for hold in listed()] == ["billing"]
+    assert command("verify") == 3
+
+
+def test_work_in_one_namespace_does_not_scan_the_others_for_holds(anywhere, monkeypatch):
+    pay(anywhere, "first", "anna")
+    assert command("hold", "add", "--subject", "anna", "--all-namespaces", *WHY) == 0
+    pay(anywhere, "later", "anna", 0, "shop")
+    pay(anywhere, "free", "bo", 0, "shop")
+    scanned, scan = set(), holds.marked_rows
+    monkeypatch.setattr(holds, "marked_rows", lambda *args: scanned.add(args[1].namespace) or scan(*args))
+    assert command("erase", "--subject", "anna", "--namespace", "shop", *WHY) == 1
+    assert command("erase", "--subject", "bo", "--namespace", "shop", *WHY) == 0
+    assert scanned == {"shop"}
+
+
 def test_a_hold_on_a_namespace_stops_everything_there(store):
     pay(store, "held", "anna", 40)
     pay(store, "free", "bo", 40, "shop")
@@ -177,7 +200,7 @@ def test_a_hold_that_is_placed_after_an_erasure_was_planned_stops_it(store):
     assert command("hold", "add", "--subject", "anna", *WHY) == 0
     with pytest.raises(InvalidInputError, match="has just got a hold"):
         erasing.carry_out(opened, plans)
-    assert readable(store) == ["held"] and len(StoreRules(opened).of("billing").holds) == 1
+    assert readable(store) == ["held"] and len(holds.StoreRules(opened).of("billing").holds) == 1
 
 
 def test_a_sweep_keeps_the_keys_that_open_the_copies_of_held_calls_that_were_retired(anywhere):

@@ -61,9 +61,8 @@ class Retirement:
             notary = CheckpointSigner(store, writer)
             notary.require_key()
             if self.generations:
-                # The period is said again, because its row may be among those that go.
-                period = StoreRules(store).of(last.namespace).restated_period()
-                rows = [*period, *(self._row(name) | {"by": by} for name in self.generations)]
+                restated = StoreRules(store).rows_to_restate(last.namespace)
+                rows = [*restated, *(self._row(name) | {"by": by} for name in self.generations)]
                 writer.append(list(map(Entry, rows)))
             notary.checkpoint()
         # If a later generation has lost rows, content from its time may be its own, so that is kept.
