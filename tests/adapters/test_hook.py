@@ -181,13 +181,32 @@ def test_a_tool_that_prints_a_refusal_is_not_refused_when_its_end_is_lost(store,
     assert outline(store) == [("Bash", "unfinished")]
 
 
-def test_a_session_leaves_no_temporary_file(store, tmp_path, monkeypatch):
-    (temporary := tmp_path / "temporary").mkdir()
-    monkeypatch.setenv("TMPDIR", str(temporary))
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    return folder
+
+
+def test_a_session_keeps_its_files_from_other_users_and_removes_them_even_without_a_store(store, temporary):
     take(store, "PostToolUse", **use(tool_response=""))
-    assert len(list(temporary.iterdir())) == 2
-    take(store, "SessionEnd")
+    (folder,) = temporary.iterdir()
+    assert folder.is_dir() and folder.stat().st_mode & 0o077 == 0
+    end = json.dumps({"session_id": str(store), "hook_event_name": "SessionEnd"}).encode()
+    with pytest.raises(InvalidInputError):
+        take_event(end, "claude-code", str(store), lambda: Recorder("claude-code", policy="absent"))
     assert not list(temporary.iterdir())
+
+
+def test_a_link_in_the_place_of_a_sessions_folder_is_not_followed(store, temporary, tmp_path):
+    take(store, "PreToolUse", **use())
+    (folder,) = temporary.iterdir()
+    folder.symlink_to(elsewhere := folder.rename(tmp_path / "elsewhere"))
+    take(store, "PostToolBatch", tool_calls=[use(tool_response="Permission to use Bash has been denied.")])
+    take(store, "PostToolUse", **use(use_id="toolu_2", tool_response=""))
+    take(store, "SessionEnd")
+    assert outline(store) == [("Bash", "ok"), ("Bash", "unfinished")]
+    assert [each.name for each in elsewhere.iterdir()] == ["lock"]
 
 
 def test_sub_agents_of_one_type_are_told_apart(store):

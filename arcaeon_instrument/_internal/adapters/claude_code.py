@@ -16,9 +16,11 @@ import hmac
 import json
 import os
 import re
+import stat
+import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -93,37 +95,58 @@ class _Note(msgspec.Struct):
 
 
 class _SessionFiles:
-    """A session's empty files in the temporary folder: its lock, and the marks of calls that ran."""
+    """A session's own folder in the temporary folder, with its lock and the marks of calls that ran.
+
+    Only its user can open it. Others could otherwise hold the lock, add marks, or watch its calls.
+    """
 
     def __init__(self, namespace: str, store: str, session_id: str) -> None:
         # `tempfile` would choose the same folder, but importing it takes as long as recording a call.
         named = (os.environ.get(name, "") for name in ("TMPDIR", "TEMP", "TMP"))
-        self._folder = Path(next(filter(os.path.isdir, named), "/tmp"))
-        self.lock = self._folder / f"arcaeon-hook-{opaque_name(namespace, session_id, length=24)}-lock"
-        self._prefix = f"arcaeon-hook-{opaque_name(namespace, store, session_id, length=24)}-ran-"
+        name = f"arcaeon-hook-{opaque_name(_user_id(), namespace, session_id, length=24)}"
+        self._folder = Path(next(filter(os.path.isdir, named), "/tmp"), name)
+        self._store = store
+
+    def lock(self) -> AbstractContextManager[None]:
+        return locked(self._own_folder() / "lock")
 
     def mark(self, use: _ToolUse | None) -> None:
         """Note that a call ran. None stands for any call of the session."""
         with suppress(OSError):
-            self._mark_of(use).touch(0o600, exist_ok=False)
+            self._mark_of(use).touch(0o600)
 
     def unmark(self, use: _ToolUse) -> None:
-        with suppress(OSError):
-            self._mark_of(use).unlink()
+        if use.tool_use_id:  # Calls that have no id share one mark.
+            with suppress(OSError):
+                self._mark_of(use).unlink()
 
     def may_have_run(self, use: _ToolUse) -> bool:
-        can_mark = os.access(self._folder, os.W_OK | os.X_OK)
-        return not can_mark or self._mark_of(use).exists() or self._mark_of(None).exists()
+        try:
+            return self._mark_of(use).exists() or self._mark_of(None).exists()
+        except OSError:
+            return True  # No mark could be made either.
 
     def remove_all(self) -> None:
-        for path in (self.lock, *self._folder.glob(f"{self._prefix}*")):
-            with suppress(OSError):
-                path.unlink()
+        with suppress(OSError):
+            for path in self._own_folder().iterdir():
+                path.unlink(missing_ok=True)
+            self._folder.rmdir()
 
     def _mark_of(self, use: _ToolUse | None) -> Path:
-        return self._folder / (
-            self._prefix + (opaque_name(use.tool_use_id or "", length=24) if use else "any")
-        )
+        return self._own_folder() / opaque_name(self._store, use and f"ran {use.tool_use_id}", length=24)
+
+    def _own_folder(self) -> Path:
+        with suppress(FileExistsError):
+            self._folder.mkdir(0o700)
+        found = self._folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != _user_id():
+            raise PermissionError(f"{self._folder} is not this user's own folder")
+        return self._folder
+
+
+def _user_id() -> int:
+    """Windows reports 0 as the owner of every file, and gives each user a temporary folder of their own."""
+    return 0 if sys.platform == "win32" else os.geteuid()
 
 
 def take_event(data: bytes, namespace: str, store: str, open_recorder: Callable[[], Recorder]) -> None:
@@ -140,10 +163,12 @@ def take_event(data: bytes, namespace: str, store: str, open_recorder: Callable[
     files = _SessionFiles(namespace, store, event.session_id)
     if event.hook_event_name in _EVENTS_OF_A_TOOL_THAT_RAN:
         files.mark(event)
-    session = _Session(open_recorder(), event, files)
     with ExitStack() as turn:
+        if event.hook_event_name == "SessionEnd":
+            turn.callback(files.remove_all)
+        session = _Session(open_recorder(), event, files)
         with suppress(OSError):  # Without the lock, the worst result is a call that is recorded twice.
-            turn.enter_context(locked(files.lock))
+            turn.enter_context(files.lock())
         if event.hook_event_name == "PreToolUse":
             session.start()
         elif event.hook_event_name in _END_EVENTS:
@@ -236,7 +261,6 @@ class _Session:
                 note = self._read_note_named(name)
                 if not note or note.state != "started":
                     self._notes.remove(name)
-        self._files.remove_all()
 
     def _describe(self, use: _ToolUse, resumes: PausedCall | None = None, tool_exists: bool = True) -> Call:
         if not use.tool_name:
