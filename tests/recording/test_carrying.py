@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from contextvars import Context, copy_context
 from multiprocessing.pool import ThreadPool
+from operator import methodcaller
 from pathlib import Path
 from typing import Annotated
 
@@ -490,7 +491,7 @@ async def get_from_a_generator(jobs):
 
 
 WAYS_TO_GET = {
-    "directly": lambda jobs: jobs.get(),
+    "directly": methodcaller("get"),  # A lambda would count as a helper.
     "with a timeout": lambda jobs: asyncio.wait_for(jobs.get(), 60),
     "in a helper": get_in_a_helper,
     "in another task": get_in_another_task,
@@ -600,6 +601,83 @@ def test_a_task_that_borrows_from_a_pool_that_a_request_filled_keeps_its_values(
 
     run(main())
     assert_filed_as_expected(store, 3)
+
+
+@pytest.mark.parametrize("way", WAYS_TO_GET)
+def test_jobs_that_borrow_in_their_own_function_keep_their_values(store, act, way):
+    connections = asyncio.Queue()
+
+    async def job(who):
+        for _ in range(2):
+            connection = await WAYS_TO_GET[way](connections)
+            act(who)
+            connections.put_nowait(connection)
+
+    async def main():
+        for who in ("ann", "bob", "eve"):
+            with context(subject=who):
+                if connections.empty():
+                    connections.put_nowait("the only connection")
+                await asyncio.create_task(job(who))
+
+    asyncio.run(main())
+    assert_filed_as_expected(store, 6)
+
+
+@pytest.mark.parametrize("way", WAYS_TO_GET)
+def test_a_worker_that_puts_a_job_back_is_still_shared(store, act, way):
+    jobs, tried = asyncio.Queue(), set()
+
+    async def worker():
+        for _ in range(4):
+            job = await WAYS_TO_GET[way](jobs)
+            act(job)
+            if job not in tried:
+                tried.add(job)
+                jobs.put_nowait(job)
+            jobs.task_done()
+
+    async def main():
+        for starter, other in (("ann", "bob"), ("eve", "joe")):  # The second worker replaces the first.
+            with context(subject=starter):
+                task = asyncio.create_task(worker())
+            for who in (starter, other):
+                with context(subject=who):
+                    jobs.put_nowait(who)
+                await jobs.join()
+            await task
+
+    with pytest.warns(UserWarning, match="takes work from a queue"):
+        asyncio.run(main())
+    found = [(call["arguments"]["expected"], call["subject"]) for call in calls(store)]
+    assert len(found) == 8 and all(subject in (expected, None) for expected, subject in found)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("has_a_context", [False, True])
+def test_a_task_that_waits_for_its_jobs_in_a_thread_is_shared(store, act, run, has_a_context):
+    jobs = queue.Queue()
+
+    async def worker():
+        loop = asyncio.get_running_loop()
+        for _ in range(2):
+            act(
+                await (asyncio.to_thread(jobs.get) if has_a_context else loop.run_in_executor(None, jobs.get))
+            )
+            jobs.task_done()
+
+    async def main():
+        with context(subject="ann"):
+            task = asyncio.create_task(worker())
+            jobs.put("ann")
+        await asyncio.to_thread(jobs.join)
+        with context(subject="bob"):
+            jobs.put(None)
+        await task
+
+    with pytest.warns(UserWarning, match="takes work from a queue"):
+        run(main())
+    assert_filed_as_expected(store, 2)
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])

@@ -19,7 +19,7 @@ from functools import partial, wraps
 from itertools import dropwhile
 from traceback import walk_stack
 from types import FrameType, MethodType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.recording import blocks
@@ -34,6 +34,9 @@ from arcaeon_instrument._internal.recording.blocks import (
 from arcaeon_instrument._internal.recording.execution import by_span, current_execution, enclosing
 from arcaeon_instrument._internal.recording.runs import Run, current_run, innermost_run, open_runs
 from arcaeon_instrument._internal.recording.scope import EMPTY, Scope
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Wrapper = Callable[..., Any]
 
@@ -135,11 +138,32 @@ class _InThread:
 
 
 def _submit_to_thread(submit: Wrapper, pool: object, /, *args: Any, **kwargs: Any) -> Any:
+    queue = None
     if args and callable(args[0]):
+        queue = _queue_read_by(args[0])
         # From Python 3.14, a subclass sends its work to other interpreters, and so has to pickle it.
         is_pickled = any(base.__name__ == "InterpreterPoolExecutor" for base in type(pool).__mro__)
         args = args if is_pickled else (_InThread(args[0]), *args[1:])
-    return _for_any_request(submit, pool, *args, **kwargs)
+    future = _for_any_request(submit, pool, *args, **kwargs)
+    if queue is not None and any(current_scope()):
+        _Take(queue, sys._getframe(1)).wait_for(future)
+    return future
+
+
+def _queue_read_by(function: Any) -> object:
+    """Return the queue if this work is its `get`, as in `asyncio.to_thread(jobs.get)`."""
+    from queue import Queue  # The pool's own module has imported this.
+
+    while type(function) is partial:
+        is_in_context = type(getattr(function.func, "__self__", None)) is Context and function.args
+        function = function.args[0] if is_in_context else function.func
+    if (
+        type(function) is MethodType
+        and isinstance(function.__self__, Queue)
+        and function == function.__self__.get
+    ):
+        return function.__self__
+    return None
 
 
 def _for_any_request(submit: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
@@ -265,17 +289,26 @@ def _resume_reading(resume: Wrapper, transport: object) -> Any:
 class _Producers:
     """The requests that have put items in one queue."""
 
-    __slots__ = ("_first", "differing", "is_pool")
+    __slots__ = ("_borrowers", "_first", "differing", "has_worker")
 
     def __init__(self) -> None:
         self._first: dict[None, Scope] = {}  # Threads may add at once, and `setdefault` needs no lock.
         self.differing: set[str] = set()  # These are the names of the values that they do not all share.
-        self.is_pool = False  # Code that takes from the queue also gives back, as with connections.
+        self.has_worker = False  # Some code has kept one item and come for another, which no borrower does.
+        self._borrowers: list[Scope] = []  # These are the first two requests that took and then gave back.
 
     def add(self, scope: Scope) -> None:
         first = self._first.setdefault(None, scope)
         if first != scope:
             self.differing.update(_fields_that_differ(first, scope))
+
+    def add_borrower(self, scope: Scope) -> None:
+        if len(self._borrowers) < 2 and scope not in self._borrowers:
+            self._borrowers.append(scope)
+
+    def is_pool_for(self, scope: Scope) -> bool:
+        """Say whether another request has borrowed from the queue. A worker also gives back, to try again."""
+        return not self.has_worker and any(each != scope for each in self._borrowers)
 
     def began_with(self, scope: Scope) -> bool:
         return self._first.get(None) == scope
@@ -291,8 +324,8 @@ def _fields_that_differ(one: Scope, other: Scope) -> list[str]:
     return [name for name, own, theirs in zip(Scope._fields, one, other, strict=True) if own != theirs]
 
 
-# These are the last few queues that the current code has taken from.
-_taken_from: ContextVar[tuple[_Producers, ...]] = ContextVar("arcaeon_taken_from", default=())
+# This has the current code's newest take from each of its last few queues.
+_taken_from: ContextVar[tuple["_Take", ...]] = ContextVar("arcaeon_taken_from", default=())
 _PLUMBING = frozenset({"asyncio", "queue", "arcaeon_instrument"})
 _STARTERS = frozenset({"threading", "multiprocessing", "concurrent"})
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -305,16 +338,34 @@ class _Take:
     the change is made when the taker next asks for its values.
     """
 
-    __slots__ = ("_helpers", "_place", "has_item", "producers")
+    __slots__ = ("_helpers", "_is_given_back", "_is_worker", "_place", "_scope", "has_item", "producers")
 
     def __init__(self, queue: object, caller: FrameType) -> None:
-        self.producers, earlier = _producers_of(queue), _taken_from.get()
-        if self.producers not in earlier:
-            _taken_from.set((self.producers, *earlier[:7]))
-        self.has_item = False
-        self._place = blocks.place()
+        self.producers, block = _producers_of(queue), current_block()
+        self.has_item: bool = False
+        self._is_given_back: bool = False
+        self._place: tuple[int, int] = blocks.place()
+        self._scope = block.scope
         self._helpers = _helpers_below_start(caller)
+        last = _last_take_from(self.producers)
+        if last and last._place == self._place and last.has_item and not last._is_given_back:
+            self.producers.has_worker = True
+        self._is_worker = block.disowned is not None
+        _taken_from.set((self, *[each for each in _taken_from.get() if each is not last][:7]))
         blocks.pending_change.set(self)
+
+    def wait_for(self, future: "Future[Any]") -> None:
+        """Note the item when a pool's thread has got it."""
+
+        def note(_: object) -> None:
+            self.has_item = not (future.cancelled() or future.exception())
+
+        future.add_done_callback(note)
+
+    def give_back(self) -> None:
+        self._is_given_back = True
+        if not self._is_worker:
+            self.producers.add_borrower(self._scope)
 
     def __call__(self) -> None:
         if self.has_item:
@@ -324,8 +375,10 @@ class _Take:
 
     def _values_to_keep(self, inherited: Scope) -> Scope:
         producers = self.producers
+        if not self._is_worker and producers.is_pool_for(self._scope):
+            return inherited
         # A helper function may also borrow a connection, or wait for a person's answer to this request.
-        if self._helpers and (producers.is_pool or not producers.differing):
+        if self._helpers and not producers.differing:
             return inherited
         if self._helpers and enclosing() and not producers.began_with(inherited):
             return inherited
@@ -337,11 +390,15 @@ def _producers_of(queue: object) -> _Producers:
     return producers
 
 
+def _last_take_from(producers: _Producers) -> _Take | None:
+    return next((each for each in _taken_from.get() if each.producers is producers), None)
+
+
 def _put(put: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
     if any(scope := current_scope()):
         producers = _producers_of(queue)
-        if producers in _taken_from.get():  # Giving back a borrowed connection submits no work.
-            producers.is_pool = True
+        if take := _last_take_from(producers):  # Giving back a borrowed connection submits no work.
+            take.give_back()
         else:
             producers.add(scope)
     return put(queue, *args, **kwargs)
