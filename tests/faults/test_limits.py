@@ -1,5 +1,6 @@
 """Input past a limit is refused with the cause, by a process that could not hold it."""
 
+import json
 import os
 import resource
 from pathlib import Path
@@ -9,12 +10,15 @@ from helpers import DATA, cli
 
 RUN_PROOF = DATA / "format-1" / "run-proof.json"
 POLICY = ("hook", "--policy", "input")
+EVENT = {"hook_event_name": "PreToolUse", "session_id": "s", "tool_name": "Bash", "tool_use_id": "t"}
 
 
 def capped(*arguments, memory=1 << 30):
+    Path("event").write_text(json.dumps(EVENT))
+
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-        os.dup2(os.open("input", os.O_RDONLY), 0)
+        os.dup2(os.open("event" if arguments == POLICY else "input", os.O_RDONLY), 0)
 
     done = cli(*arguments, preexec_fn=cap)
     assert done.returncode == (2 if arguments[0] == "hook" else 1)
