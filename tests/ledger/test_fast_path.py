@@ -13,6 +13,7 @@ from arcaeon_instrument._internal.ledger.lines import row_in
 
 SEAL_BYTES = len(', "chain": ""}') + 32
 NUMBERS = b"-0 00 01 +1 1.0 1. 1e2 1E2 1_0 0x1 -1 NaN true null".split() + [b"9" * n for n in (18, 19, 5000)]
+NUMBERS += [b"3e-06", b"3e-6", b"0.000003", b"1e+16", b"1e16", b"1e999", b'{"a": 3e-06, "a": 3e-06}']
 ESCAPES = [*rb"\u0061 \u003a \/ \" \\ \n \ud800 \x \u00e9".split(), b"\\"]
 RAW = [
     b"\t",
@@ -86,7 +87,8 @@ def agreed(lines, *, end=b"\n", chunk=1 << 20, strict=False):
     data = b"\n".join(lines) + end
     chunks = [data[at : at + chunk] for at in range(0, len(data), chunk)]
     fast, slow = (ChainWalk(lambda: chunks, strict=strict) for _ in range(2))
-    with mock.patch("arcaeon_instrument._internal.ledger.chain._decode", side_effect=ValueError):
+    never = {name: lambda *_: None for name in ("_rows_if_sealed", "_row_if_sound")}
+    with mock.patch.multiple("arcaeon_instrument._internal.ledger.chain", **never):
         list(slow)
     assert fast.finish() == slow.result()
     assert (fast.chain, fast.line, fast.last_break) == (slow.chain, slow.line, slow.last_break)
@@ -112,8 +114,9 @@ def rechained(lines, body_of, start=0):
 
 
 def test_sound_rows_take_a_fast_path(lines):
+    cheap_run, _ = seal(json.loads(lines[-1])["chain"], b'{"cost": 3e-06}')
     with mock.patch("arcaeon_instrument._internal.ledger.chain._row_if_sound", side_effect=AssertionError):
-        assert ChainWalk(lambda: [b"\n".join(lines) + b"\n"]).finish().ok
+        assert ChainWalk(lambda: [b"\n".join([*lines, cheap_run])]).finish().ok
     shuffled = [reordered(line, random.Random(1)) for line in lines]
     with mock.patch.object(ChainWalk, "_judge", side_effect=AssertionError):
         assert ChainWalk(lambda: [b"\n".join(shuffled) + b"\n"]).finish().ok

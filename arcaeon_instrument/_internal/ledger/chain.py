@@ -327,7 +327,7 @@ class ChainWalk:
 
 def _rows_if_sealed(lines: list[bytes], chain: str) -> list[Row] | None:
     """Return the rows if every line is exactly what `seal` makes of a canonical body, linked from `chain`."""
-    rows, bodies, chains = [], [], []
+    rows, chains, plain_rows, plain_bodies = [], [], [], []
     try:
         for line in lines:
             if (len(line) >= _SHALLOW_BYTES or _BRACKET in line) and _is_past_limits(line):
@@ -336,14 +336,20 @@ def _rows_if_sealed(lines: list[bytes], chain: str) -> list[Row] | None:
             chain = sha256(chain.encode() + body).hexdigest()[:32]
             if not line.endswith(f', "chain": "{chain}"}}'.encode()):
                 return None
-            row = _decode(body)
+            try:
+                row = _decode(body)
+                plain_rows.append(row)
+                plain_bodies.append(body)
+            except _NOT_PLAIN:  # One such float, like a run's cost of 3e-06, must not slow the whole batch.
+                row = canonical.parse(body)
+                if canonical.chain_body(row) != body:
+                    return None
             if not row or "chain" in row:
                 return None
             rows.append(row)
-            bodies.append(body)
             chains.append(chain)
         # Each body is one whole object, so the lists are equal only if each body is canonical.
-        if canonical.plain_body(rows) != b"[%b]" % b", ".join(bodies):
+        if canonical.plain_body(plain_rows) != b"[%b]" % b", ".join(plain_bodies):
             return None
     except _NOT_PLAIN:
         return None
