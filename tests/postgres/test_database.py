@@ -205,6 +205,20 @@ def test_no_message_has_the_password(server, url, monkeypatch):
     assert PASSWORD not in repr(Recorder("billing"))
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "DELETE FROM arcaeon.entries WHERE line = 1",
+        "UPDATE arcaeon.entries SET start = start - 1 WHERE line = 2",
+    ],
+)
+def test_false_offsets_do_not_make_workers_blame_another_line(url, edit, monkeypatch):
+    record(url)
+    monkeypatch.setattr("arcaeon_instrument._internal.verify.ledger._SMALLEST_FOR_WORKERS", 0)
+    sql(url, edit)
+    assert verdict(url).ok is False and verdict(url, workers=2) == verdict(url)
+
+
 def test_two_rows_that_are_stored_as_one_are_found(url):
     record(url)
     (first,), (second,) = sql(url, "SELECT text FROM arcaeon.entries WHERE line IN (2, 3) ORDER BY line")

@@ -237,7 +237,7 @@ class _StoreCheck:
 
     def _check(self, name: LedgerName, label: str | None = None, *, with_content: bool = True) -> LedgerCheck:
         store = self._store
-        evidence = self._evidence_about(name, opening_of(store, name))
+        opening = opening_of(store, name)
         source = Source.in_store(store, name)._replace(label=label or str(name))
         if not with_content:
             source = source._replace(content=no_content)
@@ -245,7 +245,10 @@ class _StoreCheck:
         if needs_recovery:
             source = source._replace(ledger=partial(store.intact_part, name))
 
-        check = self._verifier.run(source, evidence)
+        check = self._verifier.run(source, self._evidence_about(name, opening))
+        if check.report.chain.ok is False and self._verifier.workers > 1 and store.index_fault(name):
+            # Workers divide a ledger by its offsets. If a database has false ones, they blame the wrong line.
+            check = replace(self._verifier, workers=1).run(source, self._evidence_about(name, opening))
         if needs_recovery:
             check.leave_unchecked("journal_unreplayed")
         if with_content:
@@ -268,9 +271,8 @@ class _StoreCheck:
         if check.report.verdict.ok is not False and (fault := self._store.index_fault(name)):
             check.report.faults.append(fault)
         written_with = check.report.findings.opening.get("subject_key")
-        with suppress(
-            InvalidInputError, OSError
-        ):  # Without a usable key, a search by subject refuses to run.
+        # Without a usable key, a search by subject refuses to run.
+        with suppress(InvalidInputError, OSError):
             key = written_with and self._store.subject_key()
             if key and key_fingerprint(key) != written_with:
                 check.leave_unchecked("subject_key_changed")
