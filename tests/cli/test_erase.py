@@ -150,7 +150,8 @@ def test_a_keyless_erase_gives_its_reason_only_to_what_it_asks_for(store, option
     with mock.patch.object(opened, "writer", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         carry_out(opened, [plan])
     key.rename("content.key")
-    assert cli("erase", option, ids[finished_for], "--reason", "once more", "--by", "second").returncode == 0
+    done = cli("erase", option, ids[finished_for], "--reason", "once more", "--by", "second")
+    assert done.returncode == 0 and "It is finished now" in done.stderr
     Path("content.key").rename(key)
     with searching(open_store(store)) as search:
         erased = [

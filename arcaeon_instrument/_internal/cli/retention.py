@@ -103,7 +103,8 @@ def erase(
     request = Request(selection, stored_reason(reason or "", subjects), by)
     if not dry_run:
         opened.require_original()
-        finish_erasures(opened, request)
+        if finish_erasures(opened, request):
+            warn("an earlier erasure was unfinished. It is finished now, and its calls are not counted here.")
     kept: list[str] = []
     plans = plans_for(opened, selection, kept)
     if subjects:

@@ -442,11 +442,16 @@ def record_and_sign(store: Store, namespace: str, entries: Sequence[Entry]) -> N
             CheckpointSigner(store, writer).checkpoint()
 
 
-def finish_erasures(store: Store, request: Request | None = None) -> None:
-    """Finishes the erasures that were interrupted. `request` is that of the command which does so."""
-    if any(unfinished_erasures(store)):
-        with store.sealing():
-            _finish(store, {}, request)
+def finish_erasures(store: Store, request: Request | None = None) -> bool:
+    """Finishes the erasures that were interrupted, and says whether there were any.
+
+    `request` is that of the command which does so.
+    """
+    if not any(unfinished_erasures(store)):
+        return False
+    with store.sealing():
+        _finish(store, {}, request)
+    return True
 
 
 def _finish(store: Store, own: dict[str, ErasurePlan], request: Request | None = None) -> None:
