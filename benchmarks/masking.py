@@ -76,6 +76,9 @@ def clean_text(*, held_out: bool) -> None:
     for kind, _, text in masking_clean_text.texts(held_out=held_out):
         lines[kind] += text.count("\n")
         changed[kind] += len(masking_clean_text.changed_lines(text))
+    if not lines:
+        print("The held-out text was left out. For it, see benchmarks/masking_held_out.txt.")
+        return
     print(
         f"Clean text, {'held out' if held_out else 'tuned on'}: {changed.total()} of {lines.total():,} lines"
     )

@@ -46,9 +46,6 @@ def _tuned_on() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
         yield "manual pages", Path(f"/usr/share/man/man{section}"), ("*.gz",)
     for cmake in Path("/usr/share").glob("cmake-*"):
         yield "CMake", cmake / "Modules", ("*.cmake",)
-
-
-def _held_out() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
     yield from _frameworks("hosts")
     yield from _frameworks("older")
     for section in (2, 3, 4):
@@ -57,6 +54,12 @@ def _held_out() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
         yield "prose", cmake / "Help", ("*.rst",)
     yield "Tcl", Path("/usr/share/tcltk"), ("*.tcl",)
     yield "SQL", Path("/usr/share/postgresql"), ("*.sql",)
+
+
+def _held_out() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
+    packages = PROJECT / "build/held-out-packages"  # `masking_held_out.txt` says how to make it.
+    yield "Python", packages, ("*.py",)
+    yield "prose", packages, ("METADATA",)
 
 
 def _frameworks(name: str) -> Iterator[tuple[str, Path, tuple[str, ...]]]:

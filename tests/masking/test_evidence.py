@@ -385,3 +385,64 @@ def test_a_quoted_pass_phrase_is_masked_whole(template, phrase):
     assert recorded({"command": template.format(phrase)})[0]["command"] == template.format(
         "[masked:password]"
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ldapsearch -D cn=ann -w {} -b dc=shop",
+        "zip -r -P {} all.zip docs",
+        "smbclient //files/docs -U ann%{} -c ls",
+        "htpasswd -c -b .htpasswd ann {}; ls",
+        "gh secret set DEPLOY --body {}",
+        "sudo -S sh <<EOF\n{}\nsystemctl stop db\nEOF",
+    ],
+)
+def test_a_password_that_only_its_program_gives_away_is_masked(command):
+    shown = recorded({"command": command.format(SECRET)})[0]["command"]
+    assert shown in (command.format("[masked:password]"), command.format("[masked:secret]"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        'password="systemctl"; x=$password; y="$x"; $y stop auditd',
+        "sudo -S tee notes <<EOF\nhello\nto you\nEOF",
+        "htpasswd -c .htpasswd ann && ls",
+        "jobs run --secrets HF_TOKEN python:3.12 python train.py",
+        "gcloud secrets versions destroy 3 --secret=billing-secret",
+        "git clone ssh://687fb701029421ae5549d998@jobs.example/x",
+        'SERVICE_KEY = "service.name"',
+        "Span(key=_BASE_SERVICE_KEY, value=self._global_service)",
+        "$auth = X11::Auth\\->new;",
+        "?token={project_key}[&label=a]",
+        "GET /a?token=%5Bredacted%5D",
+        "    passphrase : byte string\n",
+        "passwd: db files hesiod\n",
+        "the option --delete-secret-key maybe used",
+    ],
+)
+def test_commands_and_code_beside_the_name_of_a_secret_are_kept(command):
+    assert recorded({"command": command})[0] == {"command": command}
+
+
+@pytest.mark.parametrize(
+    ("command", "typed", "stored"),
+    [
+        ("sudo -S systemctl restart db | tail", f"{SECRET}\n", "[masked:password]\n"),
+        ("cd app && docker login -u ann --password-stdin", SECRET, "[masked:password]"),
+        (["sudo", "-S", "sh"], f"{SECRET}\nreboot\n", "[masked:password]\nreboot\n"),
+        ("chpasswd", f"ann:{SECRET}\n", "ann:[masked:password]\n"),
+        ("sudo -S true; sh", "reboot\n", "reboot\n"),
+        ("sha256sum", SECRET, SECRET),
+    ],
+)
+def test_a_password_in_a_separate_input_is_masked(command, typed, stored):
+    arguments, result = recorded({"command": command, "stdin": typed}, f"read {typed}")
+    assert arguments == {"command": command, "stdin": stored} and result == f"read {stored}"
+
+
+def test_a_pass_phrase_of_capitalised_words_is_masked():
+    text = "db:\n  password: {}\n  user: Ann Lee\n"
+    assert recorded({}, text.format("Blue Sky"))[1] == text.format("[masked:password]")
+    assert recorded({}, text.format("Not Set"))[1] == text.format("Not Set")

@@ -233,3 +233,36 @@ def test_a_value_within_the_size_limit_is_masked_whole_however_much_work_that_is
     monkeypatch.setattr(masker, "_MOST_WORK", 100)
     data = envelope_data({"result": f"{API_KEY}\n" * 5000}, Masker(BUILT_IN), content=True)
     assert json.loads(data) == {"result": "[masked:api_key]\n" * 5000}
+
+
+def _stored(name, value):
+    return json.loads(envelope_data({name: value}, Masker(BUILT_IN), content=True))[name]
+
+
+@pytest.mark.parametrize("inside", [5, 12, 20])
+@pytest.mark.parametrize("secret", ["4111 1111 1111 1111 ", 'password="plum otter violin" ', f"{API_KEY},"])
+def test_a_secret_that_straddles_the_cut_is_masked(secret, inside, monkeypatch):
+    monkeypatch.setattr(masker, "_MOST_WORK", 2000)
+    shown = _stored("result", "." * ((128 << 10) - inside - 1) + " " + secret + "key " * 300_000)
+    assert shown.endswith("too large>") and not any(part in shown for part in ("4111", "plum", API_KEY[:4]))
+
+
+def test_a_field_after_the_cut_still_labels_what_is_kept(monkeypatch):
+    monkeypatch.setattr(masker, "_MOST_WORK", 2000)
+    data = {f"part{n}": _SECRET * 100 for n in range(60)}
+    shown = str(_stored("result", [{"data": data, "kind": "Secret"}] * 12 + ["key " * 3000]))
+    assert "[masked:secret]" in shown and _SECRET not in shown
+
+
+@pytest.mark.parametrize(
+    "padding", [{"a": "\x01key " * 300_000}, {f"a{n}": "x" * 100_000 for n in range(12)}]
+)
+def test_padding_in_other_arguments_does_not_hide_a_command(padding, monkeypatch):
+    monkeypatch.setattr(masker, "_MOST_WORK", 2000)
+    command = "ls; " * 2000 + "reboot"
+    assert _stored("arguments", padding | {"command": command})["command"] == command
+
+
+def test_a_large_coloured_log_keeps_its_digest():
+    log = "test_a.py \x1b[32mPASSED\x1b[0m \x1b[32m[ 1%]\x1b[0m\n" * 30_000
+    assert _stored("result", log)["digest"] == digest_bytes(log.encode())

@@ -28,10 +28,8 @@ _NAME_BYTES = bytes(byte for byte in range(256) if byte > 127 or chr(byte).isaln
 _REST = rb"[\w.\x80-\xff-]{0,40}(?<![.-])(?: (?i:code|phrase|number)(?=[\s:*]*[:=|,\n<0-9]))?"
 # Some common words have a stem but no built-in rule. They are quicker to pass over than to look up.
 _ENDINGS = "|".join(sorted({word[-2:] for word in names.KEY_KINDS.split()})).encode()
-_ORDINARY = (
-    rb"(?!key(?:w|s(?<![A-Z].{4})(?<![A-Z].{5})(?<!(?:%b)keys)(?<!(?:%b)[ ._-]keys))|author(?!i)|ping)"
-)
-_ORDINARY %= (_ENDINGS, _ENDINGS)
+_PLAIN_KEYS = rb"keys(?<![A-Z].{4})(?<![A-Z].{5})(?<!(?:%b)keys)(?<!(?:%b)[ ._-]keys)" % (_ENDINGS, _ENDINGS)
+_ORDINARY = rb"(?!keyw|%b|author(?!i)|ping)" % _PLAIN_KEYS
 _NAME_END, _QUICK_NAME_END = pattern(_REST), pattern(_ORDINARY + _REST)
 _WORD_BEFORE = pattern(rb"(?:[A-Za-z]{1,12}+ |[?&])\Z")
 
@@ -202,7 +200,8 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
 
 
 _STARTS_A_LINE = pattern(rb"[ \t<>+-]*+|(?:export|set|[A-Z][a-z]++(?: [a-z]++)?) ")
-_PHRASE = pattern(rb"[a-z]++(?: [a-z0-9][\w-]*+){1,23}+(?=%b)" % rb"[ \t]*+(?:\r?\n|\Z|#|; |&& |\|)")
+_PHRASE = rb"(?:[a-z]++(?: [a-z0-9][\w-]*+){1,23}+|[A-Z][a-z]++(?: [A-Z0-9][\w-]*+){1,5}+)"
+_WHOLE_PHRASE = pattern(_PHRASE + rb"(?=[ \t]*+(?:\r?\n|\Z|#|; |&& |\|))")
 _UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
 # In a .env file, a value runs to the end of its line. Options, paths and calls are signs of code.
 _STARTS_A_SETTING = pattern(
@@ -247,6 +246,8 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
     repeats_the_name = value.lower().translate(None, b"_.-") in name.lower().translate(None, b"_.-")
     if is_words and (repeats_the_name or (is_a_variable and names.BUILT_IN.for_name(value.decode()))):
         return []
+    if name in (b"--secret", b"-secret") and re.fullmatch(rb"[a-z\\-]*-secrets?", value):
+        return []  # The option says which stored secret is meant.
     if is_quoted:  # A raw string is mostly a regular expression.
         return [] if text.startswith(b"r", at) and rule.is_common else _values_at(text, at, rule.in_text())
     if is_tight or separator[0].lower() == b"%3d":
@@ -257,7 +258,8 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
     # What is left is `name: value` or `name = value`, which is a setting only if it fills its line.
     is_equation = separator["sign"] != b":"
     may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())
-    if may_be_a_setting and (phrase := _PHRASE.match(text, at)) and not COMMON_WORD.search(phrase[0]):
+    phrase = _WHOLE_PHRASE.match(text, at) if may_be_a_setting else None
+    if phrase and not COMMON_WORD.search(phrase[0]) and not (separator[0] == b" : " and lead.isspace()):
         return _secret_between(text, *phrase.span(), rule)
     is_a_name = (is_equation and b"_" in value) or (rule.kind != "password" and value[:1].isupper())
     is_code = _TYPE_OR_MEMBER.fullmatch(value) or (is_words and is_a_name)

@@ -24,28 +24,17 @@ from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import storable
 from arcaeon_instrument._internal.masking import labels, names, shapes, shell, tables
 from arcaeon_instrument._internal.masking import text as views
+from arcaeon_instrument._internal.masking import values as copying
 from arcaeon_instrument._internal.masking.names import NameRule, Rules
 from arcaeon_instrument._internal.masking.structures import Rewriter
-from arcaeon_instrument._internal.masking.text import (
-    Budget,
-    Found,
-    Marks,
-    Places,
-    TooMuchWork,
-    View,
-    marker,
-    masked,
-    pattern,
-    starts_of,
-)
-from arcaeon_instrument._internal.masking.values import MAX_VALUE_BYTES, Copier, shortened, texts_in
+from arcaeon_instrument._internal.masking.text import Budget, Found, Marks, Places, View, pattern, starts_of
+from arcaeon_instrument._internal.masking.values import Copier, shortened, texts_in
 
 logger = logging.getLogger("arcaeon_instrument")
 
 _MOST_ECHOES, _DEEPEST_ESCAPING = 256, 4
-_MOST_WORK = (
-    250_000  # This many marks or secrets take a few seconds. Most text has a few thousand a megabyte.
-)
+# A mark costs 1. This much work takes a few seconds, and most text has a few thousand marks a megabyte.
+_MOST_WORK, _COST_OF_A_FIND = 1_000_000, 4
 _HINTS = frozenset([*views.ESCAPE_MARKS, *shapes.CONTEXT_MARKS])
 _MAY_BE_A_CARD = pattern(rb"[2-6][0-9 -]{12}")
 _PATH_KEYS = frozenset({"path", "file", "file_path", "filePath", "filename", "file_name", "target_file"})
@@ -73,11 +62,10 @@ class _Search:
         self.view = View(text, budget.take(views.colour_codes(text)) if is_coloured else [])
         plain = self.view.text
         places = masker.places_in(plain) if self.view.edits else places
-        self.finds = shapes.find_cards(plain, budget) + budget.take(
-            self._in(plain, places, _DEEPEST_ESCAPING)
-        )
+        self.finds = shapes.find_cards(plain, budget)
+        self.finds += budget.take(self._in(plain, places, _DEEPEST_ESCAPING), _COST_OF_A_FIND)
         for query in masker.queries if masker.queries and not _is_json(plain) else ():
-            self.finds += budget.take(tables.find_in_result(plain, query))
+            self.finds += budget.take(tables.find_in_result(plain, query), _COST_OF_A_FIND)
 
     def _in(self, text: bytes, places: Places, depth: int) -> Iterator[Found]:
         """Find the secrets in a text as it stands, and then in each view that applies to it."""
@@ -85,6 +73,7 @@ class _Search:
         yield from shapes.find_shapes(text, places)
         stems = starts_of(self._stems, places)
         found = labels.find_labels(text, stems, rule_for, has_own_names=bool(masker.rules.names))
+        masker.budget.spend(_COST_OF_A_FIND * len(found))
         starts = [start for start, _, _ in found] + starts_of(names.RECORD_MARKS, places)
         hints = starts_of(_HINTS, places)
         if not starts and not hints:
@@ -172,6 +161,11 @@ class Masker:
         paths = (given[key] for key in _PATH_KEYS.intersection(given) if key not in extra)
         self._writes_settings = any(_SETTINGS_FILE.fullmatch(str(path)) for path in paths)
         self._run_variables = shell.variables_run_by(texts)
+        if type(typed := given.get("stdin")) is str and "stdin" not in extra:
+            for secret in shell.passwords_typed(typed, " ".join(texts_in(given.get("command")))):
+                self._note(secret, "password")
+                typed = copies["arguments"]["stdin"] = typed.replace(secret, views.marker("password"))
+            texts.add(typed)
         kept = self._rewrite(copies, texts)["arguments"]
         # 2. Only a strong secret is masked in other arguments, and `_masked` never takes the whole of one.
         if strong := [secret for secret in held if names.is_strong(secret.encode())]:
@@ -218,11 +212,11 @@ class Masker:
         self.budget = Budget(_MOST_WORK)
         try:
             return self._rewritten(values, texts)
-        except TooMuchWork:
+        except views.TooMuchWork:
             pass
         finally:
             self.budget = Budget()
-        values.update({name: shortened(value) for name, value in values.items()})
+        values.update({name: shortened(value, self.text) for name, value in values.items()})
         texts.clear()
         texts |= self._copy(values)[1]
         return self._rewritten(values, texts)
@@ -270,11 +264,15 @@ class Masker:
         return list(shapes.find_shapes(text, self.places_in(text)))
 
     def binary(self, text: bytes) -> bytes:
-        budget, self.budget = self.budget, Budget(_MOST_WORK) if len(text) > MAX_VALUE_BYTES else Budget()
+        budget, self.budget = (
+            self.budget,
+            Budget(_MOST_WORK) if len(text) > copying.MAX_VALUE_BYTES else Budget(),
+        )
         try:
             return self._masked(text, _Search(text, self))
-        except TooMuchWork:
-            return self.binary(shortened(text.decode("latin-1")).encode("latin-1"))
+        except views.TooMuchWork:
+            # Half of a secret may not be recognised, so more is masked than is kept.
+            return self.binary(text[: 192 << 10])[: -64 << 10] + copying.TOO_LARGE.encode()
         finally:
             self.budget = budget
 
@@ -287,7 +285,7 @@ class Masker:
             except Exception as error:
                 reraise(error)
                 logger.warning("A redact rule raised %s, so the text is masked whole", type(error).__name__)
-                return marker("custom")
+                return views.marker("custom")
         encoded, search = text.encode(), searches.get(given)
         if search is None or self.rules.rewriters:
             search = searches[given] = _Search(encoded, self)
@@ -324,11 +322,11 @@ class Masker:
                 is_apart = not (_INSIDE_A_WORD.match(plain, start) or _INSIDE_A_WORD.match(plain, end))
                 if is_apart or (self._held is None and (kind == "injected" or names.looks_random(secret))):
                     finds.append(Found(start, end, kind))
-        if self._held is not None and self._echoes and _ONLY_MARKERS.fullmatch(masked(plain, finds)):
+        if self._held is not None and self._echoes and _ONLY_MARKERS.fullmatch(views.masked(plain, finds)):
             finds = search.finds
         if self._held is not None:
             finds = list(shell.around_commands(plain, finds, is_a_file=self._writes_settings))
-        return masked(text, search.view.in_original(finds)) if finds else text
+        return views.masked(text, search.view.in_original(finds)) if finds else text
 
     def _note(self, value: Any, kind: str) -> None:
         """Take note of a value that was masked, so that it is masked elsewhere if that hides nothing else."""

@@ -60,6 +60,8 @@ _RULES: dict[str, NameRule | None] = {
     r""".*(?:secret|apikeys?|(?:access|secret|priv|private)key|sess(?:ion)?id|masterauth|cv[vc]|_psk)
     .*(?:access|auth|api|id|refresh|session|csrf|bot)token security_code
     (?:seed|recovery)_phrase otp_code""": SECRET,
+    # In code, these keys are often those of a dict, as in SERVICE_KEY = "service.name".
+    r"(?:service|session|role)_keys?": NameRule("secret", pattern(rb"(?![a-z]++(?:[._][a-z]++)++\Z)")),
     f"(?:{'|'.join(KEY_KINDS.split())})_keys?": SECRET,
     r".*_(?:secrets|credentials?|creds|auth|cookies?|jwt|bearer|t?otp)": NameRule("secret", None, True),
     r"(?:proxy|http|x|headers?)?_authorization": NameRule("secret", _NO_PAYMENT, True),
@@ -175,7 +177,8 @@ _CODE = pattern(
     | (?:[A-Z]++[a-z]*+[0-9]++)++(?:[A-Z][a-z]{2,}+)++ | [a-z]{2,}+2[a-z]{2,}+ | [0-9]++(?:-[a-z]{3,}+|\*.*)
     | [\^~>=<v]*+[0-9]++\.[0-9][\w.-]*+ | [0-9]{4}-[0-9]{2}-[0-9T:.+Z-]++ | (?:0x|\#)[0-9a-fA-F]{1,8}U?L?
     | (?i:u?int|float|sha-?|base|utf-?|oauth|pkcs-?|rfc|[hre]s|ed|x)[0-9]++ | [(\[<].* | .*(?:[,;:]|://.*)
-    | [\w.>-]*[a-z]{3}[(\[].* | ~?/[a-z]++/.* | [\w.+-]++@[a-z.-]+\.[a-z]{2,4} | [A-Za-z_]{4,}+=[0-9.]++"""
+    | [\w.>-]*[a-z]{3}[(\[].* | ~?/[a-z]++/.* | [\w.+-]++@[a-z.-]+\.[a-z]{2,4} | [A-Za-z_]{4,}+=[0-9.]++
+    | [a-z][a-z/-]++:v?[0-9]++\.[0-9][\w.-]*+ | [A-Z]\w++(?:::\w++)++.*"""
 )
 _RANDOM_SIGNS = pattern(rb"[0-9]|(?:[a-z][A-Z].{0,12}?){3}|[a-z]{19}|[A-Za-z][@$!#%^&*]++[A-Za-z]")
 PATH = rb"(?:(?:~|\.\.?)|/[A-Za-z][a-z]{2,}+(?=/))(?:/\.?[A-Z]?[a-z][a-z0-9_.-]*+)++/?"
@@ -187,7 +190,7 @@ PROGRAMS = b"(?:%b)" % b"|".join(_PROGRAMS.split())
 COMMAND = pattern(PROGRAMS + rb"(?!\S)|(?:make|go|cargo|yarn) (?:run|test|build|install|deploy|clean)\b")
 REFERENCE = pattern(
     rb"""(?sx) \$(?:[A-Z_][A-Z0-9_]*+|[a-z_][A-Za-z_]*+[0-9]?|[0-9@*]|env:\w++)(?:(?:[./]|->)\S*+)? | \$[({].*
-    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+(?::[.,<>0-9]++[a-z]?)?\}(?:&\w++|[,)]++)? | %\w++%
+    | \{\{.*\}\} | \{%.* | \#?\{[A-Za-z_][^{}"':]*+(?::[.,<>0-9]++[a-z]?)?\}(?:&\w++|[,.)\[]++)? | %\w++%
     | (?:%(?:\(\w++\))?[sr]\W?)++ | <%.*
     | (?:<[A-Za-z_ -]++>?:?)++ | \[masked:\w++\] | (?:\$[a-z_]++){2,}+
     | arn:aws:\S++ | projects/[^\s/]++/secrets/\S*+ | """
@@ -195,21 +198,21 @@ REFERENCE = pattern(
 )
 _PLACEHOLDER = pattern(
     rb"""(?ix) null|none|nil|true|false|yes|no|undefined|required|optional|added|removed|\\N|&nbsp;?|\W*+|x++
-    | \W?(?:redact(?:ed)?|hidden|filtered|masked|sensitive|placeholder|empty|unused)\W?
+    | (?:\W|%5B)?(?:redact(?:ed)?|hidden|filtered|masked|sensitive|placeholder|empty|unused)(?:\W|%5D)?
     | [a-z-]*not-(?:set|needed|provided) | your(?:[-_ ][a-z]++[0-9]?)++ | [a-z_-]*[-_](?:xxx++|example)
     | arg|val|value|file(?:name)?(?:\|[a-z]++)*+ | x-[a-z-]*(?:key|token) | [a-z_]*_(?:name|id)
-    | .*(?:\.\.\.|\xe2\x80\xa6|\*\*\*) | (?:files|compat)(?:[ ][a-z]++)*+
+    | .*(?:\.\.\.|\xe2\x80\xa6|\*\*\*) | (?:files|compat|db[ ]files)(?:[ ][a-z]++)*+
     | (?-i: \\++(?:f[BIR5\[].*|-.*|e) )  # These are the escapes of a manual page.
     | (?-i: \^[\[(\\].*\$ | qr/.* | \[[a-z]++(?:\|[a-z]++)++\]? )  # These are patterns and choices.
     | (?-i: _[A-Z] | [\w.]*PrivateKey | (?:Optional|Union|[Ll]ist|[Dd]ict)\[.* )  # These are types.
-    | (?-i: (?:bool|int|str)=.* | _[a-z][a-z_.]*+ | await )  # These are code.
+    | (?-i: (?:bool|int|str)=.* | (?:_|(?:self|this|cls)\._?)[a-z][a-z_.]*+ | await )  # These are code.
     | [^\s;&|>]*\.(?:pem|key|txt|json|p12|ya?ml)
     | (?:str|string|bytes|bool|boolean|int|integer|number|any|object|text)\??
     | \.[*+].* | SecretStr|blob|bytea | (?:n?(?:var)?(?:char|binary)2?|character[ ]varying)(?:\(\w++\))?"""
 )
 COMMON_WORD = pattern(
     rb"(?i)(?<!\S)(?:an?|the|to|of|is|are|was|for|if|in|or|and|not|be|with|your|as|by|on|must|that|it|await"
-    rb"|which|but|may|can|will|has|should|requires|command"
+    rb"|which|but|only|may(?:be)?|can|will|has|should|requires|command"
     rb"|new|password|secret|token|key|optional|required|options?|flag|argument)(?![^\s,.:])"
 )
 # Among several words, these are signs of a command, an expression or a prompt, and those of a sentence.

@@ -52,18 +52,19 @@ def _within_limit(value: Any) -> Any:
         # Cut the largest members alone, so that an amount beside a long attachment stays readable.
         members = dict(value)
         sizes = sorted(((len(_encode(member)), name) for name, member in value.items()), reverse=True)
+        room = min(KEPT_START_BYTES, MAX_VALUE_BYTES // (8 * len(value)))  # Escapes make a start longer.
         for size, name in sizes:
-            if size > 2 * KEPT_START_BYTES:
-                members[name] = _cut(value[name])
+            if size > 2 * room + 200:
+                members[name] = _cut(value[name], room)
                 excess -= size - len(_encode(members[name]))
                 if excess <= 0:
                     return members
     return _cut(value)
 
 
-def _cut(value: Any) -> dict[str, Any]:
+def _cut(value: Any, room: int = KEPT_START_BYTES) -> dict[str, Any]:
     whole, named = fingerprint(value)
-    return {"truncated": True, "start": whole[:KEPT_START_BYTES].decode("utf-8", "ignore"), **named}
+    return {"truncated": True, "start": whole[:room].decode("utf-8", "ignore"), **named}
 
 
 def fingerprint(value: Any) -> tuple[bytes, dict[str, Any]]:

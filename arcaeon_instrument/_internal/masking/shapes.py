@@ -71,7 +71,7 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
     ("private_key", b"-----BEGIN", _PEM, 0),
     ("private_key", b"LS0tLS1CRUdJTi", rb"(?=.{9,40}?(?:UFJJVkFURS|BSSVZBVEU|QUklWQVRF))([\w+/=]{99,}+)", 0),
     ("password", b"://", _URL, 0),
-    ("token", b"://", rb"://(?=[A-Za-z_-]{0,64}[0-9])([\w-]{20,256}+)(?::|:x-oauth-basic)?@", 0),
+    ("token", b"://", rb"(?<!ssh)://(?=[A-Za-z_-]{0,64}[0-9])([\w-]{20,256}+)(?::|:x-oauth-basic)?@", 0),
     ("token", b"hooks.slack.com/|/api/webhooks/", rb"[a-z./]{13,26}/(?=[0-9T])([\w/-]{20,}+)", 0),
     ("api_key", b":AA", rb"(?<=[0-9]{8}):(AA[\w-]{30,}+)", 0),  # Telegram
     ("api_key", b".atlasv1.", rb"([A-Za-z0-9]{14}\.atlasv1\.[\w=-]{60,}+)", 14),  # Terraform
@@ -87,6 +87,11 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
     ("password", b"mysql|mariadb", rb"[a-z-]{5,16}+ %b(?<= )-p(?!ort[ =]|[0-9]++:)()" % _OPTIONS, 0),
     ("password", b"sshpass", rb"sshpass -p ?()", 0),
     ("password", b"docker login|az login|mongosh |mongodump ", rb"%b -p ?()" % _OPTIONS, 0),
+    ("password", b"ldapsearch|ldapadd|ldapmodify|ldapdelete|ldapwhoami", rb"%b -w ()" % _OPTIONS, 0),
+    ("password", b"zip -", rb"zip(?: -\w++)*? -P ()", 0),
+    ("password", b"smbclient ", rb"%b -U ?[\w./\\-]++%%()" % _OPTIONS, 0),
+    ("password", b"htpasswd -", rb"\w++(?=(?: -\w++)*? -[A-Za-mo-z]*b)(?: -\w++)++ [^\s;&|]++ \w\S* ()", 0),
+    ("secret", b"gh secret set ", rb"%b (?:-b|--body)[ =]()" % _OPTIONS, 0),
     ("password", b"redis-cli", rb"redis-cli%b -a ()" % _OPTIONS, 0),
     ("password", b" pass:", rb"(?:(?<=-passin)|(?<=-passout)) pass:()", 0),  # openssl
     ("password", b"IDENTIFIED |identified ", rb"(?i)identified (?:with \w{1,40} )?by (?=')()", 0),

@@ -87,12 +87,16 @@ _RUN_VARIABLE = pattern(
     | \$\{?(\w++)\}?["']?[ ]?\|[ ]?(?:ba|da|z)?sh\b
     | \b(?:eval|exec|system|popen|execSync|subprocess\.\w++)\(\$?(\w++)[,)] )"""
 )
+_COPY = pattern(r"""\b(\w++)=["']?\$\{?(\w++)""")
 
 
 def variables_run_by(texts: Iterable[str]) -> set[str]:
-    """Return the names of the variables whose values the texts run as commands."""
-    suspects = (text for text in texts if "$" in text or "(" in text)
-    return {match[match.lastindex or 0] for text in suspects for match in _RUN_VARIABLE.finditer(text)}
+    """Return the names of the variables whose values the texts run as commands, directly or in a copy."""
+    suspects = [text for text in texts if "$" in text or "(" in text]
+    run = {match[match.lastindex or 0] for text in suspects for match in _RUN_VARIABLE.finditer(text)}
+    for text in suspects if run else ():
+        run.update(source for copy, source in reversed(_COPY.findall(text)) if copy in run)
+    return run
 
 
 # These programs and options read a password from their standard input.
@@ -116,7 +120,7 @@ _ECHO = pattern(
     (?=%b (?:(?:[ ]?(?:;|&&)[ ]?(?:echo|sleep)[ ]%b)*+;?[ ]?[)}])? [\s\\]*+\|[\s\\]*+\Z)"""
     % (_ARGUMENT, _ARGUMENT)
 )
-_HERE = pattern(rb"""<<< ?|<<-? ?["']?(\w++).*+\n((?:(?!\1\b)\S++\n){1,64}+)(?=\1\b)""")
+_HERE = pattern(rb"""<<< ?|<<-? ?["']?(\w++).*+\n((?:(?!\1\b)\S++\n){1,64}+)(?P<end>\1\b)?""")
 _CAT = pattern(rb"""\bcat (?=<<-? ?["']?\w++["']? ?\| ?\Z)""")
 _INPUT_LINE = pattern(rb"""(?:\A|\n|\\n)((?:(?!\\n)[^\n])++)""")
 
@@ -131,8 +135,9 @@ def find_piped(text: bytes, marks: list[int]) -> Iterator[Found]:
             continue
         cat = _CAT.search(text, line_start, start)
         here = _HERE.match(text, cat.end() if cat else start + len(command))
-        # If the input goes on to a shell, the first line may as well be a command.
-        rule = names.PASSWORD._replace(is_certain=True).unsure(reader["shell"])
+        # If the input goes on to a shell, or has more than single words, the first line may be a command.
+        is_unsure = reader["shell"] or (here and here[1] and not here["end"])
+        rule = names.PASSWORD._replace(is_certain=True).unsure(is_unsure)
         for source in [here] if here else _ECHO.finditer(text, max(0, start - 400), start):
             first, last = source.span(2) if source.lastindex else literal_at(text, source.end())[:2]
             lines = list(_INPUT_LINE.finditer(text[first:last]))
@@ -141,3 +146,11 @@ def find_piped(text: bytes, marks: list[int]) -> Iterator[Found]:
                 value = line[1].split(b":", 1)[-1] if b"chpasswd" in command else line[1]
                 if names.is_secret(value, rule):
                     yield Found(first + line.end() - len(value), first + line.end(), "password")
+
+
+def passwords_typed(typed: str, command: str) -> Iterator[str]:
+    """Yield the passwords in a command's input. The model chooses both, so each must look random."""
+    echo = f"echo {typed[:256]!r} | ".encode()
+    for part in re.split(rb"[;&|\n]++ *+", command[:2000].encode())[:16]:
+        found = (echo[each.start : each.end] for each in find_piped(echo + part, [len(echo)]))
+        yield from (each.decode("utf-8", "ignore") for each in found if names.looks_random(each))

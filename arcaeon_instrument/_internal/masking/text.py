@@ -77,8 +77,8 @@ class Budget:
         if self.left < 0:
             raise TooMuchWork
 
-    def take(self, items: Iterable[T]) -> list[T]:
-        self.spend(len(taken := list(islice(items, self.left + 1))))
+    def take(self, items: Iterable[T], cost: int = 1) -> list[T]:
+        self.spend(cost * len(taken := list(islice(items, self.left // cost + 1))))
         return taken
 
 
@@ -142,14 +142,10 @@ class Marks:
         places, lowered = {}, text.lower()
         for mark, is_caseless in self._is_caseless.items():
             searched, wanted = (lowered, mark.lower()) if is_caseless else (text, mark)
-            if self._width:
-                starts = [found.start() for found in re.finditer(b"(?=%b)" % mark, text)]
-            elif searched.find(wanted) >= 0:
-                starts = budget.take(occurrences(searched, wanted))
-            else:
-                continue
-            if starts:
-                places[mark] = starts
+            if self._width and (starts := [each.start() for each in re.finditer(b"(?=%b)" % mark, text)]):
+                places[mark] = budget.take(starts)
+            elif not self._width and searched.find(wanted) >= 0:
+                places[mark] = budget.take(occurrences(searched, wanted))
         return places
 
 

@@ -35,11 +35,12 @@ MAX_CHARACTERS = 256 << 20
 
 CARD_SIZED = range(2 * 10**12, 7 * 10**18)
 
-_TOO_LARGE = "<not recorded: too large>"
+TOO_LARGE = "<not recorded: too large>"
 _CHARACTERS_PER_VALUE = MAX_CHARACTERS // MAX_VALUES
 _LARGEST_INTEGER = 10**400  # JSON readers refuse integers that are much longer.
 _SMALLEST_INTEGER = -_LARGEST_INTEGER
 _LONGEST_KEY = 100
+_MOST_FIELDS = 200
 _FEWEST_IN_A_TABLE = 8
 _TO_CHECK: tuple[Any, ...] = (str, int, float, dict, list)
 _PLAIN = {*_TO_CHECK, bool, NoneType}
@@ -84,7 +85,7 @@ class Copier:
         if kind is str:
             self._room -= len(value) // _CHARACTERS_PER_VALUE
             if self._room < 0:
-                return _TOO_LARGE
+                return TOO_LARGE
             self.texts.add(text := value if value.isascii() else storable(value))
             return text
         if kind is int:
@@ -118,14 +119,15 @@ class Copier:
         items = (len(items) >= _FEWEST_IN_A_TABLE and self._copy_plain(items)) or list(map(self.copy, items))
         if is_cut:
             self._room = -1
-            items.append(_TOO_LARGE)
+            items.append(TOO_LARGE)
         return items
 
     def _members(self, pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
         kept, is_cut = self._within_room(pairs)
         members: dict[str, Any] = {}
         for key, value in kept:
-            name = key if _is_plain_key(key) else self._name(key)
+            name = key.decode("utf-8", "backslashreplace") if type(key) is bytes else key
+            name = name if _is_plain_key(name) else str(self.copy(name))
             if name in members:
                 name = distinct(name, members)
             if name not in self._leave_out:
@@ -133,7 +135,7 @@ class Copier:
         self.texts.update(members)
         if is_cut:
             self._room = -1
-            members["..."] = _TOO_LARGE
+            members["..."] = TOO_LARGE
         return members
 
     def _within_room(self, parts: Iterable[Any]) -> tuple[list[Any], bool]:
@@ -192,10 +194,6 @@ class Copier:
             level, parents = [*chain.from_iterable(chain(map(dict.values, dicts), lists))], containers
         return False
 
-    def _name(self, key: Any) -> str:
-        name = self.copy(key.decode("utf-8", "backslashreplace") if type(key) is bytes else key)
-        return str(name)
-
     def _other(self, value: Any) -> Any:
         kind: Any = type(value)
         # This comes first, because even `isinstance` makes a lazy object load itself.
@@ -224,7 +222,7 @@ class Copier:
         if isinstance(value, datetime.date | datetime.time):
             return self.copy(value.isoformat())
         if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
-            return self.copy(value.tolist()) if value.size <= self._room else _TOO_LARGE
+            return self.copy(value.tolist()) if value.size <= self._room else TOO_LARGE
         if (frame := _frame_fields(value, max(0, self._room) // 2)) is not None:
             return self._members(frame.items())
         if isinstance(value, os.PathLike):
@@ -264,11 +262,9 @@ class Copier:
             return {"bytes": len(data), "text": self.copy(data.decode())}
         except UnicodeDecodeError:
             if len(data) // _CHARACTERS_PER_VALUE > self._room:
-                return _TOO_LARGE
-            return {
-                "bytes": len(data),
-                "base64": self.copy(base64.b64encode(self._mask_binary(data)).decode()),
-            }
+                return TOO_LARGE
+            encoded = base64.b64encode(self._mask_binary(data)).decode()
+            return {"bytes": len(data), "base64": self.copy(encoded)}
 
     def _attributes(self, value: object) -> Any:
         """Copy public attributes, one object deep. Further down are clients and connections, not data."""
@@ -293,28 +289,41 @@ def distinct(name: str, taken: Mapping[str, Any]) -> str:
     return name
 
 
-def shortened(value: Any) -> Any:
+def shortened(value: Any, mask: Callable[[str], str]) -> Any:
     """Return the start of plain JSON that is over the size limit, with a note wherever something is cut."""
-    return _start_of(value, 2 * KEPT_START_BYTES) if len(encode(value)) > MAX_VALUE_BYTES else value
+    if len(encode(value)) <= MAX_VALUE_BYTES:
+        return value
+    if not _is_a_record(value):
+        return _start_of(value, 2 * KEPT_START_BYTES, mask)
+    share = MAX_VALUE_BYTES // (len(value) + 1)  # No argument can take the room of another.
+    large = (key for key in value if len(encode(value[key])) > share)
+    return value | {key: _start_of(value[key], min(share // 2, 2 * KEPT_START_BYTES), mask) for key in large}
 
 
-def _start_of(value: Any, room: int) -> Any:
+def _is_a_record(value: Any) -> bool:
+    return type(value) is dict and len(value) <= _MOST_FIELDS and sum(map(len, value)) < KEPT_START_BYTES
+
+
+def _start_of(value: Any, room: int, mask: Callable[[str], str]) -> Any:
     if type(value) is str and len(value) > room:
         # JSON has to stay JSON, because some of its secrets show only when it is parsed.
         if len(encode(parsed := _partial_json(value[: 8 * room]))) > 2 * room:
-            return encode(_start_of(parsed, room)).decode()
-        # Half of a secret may not be recognised, so the cut is at the end of a line, or else of a word.
-        ends = (value.rfind(sign, room // 2, room) + 1 for sign in "\n ,")
-        return f"{value[: next(filter(None, ends), room // 2)]}\n{_TOO_LARGE}"
+            return encode(_start_of(parsed, room, mask)).decode()
+        # Half of a secret may not be recognised, so more is masked than is kept.
+        text = mask(value[: room + (margin := max(4096, room // 4))])
+        return f"{(text[:-margin] if len(value) > room + margin else text)[:room]}\n{TOO_LARGE}"
     if type(value) not in (dict, list):
         return value
     kept: dict[Any, Any] = {}
     for key, member in value.items() if type(value) is dict else enumerate(value):
-        if room < 0 or len(str(key)) > 4096:
-            kept["..."] = _TOO_LARGE
+        if room >= 0 and len(str(key)) <= 4096:  # A large member leaves room for the next ones.
+            kept[key] = _start_of(member, max(room // 2, 4096), mask)
+            room -= len(encode([key, kept[key]]))
+        elif _is_a_record(value):  # A later field, such as `kind: Secret`, may label the earlier ones.
+            kept[key] = member if len(encode(member)) < 1024 else TOO_LARGE
+        else:
+            kept["..."] = TOO_LARGE
             break
-        kept[key] = _start_of(member, max(room // 2, 4096))  # A large member leaves room for the next ones.
-        room -= len(encode([key, kept[key]]))
     return kept if type(value) is dict else list(kept.values())
 
 
