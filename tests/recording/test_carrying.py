@@ -700,6 +700,26 @@ def test_a_job_that_waits_for_a_persons_answer_keeps_its_values(store, act, run)
     assert inspect.iscoroutinefunction(answers.get)
 
 
+def test_a_job_that_uses_a_queue_as_a_semaphore_keeps_its_values(store, act):
+    slots = asyncio.Queue(2)
+
+    async def job(who):
+        for _ in range(2):
+            await slots.put(None)
+            await asyncio.sleep(0)
+            await slots.get()
+            act(who)
+
+    async def main():
+        await asyncio.gather(*(context(subject=who)(start)(who) for who in ("ann", "bob", "eve")))
+
+    async def start(who):
+        await asyncio.create_task(job(who))
+
+    asyncio.run(main())
+    assert_filed_as_expected(store, 6)
+
+
 def test_a_tool_that_waits_for_another_request_keeps_its_values(store, recorder, act):
     answers = queue.Queue()
     with context(subject="manager"):

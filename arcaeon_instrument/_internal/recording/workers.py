@@ -125,7 +125,7 @@ class _InThread:
         self._function = function
         self._handover = Handover(untied(*_here()))
         self._values: dict[ContextVar[Any], Any] = {current_execution: enclosing(), current_run: None}
-        self._values |= {_taken_from: (), blocks.pending_change: None}
+        self._values |= {_taken_from: (), _put_in: None, blocks.pending_change: None}
         self._values.update((variable, variable.get()) for variable in carried)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -326,6 +326,8 @@ def _fields_that_differ(one: Scope, other: Scope) -> list[str]:
 
 # This has the current code's newest take from each of its last few queues.
 _taken_from: ContextVar[tuple["_Take", ...]] = ContextVar("arcaeon_taken_from", default=())
+# This has the queue that the current code has last put a new item in, and the place of that code.
+_put_in: ContextVar[tuple[_Producers, tuple[int, int]] | None] = ContextVar("arcaeon_put_in", default=None)
 _PLUMBING = frozenset({"asyncio", "queue", "arcaeon_instrument"})
 _STARTERS = frozenset({"threading", "multiprocessing", "concurrent"})
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -338,8 +340,6 @@ class _Take:
     the change is made when the taker next asks for its values.
     """
 
-    __slots__ = ("_helpers", "_is_given_back", "_is_worker", "_place", "_scope", "has_item", "producers")
-
     def __init__(self, queue: object, caller: FrameType) -> None:
         self.producers, block = _producers_of(queue), current_block()
         self.has_item: bool = False
@@ -351,6 +351,12 @@ class _Take:
         if last and last._place == self._place and last.has_item and not last._is_given_back:
             self.producers.has_worker = True
         self._is_worker = block.disowned is not None
+        # Code that uses a bounded queue as a semaphore puts an item in before each take.
+        self._is_release: bool = (
+            last._is_release and last._is_given_back
+            if last
+            else _put_in.get() == (self.producers, self._place)
+        )
         _taken_from.set((self, *[each for each in _taken_from.get() if each is not last][:7]))
         blocks.pending_change.set(self)
 
@@ -375,7 +381,7 @@ class _Take:
 
     def _values_to_keep(self, inherited: Scope) -> Scope:
         producers = self.producers
-        if not self._is_worker and producers.is_pool_for(self._scope):
+        if not self._is_worker and (self._is_release or producers.is_pool_for(self._scope)):
             return inherited
         # A helper function may also borrow a connection, or wait for a person's answer to this request.
         if self._helpers and not producers.differing:
@@ -401,6 +407,7 @@ def _put(put: Wrapper, queue: object, /, *args: Any, **kwargs: Any) -> Any:
             take.give_back()
         else:
             producers.add(scope)
+            _put_in.set((producers, blocks.place()))
     return put(queue, *args, **kwargs)
 
 
