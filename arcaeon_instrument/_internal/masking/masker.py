@@ -18,7 +18,8 @@ from itertools import accumulate
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
+from msgspec import Raw
+from msgspec.json import decode, encode
 
 from arcaeon_instrument._internal.interrupts import reraise
 from arcaeon_instrument._internal.ledger.canonical import storable
@@ -176,7 +177,7 @@ class Masker:
             kept |= self._rewrite(*self._copy({"arguments": extra}))["arguments"]
             kept = {name: kept[name] for name in given if name in kept} | kept
         # 3. What the record of the arguments still shows is not masked in the result.
-        self.shown, self._echoes, self._held = msgspec.json.encode(kept), trusted, None
+        self.shown, self._echoes, self._held = encode(kept), trusted, None
         self._run_variables = frozenset()
         for secret, kind in held.items():
             self._note(secret, kind)
@@ -341,7 +342,7 @@ class Masker:
                 words = [] if names.is_strong(secret.encode()) else re.findall(r"\w{4,}", secret[:200])
                 if self._held is not None:
                     self._held[secret] = kind
-                elif not any(msgspec.json.encode(each)[1:-1] in self.shown for each in (secret, *words)):
+                elif not any(encode(each)[1:-1] in self.shown for each in (secret, *words)):
                     self.remember(secret, kind)
 
     def remember(self, value: Any, kind: str) -> None:
@@ -355,8 +356,22 @@ class Masker:
                 self._echoes = dict.fromkeys(spellings, kind) | self._echoes
 
 
+def envelope_data(values: dict[str, Any], masker: Masker, *, content: bool) -> bytes:
+    """Return the JSON of an envelope's `data`. Without `content`, each value is replaced by its digest."""
+    if content and copying.is_small_and_plain(values) and masker.can_pass(encoded := encode(values)):
+        if "arguments" in values:
+            masker.shown = encoded
+        return encoded
+    data = masker.mask(values)
+    if not content:
+        return encode({name: copying.fingerprint(value)[1] for name, value in data.items()})
+    if len(encoded := encode(data)) > copying.MAX_VALUE_BYTES:
+        return encode({name: copying.within_limit(value) for name, value in data.items()})
+    return encoded
+
+
 def _is_json(text: bytes) -> bool:
     try:
-        return bytes(msgspec.json.decode(text, type=msgspec.Raw)).startswith((b"{", b"["))
+        return bytes(decode(text, type=Raw)).startswith((b"{", b"["))
     except (ValueError, RecursionError):
         return False

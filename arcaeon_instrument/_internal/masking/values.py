@@ -1,7 +1,8 @@
 """Copying any value as plain JSON. A copy never raises, changes nothing, and runs no iterator or query.
 
 `Copier.copy` handles one value of any type. Large values are mostly long lists of plain JSON, which
-`_copy_plain` copies in C with the same result. The functions at the end read other libraries' objects.
+`_copy_plain` copies in C with the same result. The functions after it keep a copy within the size limit, and
+read other libraries' objects.
 """
 
 import base64
@@ -23,7 +24,8 @@ from msgspec.json import encode
 
 from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.interrupts import reraise
-from arcaeon_instrument._internal.ledger.canonical import error_text, storable, type_name
+from arcaeon_instrument._internal.ledger import canonical
+from arcaeon_instrument._internal.ledger.canonical import JSON_C14N, RAW_BYTES, storable, type_name
 from arcaeon_instrument._internal.masking import lazy
 from arcaeon_instrument._internal.masking.text import marker
 
@@ -230,7 +232,7 @@ class Copier:
         if isinstance(value, _SHOWN_AS_TEXT):
             return self.copy(str(value))
         if isinstance(value, BaseException):
-            return self.copy(error_text(value))
+            return self.copy(canonical.error_text(value))
         if isinstance(value, Iterator):
             return f"<{type_name(value)}>"
         if kind.__repr__ is object.__repr__:
@@ -287,6 +289,56 @@ def distinct(name: str, taken: Mapping[str, Any]) -> str:
     while name in taken:
         name = f"{name} ({len(taken) + 1})"
     return name
+
+
+def is_small_and_plain(members: dict[Any, Any], depth: int = 2) -> bool:
+    """Return whether a dict is short ASCII JSON as it stands. Most arguments are, and need no copy."""
+    if len(members) > 16:
+        return False
+    for key, value in members.items():
+        kind = type(value)
+        if kind is str:
+            plain = len(value) < 2048 and value.isascii()
+        elif kind is int:
+            plain = -(10**12) < value < 10**12
+        elif kind is dict:
+            plain = depth > 1 and is_small_and_plain(value, depth - 1)
+        else:
+            plain = value is None or kind is bool
+        if not (plain and type(key) is str and len(key) < 100 and key.isascii()):
+            return False
+    return True
+
+
+def within_limit(value: Any) -> Any:
+    excess = len(value.encode() if isinstance(value, str) else encode(value)) - MAX_VALUE_BYTES
+    if excess <= 0:
+        return value
+    if isinstance(value, dict):
+        # Cut the largest members alone, so that an amount beside a long attachment stays readable.
+        members = dict(value)
+        sizes = sorted(((len(encode(member)), name) for name, member in value.items()), reverse=True)
+        room = min(KEPT_START_BYTES, MAX_VALUE_BYTES // (8 * len(value)))  # Escapes make a start longer.
+        for size, name in sizes:
+            if size > 2 * room + 200:
+                members[name] = _cut(value[name], room)
+                excess -= size - len(encode(members[name]))
+                if excess <= 0:
+                    return members
+    return _cut(value)
+
+
+def _cut(value: Any, room: int = KEPT_START_BYTES) -> dict[str, Any]:
+    whole, named = fingerprint(value)
+    return {"truncated": True, "start": whole[:room].decode("utf-8", "ignore"), **named}
+
+
+def fingerprint(value: Any) -> tuple[bytes, dict[str, Any]]:
+    """Return a value's bytes, with their size and digest. Text is UTF-8, so it compares with a file."""
+    whole, recipe = (
+        (value.encode(), RAW_BYTES) if isinstance(value, str) else (canonical.c14n(value), JSON_C14N)
+    )
+    return whole, {"size": len(whole), "digest": canonical.digest_bytes(whole).replace(RAW_BYTES, recipe)}
 
 
 def shortened(value: Any, mask: Callable[[str], str]) -> Any:
