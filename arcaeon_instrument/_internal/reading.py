@@ -35,6 +35,7 @@ from arcaeon_instrument._internal.store.queries import first_row
 from arcaeon_instrument._internal.store.rules import RESTORED
 from arcaeon_instrument.errors import ArcaeonError, InvalidInputError
 
+RETIRED_NOTE = "retired."  # Among the erasures, a name that starts with this is a note, and not a plan.
 MISSING_LEDGER = "the ledger's file is missing"
 
 # This is a name or a pattern, or several of them. If there is none, every namespace is meant.
@@ -224,6 +225,7 @@ class ErasurePlan(msgspec.Struct):
     namespace: str
     places: list[Place] = []
     days: list[str] = []
+    retired: list[str] = []  # These are the digests of envelopes that are left only in copies.
     keys: dict[str, set[str]] = {}  # These are the ids of the data keys to destroy, by day.
     # These count the envelopes whose copies stay readable: they have no key, or one that others need.
     unencrypted: int = 0
@@ -241,7 +243,7 @@ class ErasurePlan(msgspec.Struct):
 def unfinished_erasures(store: Store) -> Iterator[tuple[str, ErasurePlan]]:
     """Yields each saved plan that has not been finished, with the name that it is saved under."""
     plans = store.key_values("erasures")
-    for name in plans.names():
+    for name in (name for name in plans.names() if not name.startswith(RETIRED_NOTE)):
         # A file that does not parse is a draft that a crash left behind.
         with suppress(ValueError, msgspec.MsgspecError):
             yield name, msgspec.json.decode(plans.read(name) or b"", type=ErasurePlan)

@@ -27,8 +27,17 @@ from helpers import (
     start_python,
     stored_bytes,
 )
+from opentelemetry.sdk.trace import TracerProvider
 
-from arcaeon_instrument import ArchiveExporter, BucketError, Recorder, context, record_tool, verify_store
+from arcaeon_instrument import (
+    ArchiveExporter,
+    BucketError,
+    LedgerSpanProcessor,
+    Recorder,
+    context,
+    record_tool,
+    verify_store,
+)
 from arcaeon_instrument._internal.archive import segments, upload
 from arcaeon_instrument._internal.archive.upload import Archiver
 from arcaeon_instrument._internal.ledger.canonical import chain_body
@@ -502,3 +511,23 @@ def test_a_destroyed_key_does_not_excuse_the_content_of_someone_else(store):
     path = content_of(store)
     path.write_bytes(b'{"key":"' + destroyed.encode() + path.read_bytes()[40:])
     assert verify_store(store).ledgers[0]["content"]["missing"] == 1
+
+
+def test_erase_reaches_an_archived_call_that_got_its_subject_late(store, url):
+    with Recorder("billing", store=store) as recorder:
+        provider = TracerProvider(shutdown_on_exit=False)
+        provider.add_span_processor(LedgerSpanProcessor(recorder))
+        tool = record_tool(lambda note: note, recorder=recorder, name="write")
+        tool("the secret of nobody")
+        for person in ("ann", "bob", "cy"):  # Only the first shares a key with the call above.
+            with provider.get_tracer("test").start_as_current_span("request") as root:
+                tool(f"the secret of {person}")
+                root.set_attribute("arcaeon.subject", person)
+    assert command("rotate") == archive(url) == command("retire", "billing", "--through", 1) == 0
+    shutil.copytree(store, "old")
+    erase("ann")
+    erase("bob")
+    assert command("verify") == archive(url) == 0
+    assert restore(url, "--keyring", "old")["erased"] == 6
+    assert restore(url, "--keyring", store, out="current")["ok"]
+    assert notes_in("restored") == notes_in("current") == ["the secret of nobody", "the secret of cy"]

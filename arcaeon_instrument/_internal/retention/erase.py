@@ -52,6 +52,7 @@ from arcaeon_instrument._internal.reading import (
     recovered_ledgers,
     unfinished_erasures,
 )
+from arcaeon_instrument._internal.retention.retired_content import RetiredContent
 from arcaeon_instrument._internal.search.finder import searching
 from arcaeon_instrument._internal.search.records import links_of, related_without_subject
 from arcaeon_instrument._internal.store.keyring import Ciphers, key_to_wrap_to
@@ -103,7 +104,7 @@ def plans_for(store: Store, selection: Selection, kept: list[str] | None = None)
 
 
 def _has_work(plan: ErasurePlan) -> bool:
-    return bool(plan.places or plan.days or plan.keys)
+    return bool(plan.places or plan.days or plan.keys or plan.retired)
 
 
 def _sweep(
@@ -158,8 +159,9 @@ def _sweep(
 
 def _has_key_of(store: Store, namespace: str, day: str, pseudonyms: Collection[str]) -> bool:
     """Says whether a day has a data key that is, or may be, for one of these subjects."""
-    keys = store.keyring().keys(namespace, day)
-    return any(key.subjects is None or any(each in pseudonyms for each in key.subjects) for key in keys)
+    named = [key.subjects for key in store.keyring().keys(namespace, day)]
+    named += [envelope.subjects for envelope in RetiredContent(store, namespace).of_day(day).values()]
+    return any(subjects is None or any(each in pseudonyms for each in subjects) for subjects in named)
 
 
 def _find_unless_held(
@@ -278,8 +280,32 @@ def _find(
         by_call[call].unfinished += found - {"tool.context"} == {"tool.start"}
 
     _add_keys_of_subjects(store, namespace, plans, held_subjects)
+    shared |= _add_retired_envelopes(store, namespace, plans, held_subjects)
     _settle_keys(store, namespace, plans)
     return plans, len(shared)
+
+
+def _add_retired_envelopes(
+    store: Store, namespace: str, plans: list[ErasurePlan], held_subjects: Collection[str]
+) -> set[str]:
+    """Adds what was retired under keys that name no subject. Returns the calls that stay, for a hold."""
+    by_alias = {plan.pseudonym: plan for plan in plans if plan.pseudonym}
+    retired, staying = RetiredContent(store, namespace), set()
+    for day in retired.days() if by_alias else ():
+        for digest, envelope in retired.of_day(day).items():
+            named = by_alias.keys() & envelope.subjects
+            if named and any(each in held_subjects for each in envelope.subjects):
+                staying.add(envelope.call)
+            elif named:
+                plan = by_alias[min(named)]
+                plan.retired.append(digest)
+                if envelope.key is None:
+                    plan.unencrypted += 1
+                elif envelope.is_key_shared:
+                    plan.under_shared_keys += 1
+                else:
+                    plan.keys.setdefault(day, set()).add(envelope.key)
+    return staying
 
 
 def _add_keys_of_subjects(
@@ -494,12 +520,13 @@ def _destroy(store: Store, namespace: str, named: dict[str, ErasurePlan]) -> Non
         for day in plan.days:
             keyring.destroy(namespace, day, None)
         store.erase(namespace, plan.places, plan.days)
+        RetiredContent(store, namespace).forget(plan.days, set(plan.retired))
         store.key_values("erasures").remove(name)
 
 
 def _entries(plan: ErasurePlan) -> Iterator[Entry]:
     subjects = by_pseudonym([plan.pseudonym] if plan.pseudonym else [])
-    digests = [place.digest for place in plan.places]
+    digests = [*(place.digest for place in plan.places), *plan.retired]
     keys = sorted(chain.from_iterable(plan.keys.values()))
     batches = [{"days": plan.days}] if plan.days else []
     for at in range(0, max(len(digests), len(keys)), _NAMES_IN_A_ROW):

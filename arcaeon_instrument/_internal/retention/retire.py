@@ -14,6 +14,7 @@ from arcaeon_instrument._internal.proof.notes import Origin
 from arcaeon_instrument._internal.proof.sealing import seal
 from arcaeon_instrument._internal.proof.signing import CheckpointSigner, newest_record
 from arcaeon_instrument._internal.reading import ledgers_of, opening_of
+from arcaeon_instrument._internal.retention.retired_content import RetiredContent
 from arcaeon_instrument._internal.store.bucket import Bucket
 from arcaeon_instrument._internal.store.protocol import Store
 from arcaeon_instrument._internal.verify.store import Verifier
@@ -60,6 +61,7 @@ class Retirement:
             refuse_to_retire(store, last)  # A hold may have been placed meanwhile, but not during this block.
             notary = CheckpointSigner(store, writer)
             notary.require_key()
+            RetiredContent(store, last.namespace).add_through(last)
             if self.generations:
                 restated = StoreRules(store).rows_to_restate(last.namespace)
                 rows = [*restated, *(self._row(name) | {"by": by} for name in self.generations)]
