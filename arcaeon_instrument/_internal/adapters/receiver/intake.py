@@ -50,7 +50,7 @@ from arcaeon_instrument._internal.recording.scope import (
     Scope,
     scope_in_span,
 )
-from arcaeon_instrument._internal.store.protocol import Inbox, PendingSpans, Store
+from arcaeon_instrument._internal.store.protocol import Inbox, PendingSpans, RecordedState, Store
 from arcaeon_instrument.errors import ArcaeonError
 
 MAX_WAITING_BYTES = 512 << 20
@@ -233,11 +233,7 @@ class Intake:
 
     def _record(self, inbox: Inbox, traces: list[PendingTrace]) -> None:
         """Take traces through the steps that the module `trace` describes, with shared lookups and syncs."""
-        namespaces = {namespace for trace in traces for namespace in trace.namespaces}
-
-        def look_up(some: Iterable[PendingTrace]) -> Recorded:
-            return inbox.recorded(namespaces, list(chain.from_iterable(trace.ids for trace in some)))
-
+        look_up = partial(_look_up, inbox)
         recorded = look_up(traces)
         claimed: set[str] = set()
         if renamed := [trace for trace in traces if trace.avoid_taken_ids(recorded, claimed)]:
@@ -348,6 +344,21 @@ def namespaces_in_inbox(store: Store, subjects: Iterable[str], patterns: Sequenc
             if any(wanted.intersection(_pseudonyms_of(span, alias_of)) for span in spans):
                 found.add(pending.trace.partition(" ")[0])
     return {namespace for namespace in found if any_matches(patterns or ["*"], namespace)}
+
+
+def _look_up(inbox: Inbox, traces: Iterable[PendingTrace]) -> Recorded:
+    """Return what the ledgers have of these traces. For a bearer key, only its own namespace counts."""
+    by_sender: dict[tuple[str, str], list[PendingTrace]] = defaultdict(list)
+    for trace in traces:
+        namespace, source, _ = trace.name.split()
+        by_sender[namespace, source].append(trace)
+    recorded: dict[str, RecordedState] = {}
+    for (namespace, source), own in by_sender.items():
+        namespaces = {each for trace in own for each in trace.namespaces}
+        found = inbox.recorded(namespaces, list(chain.from_iterable(trace.ids for trace in own)))
+        is_free = source == "imported"  # An earlier import may have had a span that named another namespace.
+        recorded |= {key: state for key, state in found.items() if is_free or state.namespace == namespace}
+    return recorded
 
 
 def _pseudonyms_of(span: ParsedSpan, alias_of: Callable[[str], str]) -> tuple[str, ...]:

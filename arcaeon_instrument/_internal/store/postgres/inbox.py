@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -93,13 +94,17 @@ class PostgresInbox:
 
     def recorded(self, namespaces: Collection[str], ids: Collection[str]) -> dict[str, RecordedState]:
         """A row that is found here may not be durable yet, but it is once `commit` has returned."""
+        # Another tenant's agent can write rows with these ids. So `namespaces` come last, and prevail.
         query = (
-            "SELECT id, namespace, text FROM arcaeon.entries WHERE id = ANY(%s) ORDER BY generation, start"
+            "SELECT namespace, text FROM arcaeon.entries WHERE id = ANY(%s) "
+            "ORDER BY namespace = ANY(%s), namespace, generation, start"
         )
-        found = self._database.rows(query, list(ids))
-        namespace_of = {key: namespace for key, namespace, _ in found}
-        starts, _ = recorded_in([text for _, _, text in found])
-        return {key: RecordedState._make((*values, namespace_of[key])) for key, values in starts.items()}
+        found = self._database.rows(query, list(ids), list(namespaces))
+        states: dict[str, RecordedState] = {}
+        for namespace, rows in groupby(found, lambda row: row[0]):
+            starts, _ = recorded_in([text for _, text in rows])
+            states |= {key: RecordedState._make((*values, namespace)) for key, values in starts.items()}
+        return states
 
     def commit(self) -> None:
         if self.claims or self._added:
