@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
+from itertools import chain, islice
 from typing import NamedTuple
 
 from arcaeon_instrument._internal.ledger import clock
@@ -20,7 +21,7 @@ from arcaeon_instrument._internal.ledger.entries import (
     pseudonym,
     pseudonyms_of,
 )
-from arcaeon_instrument._internal.ledger.lines import row_in
+from arcaeon_instrument._internal.ledger.lines import row_in, split_lines
 from arcaeon_instrument._internal.ledger.names import LedgerName
 from arcaeon_instrument._internal.store.keyring import CONTENT_KEY_VARIABLE, Ciphers
 from arcaeon_instrument._internal.store.protocol import Store, StoredLine, StoreReader
@@ -120,16 +121,26 @@ class OwnRules:
                     rules.take(name, row)
         return self._rules[namespace]
 
-    def held(self, namespace: str, pseudonyms: Collection[str], calls: Collection[str] = ()) -> Held:
+    def held(
+        self,
+        namespace: str,
+        pseudonyms: Collection[str],
+        calls: Collection[str] = (),
+        before: tuple[LedgerName, int] | None = None,
+    ) -> Held:
         """Returns what the holds on these subjects cover. It includes the rows of the holds themselves.
 
-        `calls` are known to be theirs, even if the rows do not say so.
+        `calls` are known to be theirs, even if the rows do not say so. With `before`, which is a ledger and
+        a line, a call counts only if an earlier row names one of the subjects.
         """
         held = Held(set(), set(), set())
         names = self._ledgers.get(namespace, [])
         unnamed_at_the_start = set()
         for name in names if pseudonyms else ():
-            for row in (row for each in pseudonyms for row in marked_rows(self._store, name, each)):
+            if before and name > before[0]:
+                break
+            end = _start_of_line(self._store, *before) if before and name == before[0] else None
+            for row in (row for each in pseudonyms for row in marked_rows(self._store, name, each, end)):
                 op, call = row.get("op"), str(row.get("call"))
                 if op in ("tool.start", "tool.end", "tool.context", "decision"):
                     if op != "tool.start" and call not in held.calls:
@@ -141,7 +152,7 @@ class OwnRules:
         unnamed_at_the_start.update(call for call in calls if call not in held.calls)
         held.calls.update(calls)
         for name in names if unnamed_at_the_start else ():
-            for row in marked_rows(self._store, name, '"op": "tool.'):
+            for row in marked_rows(self._store, name, '"call": "'):
                 if str(row.get("call")) in unnamed_at_the_start:
                     _add_row(held, name, row)
         return held
@@ -239,10 +250,17 @@ def _add_row(held: Held, name: LedgerName, row: Row) -> None:
         held.envelopes.update((place.digest, place.day))
 
 
-def marked_rows(store: StoreReader, name: LedgerName, mark: str) -> Iterator[Row]:
+def _start_of_line(store: StoreReader, name: LedgerName, line: int) -> int:
+    with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
+        lines = chain.from_iterable(split_lines(snapshot.chunks(0, snapshot.size)))
+        return sum(len(each) + 1 for each in islice(lines, line - 1))
+    return 0
+
+
+def marked_rows(store: StoreReader, name: LedgerName, mark: str, end: int | None = None) -> Iterator[Row]:
     """Yields the rows of a ledger whose text has `mark`. A ledger that is gone has none."""
     with suppress(FileNotFoundError), store.snapshot(name) as snapshot:
-        yield from rows_with(mark.encode(), snapshot, 0, None)
+        yield from rows_with(mark.encode(), snapshot, 0, end)
 
 
 def rows_that_keep(store: StoreReader, name: LedgerName) -> Iterator[Row]:
@@ -301,10 +319,15 @@ def breaches(
         what = f"line {line}: {'an erasure' if row['op'] == 'erased' else 'a retirement'} by {row.get('by')}"
         erased = erased_by(row)
         for hold in rules.holds.values():
-            if hold.pseudonym and hold.pseudonym not in held:
-                held[hold.pseudonym] = everything.held(name.namespace, [hold.pseudonym])
-            if hold.pseudonym is None or not held[hold.pseudonym].envelopes.isdisjoint(erased):
-                yield name, f"{what} broke {hold}"
+            if whom := hold.pseudonym:
+                if whom not in held:
+                    held[whom] = everything.held(name.namespace, [whom])
+                if held[whom].envelopes.isdisjoint(erased):
+                    continue
+                # A call that got its subject only after the removal was not known to be on hold.
+                if everything.held(name.namespace, [whom], before=(name, line)).envelopes.isdisjoint(erased):
+                    continue
+            yield name, f"{what} broke {hold}"
         if rules.days and erased and type(row.get("days")) is list:
             with suppress(ValueError, OverflowError):
                 if max(map(str, row["days"]), default="") >= first_day_to_keep(row["ts"][:10], rules.days):

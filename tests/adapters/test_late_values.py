@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 from databases import Server, new_user, sql
@@ -18,6 +19,8 @@ from traces import joined, made
 from arcaeon_instrument import LedgerSpanExporter, LedgerSpanProcessor, Recorder, context, record_tool
 from arcaeon_instrument._internal.adapters.receiver.intake import Intake, Sender
 from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json
+from arcaeon_instrument._internal.ledger.entries import Entry, Subject
+from arcaeon_instrument._internal.recording.received import TraceIds
 
 PIPELINES = {
     "processor": LedgerSpanProcessor,
@@ -247,3 +250,106 @@ def test_late_subjects_in_a_database(monkeypatch):
         done = [erase("--subject", each) for each in ("cy", "ed", "anna")]
         assert [(each["calls"], each["under_shared_keys"]) for each in done] == [(1, 1), (1, 0), (1, 0)]
         assert verdict(url).ok is True
+
+
+def retire(store, tmp_path):
+    """Retires all the calls so far, and returns a backup that still has them."""
+    assert command("rotate") == 0
+    backup = shutil.copytree(store, tmp_path / "backup")
+    assert command("retire", "billing", "--through", 1) == 0
+    return backup
+
+
+def test_erase_reaches_the_copies_of_a_retired_call_whose_subject_came_late(store, source, tmp_path):
+    three_requests(source)
+    backup = retire(store, tmp_path)
+    assert erase("--subject", "anna")["under_shared_keys"] == 0
+    assert [call["arguments"] is None for call in calls(restored(backup, store))] == [False, True, False]
+    assert erase("--subject", "anna")["namespaces"] == []
+
+
+def test_erase_keeps_and_mentions_a_key_that_retired_calls_of_others_need(store, recorder, tmp_path):
+    program = Program(recorder)
+    with program.tool("clean_up"):
+        pass
+    with program.tool("refund") as span:
+        span.set_attribute("arcaeon.subject", "anna")
+    backup = retire(store, tmp_path)
+    assert erase("--subject", "anna")["under_shared_keys"] == 1
+    assert calls(restored(backup, store))[0]["content"] == "intact"
+
+
+def test_a_hold_keeps_the_key_of_a_retired_call_whose_subject_came_late(
+    store, recorder, monkeypatch, tmp_path
+):
+    Remote(recorder, monkeypatch).request("refund", {"arcaeon.subject": "bo"})
+    Program(recorder).request("order", {"arcaeon.subject": ["anna", "cy"]})
+    backup = retire(store, tmp_path)
+    assert command("hold", "add", "--subject", "cy", "--namespace", "billing", "--reason", "case") == 0
+    assert command("erase", "--subject", "anna", "--reason", "asked") == 3
+    assert [call["content"] for call in calls(restored(backup, store))] == ["intact", "intact"]
+
+
+def test_an_erasure_before_a_call_got_its_subject_breaks_no_hold(store, recorder, monkeypatch):
+    remote = Remote(recorder, monkeypatch)
+    remote.send(tool_span("refund", 2, 1))
+    remote.wait(61)
+    assert command("hold", "add", "--subject", "anna", "--namespace", "billing", "--reason", "case") == 0
+    assert erase("--call", calls(store)[0]["call"])["calls"] == 1
+    remote.send(made(1, start=0, end=90, arcaeon__subject="anna"))
+    assert whose(store) == [("refund", "anna")]
+    assert verdict(store).ok is True
+
+
+def test_an_erasure_after_a_call_got_its_subject_breaks_the_hold(store, recorder):
+    Program(recorder).request("refund", ANNA)
+    assert command("hold", "add", "--subject", "anna", "--reason", "case") == 0
+    start = next(row for row in rows(store) if row["op"] == "tool.start")
+    append(recorder, Entry({"op": "erased", "by": "someone", "digests": [start["artefact"]["digest"]]}))
+    assert "broke the legal hold" in command("verify", output=True)
+
+
+def test_a_running_call_keeps_the_first_subject_that_it_gets(store, recorder):
+    program = Program(recorder)
+    with program.tool("outer") as span:
+        span.set_attribute("arcaeon.subject", "anna")
+        record_tool(lambda: None, recorder=recorder, name="inner")()
+        span.set_attribute("arcaeon.subject", "bo")
+    assert whose(store) == whose(store, subject="anna") == [("outer", "anna"), ("inner", "anna")]
+    assert whose(store, subject="bo") == []
+
+
+def append(recorder, entry):
+    writer = recorder.internal.writer_for(recorder.namespace)
+    writer.sync(writer.write([entry]))
+
+
+@pytest.mark.parametrize("op", ["tool.context", "tool.end"])
+def test_a_row_that_names_a_second_person_neither_moves_nor_discloses_a_call(store, recorder, op):
+    program = Program(recorder)
+    with program.tool("order", **{"arcaeon.subject": "anna"}):
+        pass
+    program.request("refund", ANNA)
+    for call in calls(store):
+        row = {"op": op, "call": call["call"], "tool": call["tool"], "status": "ok"}
+        append(recorder, Entry(row, b"{}", [Subject("bo", True)], "0" * 32))
+    assert whose(store) == [("order", "anna"), ("refund", "anna")]
+    command("pack", "--complete", "--subject", "bo", "--out", "pack.zip")
+    assert b"iban-in" not in ZipFile("pack.zip").read("evidence.json")
+    assert command("verify-proof", "pack.zip") != 0
+
+
+@pytest.mark.extended
+def test_the_receiver_ignores_another_tenants_rows_with_the_ids_of_its_calls(monkeypatch):
+    monkeypatch.setenv("ARCAEON_SIGNING_KEY", "a" * 64)
+    monkeypatch.setenv("ARCAEON_SUBJECT_KEY", "b" * 64)
+    with Server() as server:
+        url = server.new_database()
+        with Recorder("billing", store=url) as receiver, Recorder("shop", store=url) as other:
+            for trace in (1, 2):
+                call = TraceIds("billing", trace).call_id(2, 1_790_000_001 * 10**9)
+                append(other, Entry({"op": "tool.start", "call": call, "via": "otel", "tool": "decoy"}))
+                append(other, Entry({"op": "tool.end", "call": call, "status": "ok", "tool": "decoy"}))
+            three_requests(Remote(receiver, monkeypatch))
+        assert whose(url, namespace="billing") == [("order", "bo"), ("refund", "anna"), ("clean_up", None)]
+        assert whose(url, namespace="shop") == [("decoy", None)] * 2

@@ -12,7 +12,7 @@ import msgspec
 from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.entries import erased_by, place_of_envelope, pseudonyms_of
 from arcaeon_instrument._internal.ledger.lines import CheckpointRecord, row_in
-from arcaeon_instrument._internal.ledger.names import LedgerName
+from arcaeon_instrument._internal.ledger.names import LedgerName, any_matches
 from arcaeon_instrument._internal.packs.excerpt import (
     EVIDENCE,
     MAX_EXCERPT_BYTES,
@@ -34,7 +34,7 @@ from arcaeon_instrument._internal.proof.ledger_tree import with_tree
 from arcaeon_instrument._internal.proof.notes import Checkpoint, Origin, to_base64
 from arcaeon_instrument._internal.proof.signing import newest_record, sign_if_possible
 from arcaeon_instrument._internal.proof.trust import TrustFile
-from arcaeon_instrument._internal.reading import MISSING_LEDGER, opening_of
+from arcaeon_instrument._internal.reading import MISSING_LEDGER, opening_of, pseudonym_in
 from arcaeon_instrument._internal.search.filters import Filter
 from arcaeon_instrument._internal.search.finder import Key, Search, searching
 from arcaeon_instrument._internal.search.records import LoadedRow, RecordedCall, earlier_calls
@@ -65,7 +65,8 @@ def make_excerpt(
     # 3. Choose the rows.
     chosen = _ChosenRows(ends)
     with searching(store, wanted.namespace) as search:
-        chosen.choose(search, wanted, every_ledger=every_ledger)
+        aliases = {pseudonym_in(store, each) for each in wanted.subject}
+        chosen.choose(search, wanted, aliases, every_ledger=every_ledger)
     # 4. Prove them.
     ledgers, breaks = [], [*search.breaks, *_missing_ledgers(store, wanted, trust)]
     for name, by_position in sorted(chosen.rows.items()):
@@ -121,25 +122,29 @@ class _ChosenRows:
         self.rows: dict[LedgerName, dict[int, ExcerptRow]] = defaultdict(dict)
         self.encrypted: dict[LedgerName, set[int]] = defaultdict(set)
 
-    def choose(self, search: Search, wanted: Filter, *, every_ledger: bool) -> None:
+    def choose(self, search: Search, wanted: Filter, aliases: set[str], *, every_ledger: bool) -> None:
         """If the filter names subjects, no content is taken that may concern anyone else alone."""
         runs, policies, erased = set[str](), set[str](), set[tuple[str, str]]()
         taken: set[Key] = set()
         links: dict[Key, set[str]] = {}  # For each earlier call that is needed, this has whom it may concern.
 
-        def take(call: RecordedCall, rows: list[LoadedRow]) -> None:
+        def take(call: RecordedCall, rows: list[LoadedRow], *, is_theirs: bool = True) -> None:
             taken.add((call["namespace"], call["call"]))
             policies.add(str((call["policy"] or {}).get("digest")))
             concerned = _concerned_by(rows)
             for found in rows:
-                named = pseudonyms_of(found.row)
-                self._add(found, with_content=not wanted.subject or concerned.issuperset(named))
+                may_be_shown = is_theirs and concerned.issuperset(pseudonyms_of(found.row))
+                self._add(found, with_content=not wanted.subject or may_be_shown)
                 if found.state == "erased" and (place := place_of_envelope(found.row)):
                     erased.update((found.name.namespace, key) for key in (place.digest, place.day))
                 links.update({(call["namespace"], each): concerned for each in earlier_calls(found.row)})
 
         for call, rows in search.calls_with_rows(wanted):
-            take(call, rows)
+            # A writer can add a row that names a second person, who must not get the first one's content.
+            is_theirs = not aliases.isdisjoint(_concerned_by(rows)) or any(
+                any_matches(wanted.subject_patterns, each) for each in call["subjects"]
+            )
+            take(call, rows, is_theirs=is_theirs)
             if call["run"]:
                 runs.add(call["run"])
         # A person's decision is on the paused call, which may be on another day, or have another status.

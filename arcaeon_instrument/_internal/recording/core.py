@@ -159,6 +159,8 @@ class RecorderCore:
         if writer.destination in execution.records:
             record = execution.records[writer.destination]
             if record:
+                if record.in_spans and (subjects := record.in_spans.scope.subjects):
+                    scope = scope._replace(subjects=subjects)  # A call keeps the first subjects that it gets.
                 record.learn(request, scope)
                 if record.in_spans:
                     late_values.note_end_row(record.in_spans, scope, request.conversation)

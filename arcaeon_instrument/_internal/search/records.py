@@ -180,7 +180,9 @@ def call_in(rows: list[LoadedRow]) -> RecordedCall:
     subjects = asked.subjects or answered.subjects or pseudonyms_of(start) or pseudonyms_of(end)
     attributes = answered.data.get("attributes") or known.get("attributes")  # The end may have added some.
     if added.row:
-        subjects = subjects or added.envelope.subjects or pseudonyms_of(added.row)
+        naming = (each for each in rows if each.row.get("op") == "tool.context")
+        named = (each.envelope.subjects or pseudonyms_of(each.row) for each in naming)
+        subjects = subjects or next(filter(None, named), [])  # A later row cannot take a call from anyone.
         attributes = added.envelope.data.get("attributes") or attributes
     return {
         "namespace": rows[0].name.namespace,

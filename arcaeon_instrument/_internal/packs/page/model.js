@@ -111,8 +111,8 @@ function callOf(rows, rowsOf) {
 function recordOf(rows, start, end) {
   const asked = contentOf(rowWith("tool.start", rows));
   const answered = contentOf(rowWith("tool.end", rows));
-  const context = rows.findLast((row) => row.fields.op === "tool.context");
-  const added = contentOf(context);
+  const contexts = rows.filter((row) => row.fields.op === "tool.context");
+  const added = contentOf(contexts.at(-1));
   // Some values, even the arguments, may be known only at the end, or later still.
   const known = { ...added.data, ...answered.data, ...asked.data };
   const attributes = added.data.attributes ?? answered.data.attributes;
@@ -132,7 +132,8 @@ function recordOf(rows, start, end) {
     started: start.at,
     ended: start.at && end.duration_us != null ? later(start.at, end.duration_us) : end.ts,
     duration_us: end.duration_us,
-    subjects: [asked, answered, start, end, added, context?.fields ?? {}].map(subjectsOf).find((names) => names.length) ?? [],
+    subjects: [asked, answered, start, end, ...contexts.flatMap((row) => [contentOf(row), row.fields])]
+      .map(subjectsOf).find((names) => names.length) ?? [],
     agent_version: start.authority?.agent_version,
     policy: end.policy ?? start.policy,
     absent: known.absent && { ...asked.data.absent, ...answered.data.absent },
