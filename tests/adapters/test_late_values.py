@@ -6,7 +6,9 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
+from urllib.parse import urlsplit
 from zipfile import ZipFile
 
 import pytest
@@ -14,13 +16,26 @@ from databases import Server, new_user, sql
 from helpers import PROJECT, calls, cli, command, restored, rows, stored_bytes, verdict
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
+from opentelemetry.trace import NonRecordingSpan, SpanContext, use_span
 from traces import joined, made
 
-from arcaeon_instrument import LedgerSpanExporter, LedgerSpanProcessor, Recorder, context, record_tool
+from arcaeon_instrument import (
+    ArcaeonError,
+    LedgerSpanExporter,
+    LedgerSpanProcessor,
+    Recorder,
+    context,
+    record_tool,
+)
 from arcaeon_instrument._internal.adapters.receiver.intake import Intake, Sender
 from arcaeon_instrument._internal.adapters.receiver.otlp import decode_json
+from arcaeon_instrument._internal.ledger import clock
 from arcaeon_instrument._internal.ledger.entries import Entry, Subject
+from arcaeon_instrument._internal.recording import late as late_module
 from arcaeon_instrument._internal.recording.received import TraceIds
+from arcaeon_instrument._internal.retention.erase import Selection, carry_out, plans_for
+from arcaeon_instrument._internal.retention.retired_content import RetiredContent
+from arcaeon_instrument._internal.store.opening import open_store
 
 PIPELINES = {
     "processor": LedgerSpanProcessor,
@@ -353,3 +368,63 @@ def test_the_receiver_ignores_another_tenants_rows_with_the_ids_of_its_calls(mon
             three_requests(Remote(receiver, monkeypatch))
         assert whose(url, namespace="billing") == [("order", "bo"), ("refund", "anna"), ("clean_up", None)]
         assert whose(url, namespace="shop") == [("decoy", None)] * 2
+
+
+def test_a_task_that_outlives_its_span_gets_the_subject_of_the_open_parent(store, recorder):
+    program = Program(recorder)
+    with program.span("request") as root:
+        with program.span("start a task"):
+            task = copy_context()
+        task.run(record_tool(lambda: None, recorder=recorder, name="notify"))
+        root.set_attribute("arcaeon.subject", "anna")
+    assert whose(store) == [("notify", "anna")]
+
+
+def test_spans_whose_end_is_never_seen_neither_pile_up_nor_displace_an_open_one(store, recorder, monkeypatch):
+    monkeypatch.setattr(late_module, "MOST_WAITING", 20)
+    tool = record_tool(lambda: None, recorder=recorder, name="look")
+    with Program(recorder).span("request") as root:
+        tool()
+        for number in range(1, 11):
+            with use_span(NonRecordingSpan(SpanContext(number, number, is_remote=True))):
+                for _ in range(5):
+                    tool()
+        assert sum(map(len, late_module.late_values._waiting.values())) <= 20
+        root.set_attribute("arcaeon.subject", "anna")
+    assert whose(store, subject="anna") == [("look", "anna")]
+
+
+def test_a_sweep_drops_the_note_about_a_retired_call(store, recorder, monkeypatch):
+    Remote(recorder, monkeypatch).request("refund", ANNA)
+    assert command("rotate") == command("retire", "billing", "--through", 1) == 0
+    opened = open_store(store)
+    (day,) = RetiredContent(opened, "billing").days()
+    monkeypatch.setattr(clock, "now", lambda: "2999-01-01T00:00:00.000000Z")
+    carry_out(opened, plans_for(opened, Selection(before_day="2999-01-01")))
+    assert opened.keyring().keys("billing", day) == RetiredContent(opened, "billing").days() == []
+
+
+@pytest.mark.extended
+def test_limited_users_of_a_database_and_late_subjects(monkeypatch):
+    monkeypatch.setenv("ARCAEON_SIGNING_KEY", "a" * 64)
+    monkeypatch.setenv("ARCAEON_SUBJECT_KEY", "b" * 64)
+    with Server() as server:
+        url = server.new_database()
+        monkeypatch.setenv("ARCAEON_STORE", url)
+        assert command("content-key", "new", "--out", "content.key") == 0
+        monkeypatch.setenv("ARCAEON_CONTENT_KEY", "content.key")
+        sql(url, command("database", "roles", output=True))
+        user = new_user(server, url, "agent")
+        assert command("database", "limit", urlsplit(user).username, "shop") == 0
+        with Recorder("billing", store=url) as receiver:
+            three_requests(Remote(receiver, monkeypatch))
+        row = {"op": "tool.context", "call": calls(url)[2]["call"]}
+        with Recorder("shop", store=user) as agent:
+            append(agent, Entry(row, b"{}", [Subject("cy", True)], "0" * 32))
+        with pytest.raises(ArcaeonError, match="billing"), Recorder("billing", store=user) as agent:
+            append(agent, Entry(row, b"{}", [Subject("cy", True)], "0" * 32))
+        assert (whose(url, subject="cy"), whose(url)[2]) == ([], ("clean_up", None))
+
+        assert command("rotate", "billing") == command("retire", "billing", "--through", 1) == 0
+        # One key is the call's own, and the other is that of its context row.
+        assert erase("--subject", "anna", "--store", new_user(server, url, "eraser"))["keys"] == 2

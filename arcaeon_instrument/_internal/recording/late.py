@@ -10,15 +10,18 @@ it, and then wait at its parent. So the nearest span wins, as it does for values
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
 
 from arcaeon_instrument._internal.recording.blocks import warn_once
-from arcaeon_instrument._internal.recording.dedup import MOST_LIVE_SPANS, LiveSpan, live_spans
+from arcaeon_instrument._internal.recording.dedup import LiveSpan, live_spans
+from arcaeon_instrument._internal.recording.execution import current_span
 from arcaeon_instrument._internal.recording.scope import EMPTY, Scope, scope_in_span
 
 MOST_CALLS_AT_A_SPAN = 100_000
+MOST_WAITING = 200_000  # This counts all calls and their spans, because the end of some spans is never seen.
 _LATE_NAMESPACE = (
     "A span gave arcaeon.namespace only after a call inside it was recorded, so that call is in the "
     "recorder's own namespace. Set it before the first call or, with an exporter, on the tool's own span."
@@ -61,15 +64,19 @@ class LateValues:
     def __init__(self) -> None:
         # Tools end in many threads at once, and `setdefault` is atomic here but not in a `BoundedDict`.
         self._waiting: OrderedDict[tuple[int, int], _WaitingCalls] = OrderedDict()
+        self._added = count(1)
         self.has_seen_a_late_subject = False
 
     def add(self, trace_id: int, span_id: int, call: WrittenCall) -> None:
+        span_id = _open_span_at(span_id)
         # A span may be reused for another person later, so the earlier calls get its first subject now.
         live = live_spans.get(span_id) if call.scope.subjects else None
         while live:
             self._give_from_open_span(trace_id, live)
             live = live.parent
         self._calls_at(trace_id, span_id).append(call)
+        if next(self._added) % (MOST_WAITING // 20) == 0:
+            self._forget_oldest()
 
     def note_end_row(self, call: WrittenCall, scope: Scope, conversation: Any) -> None:
         """Take note of the values that a running call has learnt, which its end row will have."""
@@ -97,9 +104,18 @@ class LateValues:
         calls = self._waiting.setdefault((trace_id, span_id), _WaitingCalls(maxlen=MOST_CALLS_AT_A_SPAN))
         with suppress(KeyError):
             self._waiting.move_to_end((trace_id, span_id))
-            if len(self._waiting) > MOST_LIVE_SPANS:  # The end of some spans is never seen.
-                self._waiting.popitem(last=False)
         return calls
+
+    def _forget_oldest(self) -> None:
+        """Keep to the limit. The spans that are known to be open go last."""
+        with suppress(RuntimeError):  # Another thread may change the spans while they are listed.
+            spans = sorted(self._waiting.items(), key=lambda each: bool(live_spans.get(each[0][1])))
+            excess = sum(len(calls) + 1 for _, calls in spans) - MOST_WAITING
+            for key, calls in spans:
+                if excess <= 0:
+                    break
+                self._waiting.pop(key, None)
+                excess -= len(calls) + 1
 
     def _give_from_open_span(self, trace_id: int, live: LiveSpan) -> None:
         if waiting := self._waiting.get((trace_id, live.span.context.span_id)):
@@ -115,6 +131,16 @@ class LateValues:
                 self.has_seen_a_late_subject = True
             if call.learn(scope, conversation):
                 call.write_context(call)
+
+
+def _open_span_at(span_id: int) -> int:
+    """Return this span, or its open parent if a task has outlived the span that started it."""
+    span = None if live_spans.get(span_id) else current_span()
+    if getattr(span, "end_time", None) and span is not None and span.get_span_context().span_id == span_id:
+        parent_id: int = getattr(getattr(span, "parent", None), "span_id", 0)
+        if live_spans.get(parent_id):
+            return parent_id
+    return span_id
 
 
 late_values = LateValues()
