@@ -71,6 +71,21 @@ def test_a_stored_database_opens_whole_and_goes_on(url, schema, monkeypatch):
         assert cli("verify", "--store", store, "--trust", sample / "policy.txt").returncode == 0
 
 
+def test_the_sample_of_the_newest_schema_has_todays_functions(url, server):
+    """A function that changes after a release needs a migration, and so a new schema with a new sample."""
+
+    def functions(database):
+        found = sql(
+            database, "SELECT proname, prosrc FROM pg_proc WHERE pronamespace = 'arcaeon'::regnamespace"
+        )
+        return {name: source.split() for name, source in found}  # The dump has no blank lines.
+
+    stored = server.new_database()
+    sql(stored, (DATA / "postgres-2" / "dump.sql").read_text("utf-8"))
+    record(url)
+    assert functions(stored) == functions(url) != {}
+
+
 @pytest.mark.parametrize(
     ("edit", "ok"),
     [

@@ -26,12 +26,13 @@ def test_it_verifies_and_reads_as_it_did(store):
     assert command(*STRICTEST) == 0
     assert all(now.items() >= call.items() for now, call in zip(calls(store), then, strict=True))
     assert [call["result"]["refunded"] for call in calls(store, subject="customer-812")] == [500, 500, 501]
+    assert [call["on_behalf_of"] for call in calls(store, subject="customer-555")] == ["clerk-31"]
 
 
 def test_the_specification_is_enough_to_decrypt_it(store):
     bound = {row["artefact"]["digest"][-64:] for row in rows(store) if "artefact" in row}
     digests = {sha256(envelope).hexdigest() for envelope in envelopes(store)}
-    assert len(digests) == 9
+    assert len(digests) == 12
     assert digests <= bound
 
 

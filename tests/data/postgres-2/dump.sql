@@ -300,7 +300,7 @@ CREATE FUNCTION arcaeon.check_rows(bodies bytea[], envelopes bytea[], of_day tex
     AS $_$
 DECLARE
     ordinary CONSTANT text[] :=
-        '{tool.start, tool.end, decision, policy, gap, run.start, run.usage, run.end}';
+        '{tool.start, tool.end, tool.context, decision, policy, gap, run.start, run.usage, run.end}';
     -- Readers compute with these fields. Each is null, or else a string, an object or a whole number.
     wrong_type CONSTANT text :=
         '"(?:agent|at|call|digest|owner|parent|principal|reason|resumes|run|since|source|status|subject|tool'
