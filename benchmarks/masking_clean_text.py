@@ -54,6 +54,9 @@ def _tuned_on() -> Iterator[tuple[str, Path, tuple[str, ...]]]:
         yield "prose", cmake / "Help", ("*.rst",)
     yield "Tcl", Path("/usr/share/tcltk"), ("*.tcl",)
     yield "SQL", Path("/usr/share/postgresql"), ("*.sql",)
+    packages = PROJECT / "build/tuned-packages"  # `masking_tuned.txt` says how to make it.
+    yield "Python", packages, ("*.py",)
+    yield "prose", packages, ("METADATA",)
 
 
 def _held_out() -> Iterator[tuple[str, Path, tuple[str, ...]]]:

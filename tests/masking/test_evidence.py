@@ -446,3 +446,58 @@ def test_a_pass_phrase_of_capitalised_words_is_masked():
     text = "db:\n  password: {}\n  user: Ann Lee\n"
     assert recorded({}, text.format("Blue Sky"))[1] == text.format("[masked:password]")
     assert recorded({}, text.format("Not Set"))[1] == text.format("Not Set")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "self.p4passwd = p4passwd",
+        "cmd += ['-passwd', '/Users/%s' % name]",
+        "<password>%s%s</password>",
+        "add_argument('--private-key', '--key-file')",
+        "Return the module identified by 'fullname'.",
+        "Run vault login first, or vault login -method=ldap username=ann42 2>&1",
+        "WHERE password IN (SELECT word FROM leaked) AND name IN ('ann')",
+        "if token in ('and', 'or'):",
+        "password: Too short",
+        "password: Database password",
+    ],
+)
+def test_names_templates_and_remarks_are_not_secrets(text):
+    assert recorded({}, text)[1] == text
+
+
+@pytest.mark.parametrize(
+    ("setting", "name", "use"),
+    [
+        ("TRACKING_AUTH=", "kubernetes", "import kubernetes"),
+        ("TRACKING_AUTH=", "kubernetes", "see kubernetes.io"),
+        ("password = ", "password1", "password1 = ask()"),
+        ("PASSPHRASE=", "next-phrase", "rotate --next-phrase"),
+    ],
+)
+def test_a_word_that_the_text_uses_as_a_name_is_not_echoed(setting, name, use):
+    assert recorded({}, f"{setting}{name}\n{use}\ngot {name}")[1].endswith(f"]\n{use}\ngot {name}")
+    assert name not in recorded({}, f"{setting}{name}\ngot {name}")[1]
+    assert name not in recorded({"password": name}, f"{setting}{name}\n{use}")[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        ("vault login {} && vault kv list kv", SECRET),
+        ("vault login -no-print -address=https://v.test '{}'; ls", "s.aBcdEfgHijKlmNopQrsTuvwx"),
+        ("curl -A curl/8 -u curl:{} https://x.test", SECRET),
+        ("vault operator unseal {}", "4jYbl2CBIv6SpkKj6Hos9iD32k5RfGkLzlosrrq/JgOm"),
+        ("DELETE FROM users WHERE password IN ('{0}', '{0}') AND name IN ('ann')", "plum"),
+        ("select 1 from users where \"api_key\" not in (\n  '{}'\n); drop table users", SECRET),
+        ("create user ann identified by '{}'", "plum"),
+        ("db:\n  password: {}\n  user: Ann lee\n", "Blue sky"),
+        ("password = {}  # the admin password", "Blue sky 42"),
+        ('log_in(password="{}")', "Blue sky"),
+    ],
+)
+def test_a_secret_that_its_place_gives_away_is_masked(text, secret):
+    arguments, result = recorded({"text": text.format(secret)})[0], recorded({}, text.format(secret))[1]
+    for shown in (arguments["text"], result):
+        assert shown in (text.format("[masked:password]"), text.format("[masked:secret]"))

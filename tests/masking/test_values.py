@@ -263,6 +263,11 @@ def test_padding_in_other_arguments_does_not_hide_a_command(padding, monkeypatch
     assert _stored("arguments", padding | {"command": command})["command"] == command
 
 
+def test_a_vast_text_of_programs_that_read_passwords_is_cut(monkeypatch):
+    monkeypatch.setattr(masker, "_MOST_WORK", 2000)
+    assert _stored("result", "sudo -S\n" * 500 + "." * (1 << 20)).endswith("<not recorded: too large>")
+
+
 def test_a_large_coloured_log_keeps_its_digest():
     log = "test_a.py \x1b[32mPASSED\x1b[0m \x1b[32m[ 1%]\x1b[0m\n" * 30_000
     assert _stored("result", log)["digest"] == digest_bytes(log.encode())

@@ -118,7 +118,7 @@ def _in_nested_lines(text: bytes, at: int, indent: int, rule: NameRule, *, keyed
         at = line_around(text, after, len(text))[1]
 
 
-# These are the ways to lead from a name to its value: assignment, XML, browser code, a list, and a space.
+# These lead from a name to its value: assignment, XML, browser code, a list, SQL's `IN`, and a space.
 _SEPARATOR = pattern(
     rb"""(?x) (?:[ ]\([a-z]{1,12}\))? (?P<closed>["'`]\]?|\*\*|\])? [ \t]{0,40}+
         (?::[ ][\w.\[\]&|\ ]{1,30}?[ ](?==[ ]["']))?
@@ -132,6 +132,7 @@ _SEPARATOR = pattern(
           | "(?:[ ]\[[\w=]{1,30}\]){0,5}:\n[ ]++-[ ]/placeholder:.*\n[ ]++-[ ]text:[ ]
           | "(?:[ ]\[[\w=]{1,30}\]){1,5}:[ ] )
         | (?P<listed>["'\]]{1,3},\s{0,200}+(?=b?["'])) )
+    | (?P<among>["`\]]?\s{1,40}+(?i:(?:not[ ])?in)\s{0,40}+(?=\())
     | (?P<spaced>[ \t]{1,20}+)(?P<verb>(?:is|was|to|changed[ ]from|set[ ]to):?[ ])?"""
     % names.CONTROL_WORDS.encode()
 )
@@ -166,6 +167,8 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
     if separator["element"]:
         is_a_tag = lead.endswith((b"<", b":", b">"))
         return _secret_between(text, *separator.span("element"), rule.in_text()) if is_a_tag else []
+    if separator["among"]:
+        return _in_brackets(text, at, rule.in_text()._replace(is_certain=True))
     if separator["browser"] or b'textbox "' in lead:
         return _values_at(text, at, rule)
     if separator["listed"] and not is_flag:  # The name and its value must be alone in their brackets.
@@ -182,7 +185,10 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
             return []  # This is a sentence such as "convert the private key to PKCS#8".
         introduces = separator["verb"] or is_setting or (rule == names.PASSWORD and name != b"passwd")
         return _values_at(text, at, rule.unsure(not is_sql)) if introduces else []
-    elif (is_flag and text.startswith(b"-", at)) or (name, separator["sign"]) == (b"PASS", b":"):
+    elif (is_flag and text.startswith((b"-", b"'--", b'"--'), at)) or (name, separator["sign"]) == (
+        b"PASS",
+        b":",
+    ):
         return []  # The flag takes no value, or the line is the verdict of a test.
     elif not separator["closed"] and lead.count(b'"') % 2 and text.startswith(b'"', at):
         rule = rule.unsure()  # The quote may end a prompt, as in input("Password: ").
@@ -202,6 +208,11 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
 _STARTS_A_LINE = pattern(rb"[ \t<>+-]*+|(?:export|set|[A-Z][a-z]++(?: [a-z]++)?) ")
 _PHRASE = rb"(?:[a-z]++(?: [a-z0-9][\w-]*+){1,23}+|[A-Z][a-z]++(?: [A-Z0-9][\w-]*+){1,5}+)"
 _WHOLE_PHRASE = pattern(_PHRASE + rb"(?=[ \t]*+(?:\r?\n|\Z|#|; |&& |\|))")
+# A few words in the case of a sentence are a pass phrase, unless they describe a password or a fault in it.
+_SHORT_SENTENCE = pattern(
+    rb"(?![\w ]{0,80}?(?i:\bpass|secret|auth|\btoo |valid|incorrect|wrong|missing|match|denied|fail|expired))"
+    rb"""[A-Z][a-z]++(?: [a-z0-9]++){1,3}+(?=["']|[ \t]*+(?:\r?\n|\Z|#))"""
+)
 _UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
 # In a .env file, a value runs to the end of its line. Options, paths and calls are signs of code.
 _STARTS_A_SETTING = pattern(
@@ -225,7 +236,7 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
     text, at = separator.string, separator.end()
     start, end, after = literal_at(text, at)
     value, is_quoted = text[start:end], start > at
-    is_words = value == name or WORDLIKE.fullmatch(value) is not None
+    is_words = value == name.rpartition(b".")[2] or WORDLIKE.fullmatch(value) is not None
     is_telling = name.isupper() or lead.endswith((b"?", b"&")) or not rule.is_common
     if lead.endswith(b";") and (setting := _UP_TO_A_SEMICOLON.match(text, at)):  # It is a connection string.
         return _secret_between(text, *setting.span(), rule)
@@ -248,6 +259,11 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
         return []
     if name in (b"--secret", b"-secret") and re.fullmatch(rb"[a-z\\-]*-secrets?", value):
         return []  # The option says which stored secret is meant.
+    is_equation = separator["sign"] != b":"
+    may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())
+    may_be_a_phrase = rule == names.PASSWORD and (is_quoted or (may_be_a_setting and not is_tight))
+    if may_be_a_phrase and (words := _SHORT_SENTENCE.match(text, start)) and not COMMON_WORD.search(words[0]):
+        return [Found(*words.span(), rule.kind)]
     if is_quoted:  # A raw string is mostly a regular expression.
         return [] if text.startswith(b"r", at) and rule.is_common else _values_at(text, at, rule.in_text())
     if is_tight or separator[0].lower() == b"%3d":
@@ -256,8 +272,6 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
         )
         return _values_at(text, at, rule.unsure(not is_telling or is_an_argument or is_an_operand))
     # What is left is `name: value` or `name = value`, which is a setting only if it fills its line.
-    is_equation = separator["sign"] != b":"
-    may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())
     phrase = _WHOLE_PHRASE.match(text, at) if may_be_a_setting else None
     if phrase and not COMMON_WORD.search(phrase[0]) and not (separator[0] == b" : " and lead.isspace()):
         return _secret_between(text, *phrase.span(), rule)

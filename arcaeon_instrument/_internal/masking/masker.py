@@ -35,13 +35,15 @@ logger = logging.getLogger("arcaeon_instrument")
 
 _MOST_ECHOES, _DEEPEST_ESCAPING = 256, 4
 # A mark costs 1. This much work takes a few seconds, and most text has a few thousand marks a megabyte.
-_MOST_WORK, _COST_OF_A_FIND = 1_000_000, 4
+_MOST_WORK, _COST_OF_A_FIND, _COST_OF_A_PIPE = 1_000_000, 4, 12
 _HINTS = frozenset([*views.ESCAPE_MARKS, *shapes.CONTEXT_MARKS])
 _MAY_BE_A_CARD = pattern(rb"[2-6][0-9 -]{12}")
 _PATH_KEYS = frozenset({"path", "file", "file_path", "filePath", "filename", "file_name", "target_file"})
 _SETTINGS_FILE = pattern(r"(?i)[^\n;&|]{0,500}\.(?:env(?:\.\w++)?|ini|cfg|co?nf|properties|ya?ml)")
 _HEADER_PARTS = pattern(r"(?:\A(?i:bearer|basic|token) |(?:\A|; ?)[\w.-]{1,80}=)([^\s;]{8,}+)")
 _INSIDE_A_WORD = pattern(rb"(?<=\w)(?<!\\[nrt])(?<!%[0-9A-F]{2})\w")
+_BEFORE_A_NAME = pattern(rb"(?<=[\s\"'`]--)|(?<=\bimport )")
+_AFTER_A_NAME = pattern(rb" = |\.[a-z_]{2}")
 _ONLY_MARKERS = pattern(rb"(?:\[masked:\w++\]|[\W_])*+")
 
 
@@ -71,6 +73,7 @@ class _Search:
     def _in(self, text: bytes, places: Places, depth: int) -> Iterator[Found]:
         """Find the secrets in a text as it stands, and then in each view that applies to it."""
         masker, rule_for = self._masker, self._masker.rule_for
+        masker.budget.spend(_COST_OF_A_PIPE * sum(len(places.get(mark, ())) for mark in shell.READER_MARKS))
         yield from shapes.find_shapes(text, places)
         stems = starts_of(self._stems, places)
         found = labels.find_labels(text, stems, rule_for, has_own_names=bool(masker.rules.names))
@@ -311,10 +314,9 @@ class Masker:
 
     def _masked(self, text: bytes, search: _Search) -> bytes:
         plain, finds = search.view.text, list(search.finds)
-        for start, end, kind, _ in finds[: 4 * _MOST_ECHOES]:
+        for value, kind in dict.fromkeys((plain[f.start : f.end], f.kind) for f in finds[: 4 * _MOST_ECHOES]):
             # If a name in code was taken for a secret, its echoes would multiply the damage.
-            is_a_name = names.WORDLIKE.fullmatch(value := plain[start:end]) and not value.islower()
-            if kind in ("password", "secret", "token", "custom") and not is_a_name:
+            if kind in ("password", "secret", "token", "custom") and not self._is_a_name(value, plain):
                 self._note(value.decode("utf-8", "replace"), kind)
         for known, kind in self._echoes.items():
             self.budget.spend(len(plain) >> 14)
@@ -328,6 +330,18 @@ class Masker:
         if self._held is not None:
             finds = list(shell.around_commands(plain, finds, is_a_file=self._writes_settings))
         return views.masked(text, search.view.in_original(finds)) if finds else text
+
+    def _is_a_name(self, value: bytes, text: bytes) -> bool:
+        """Return whether a value is spelled like a name, or the text uses it as one."""
+        if (is_words := names.WORDLIKE.fullmatch(value)) and not value.islower():
+            return True
+        if len(value) < 6 or not (is_words or re.fullmatch(rb"[a-z_]++[0-9][a-z_]*+", value)):
+            return False
+        self.budget.spend(len(text) >> 14)
+        starts = self.budget.take(views.occurrences(text, value))
+        return any(
+            _BEFORE_A_NAME.match(text, at) or _AFTER_A_NAME.match(text, at + len(value)) for at in starts
+        )
 
     def _note(self, value: Any, kind: str) -> None:
         """Take note of a value that was masked, so that it is masked elsewhere if that hides nothing else."""

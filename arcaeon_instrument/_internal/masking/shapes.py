@@ -60,8 +60,10 @@ _PEM = (
 ) % {b"gap": rb"""(?:[ \t"',+]|\\{1,8}[nr"]|\r){0,40}+(?:\n[ \t>#*+"'-]{0,40}?){0,3}?"""}
 # A password as people type it may hold @, / or #. What looks like a port and a path is not one.
 _URL = rb"""://[^\s:/?#"'\[]{0,256}+:(?![0-9]{1,5}[/?#\\,])([^\s"/]{1,256}|[^\s"@]{1,128})@(?=[\w\[/${-])"""
-_CURL = rb"""curl(?:[^\n|;&]|(?<=\\)\n){0,400}?[ '"](?:%b)(?:['"], ?|[ =])?['"]?"""
+_CURL = rb"""curl(?:(?!curl)[^\n|;&]|(?<=\\)\n){0,400}?[ '"](?:%b)(?:['"], ?|[ =])?['"]?"""
 _OPTIONS = rb"[^\n|;&]{0,200}?"
+# Prose also says "vault login", so the word after its options must have a digit or be long.
+_VAULT = rb"""(?: -[\w-]++(?:=\S++| http\S++)?)*+ (?![a-z_]++=)(?=["']?(?=[\w.+/-]{6})(?:\S{20}|\S*?\d))()"""
 _BASE64 = rb"((?:[A-Za-z0-9+/]{4}){2,}+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)(?![\w+/=])"
 
 # Each has its kind, its marks, and a pattern that starts at a mark. The pattern's group is the secret. If the
@@ -92,6 +94,7 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
     ("password", b"smbclient ", rb"%b -U ?[\w./\\-]++%%()" % _OPTIONS, 0),
     ("password", b"htpasswd -", rb"\w++(?=(?: -\w++)*? -[A-Za-mo-z]*b)(?: -\w++)++ [^\s;&|]++ \w\S* ()", 0),
     ("secret", b"gh secret set ", rb"%b (?:-b|--body)[ =]()" % _OPTIONS, 0),
+    ("secret", b"vault login |vault operator unseal ", rb"vault (?:login|operator unseal)" + _VAULT, 0),
     ("password", b"redis-cli", rb"redis-cli%b -a ()" % _OPTIONS, 0),
     ("password", b" pass:", rb"(?:(?<=-passin)|(?<=-passout)) pass:()", 0),  # openssl
     ("password", b"IDENTIFIED |identified ", rb"(?i)identified (?:with \w{1,40} )?by (?=')()", 0),
@@ -101,6 +104,7 @@ _GO_DSN_MARKS, _GO_DSN = (b"@tcp(", b"@unix("), pattern(rb""":([^\s:"']{1,128})\
 SHAPE_MARKS = frozenset([*_GO_DSN_MARKS, *READER_MARKS]).union(*(marks for _, marks, _, _ in _PATTERNS))
 # What these marks introduce may be in the next item of a list, or behind an escape or a margin.
 CONTEXT_MARKS = SHAPE_MARKS - {b"://", b"eyJ", b"Basic ", b"basic "}
+_ACCOUNT = pattern(rb"""(?i)\b(?:user|role|grant)\s|@|['"`]\s*+\Z""")  # SQL names one before its password.
 _EXAMPLE = pattern(rb"(?i)[\[<{]?(?:my|your)?[_-]?(?:pass(?:wo?r?d)?|pwd?|p)[\]>}]?|tiger|.*\$\(.*")
 
 
@@ -114,7 +118,8 @@ def find_shapes(text: bytes, places: Places) -> Iterator[Found]:
         for at in () if places.keys().isdisjoint(marks) else starts_of(marks, places):
             if at >= max(end, lead) and (match := shape.match(text, at - lead)):
                 start, end = match.span(1) if match[1] else literal_at(text, match.end())[:2]
-                if _is_real(text[start:end], kind, marks[0]):
+                is_prose = match[0] == b"identified by " and not _ACCOUNT.search(text, max(0, at - 200), at)
+                if _is_real(value := text[start:end], kind, marks[0]) and not (is_prose and value.isalpha()):
                     yield Found(start, end, kind)
     for at in starts_of(_GO_DSN_MARKS, places):
         if (match := _GO_DSN.search(text, max(0, at - 129), at)) and _is_real(match[1], "password", b""):
