@@ -474,6 +474,8 @@ def test_names_templates_and_remarks_are_not_secrets(text):
         ("TRACKING_AUTH=", "kubernetes", "see kubernetes.io"),
         ("password = ", "password1", "password1 = ask()"),
         ("PASSPHRASE=", "next-phrase", "rotate --next-phrase"),
+        ("password: ", "SOCKS5", "version = SOCKS5_VERSION"),
+        ("AUTH = ", "TPM2B_DIGEST", "class TPM2B_DIGEST:"),
     ],
 )
 def test_a_word_that_the_text_uses_as_a_name_is_not_echoed(setting, name, use):

@@ -42,8 +42,9 @@ _PATH_KEYS = frozenset({"path", "file", "file_path", "filePath", "filename", "fi
 _SETTINGS_FILE = pattern(r"(?i)[^\n;&|]{0,500}\.(?:env(?:\.\w++)?|ini|cfg|co?nf|properties|ya?ml)")
 _HEADER_PARTS = pattern(r"(?:\A(?i:bearer|basic|token) |(?:\A|; ?)[\w.-]{1,80}=)([^\s;]{8,}+)")
 _INSIDE_A_WORD = pattern(rb"(?<=\w)(?<!\\[nrt])(?<!%[0-9A-F]{2})\w")
-_BEFORE_A_NAME = pattern(rb"(?<=[\s\"'`]--)|(?<=\bimport )")
-_AFTER_A_NAME = pattern(rb" = |\.[a-z_]{2}")
+_BEFORE_A_NAME = pattern(rb"(?<=[\s\"'`]--)|(?<=\bimport )|(?<=\bclass )")
+_AFTER_A_NAME = pattern(rb" = |\.[a-z_]{2}|\(|_[A-Za-z]")
+_NAME_WITH_A_DIGIT = pattern(rb"[A-Za-z_]++[0-9][A-Za-z_]*+")
 _ONLY_MARKERS = pattern(rb"(?:\[masked:\w++\]|[\W_])*+")
 
 
@@ -335,7 +336,7 @@ class Masker:
         """Return whether a value is spelled like a name, or the text uses it as one."""
         if (is_words := names.WORDLIKE.fullmatch(value)) and not value.islower():
             return True
-        if len(value) < 6 or not (is_words or re.fullmatch(rb"[a-z_]++[0-9][a-z_]*+", value)):
+        if len(value) < 6 or not (is_words or _NAME_WITH_A_DIGIT.fullmatch(value)):
             return False
         self.budget.spend(len(text) >> 14)
         starts = self.budget.take(views.occurrences(text, value))
