@@ -68,9 +68,11 @@ def run(folder: Path) -> None:
     with Server() as server:
         for calls in (2000, 20_000):
             _fill(source := str(folder / f"calls-{calls}"), calls)
+            os.environ["ARCAEON_CONTENT_KEY"] = f"{source}/private/content.key"
             whole_process(*_COMMAND, "export", "--store", source, "--out", url := server.new_database())
             columns[f"folder, {calls:,}"] = _time_each(source, folder / f"on-folder-{calls}")
             columns[f"PostgreSQL, {calls:,}"] = _time_each(url, folder / f"on-database-{calls}")
+            del os.environ["ARCAEON_CONTENT_KEY"]
     print("  Seconds, by store and calls: " + " | ".join(columns))
     for command in next(iter(columns.values())):
         print(f"  {command}: " + " | ".join(f"{times[command]:.2f}" for times in columns.values()))
