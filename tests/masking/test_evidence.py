@@ -289,6 +289,8 @@ def test_the_cookies_that_curl_is_given_are_masked_but_not_the_name_of_its_jar()
         'TOKEN="wipe all" && eval "${TOKEN}"',
         'secret="wipe all"; echo $secret | sh',
         'password = "wipe all"\nos.system(password)',
+        'password = "wipe all"\nsubprocess.run(password, shell=True)',
+        'const password = "wipe all";\nexecSync(password)',
         "grep --password /etc/shadow",
         "grep -r -- --password customers",
         "tool --password ./notes.txt --token https://host7/x1",

@@ -61,11 +61,13 @@ _WRITTEN = pattern(
 )
 
 
-def around_commands(text: bytes, finds: Iterable[Found], *, is_a_file: bool) -> Iterator[Found]:
+def around_commands(text: bytes, finds: list[Found], *, is_a_file: bool) -> Iterator[Found]:
     """Take out of an argument's finds whatever a shell would run, whichever rule found it."""
-    written = [] if is_a_file else [at for each in _WRITTEN.finditer(text) for at in each.span()]
+    # Finding what the command writes to a file reads the whole text, so it is done only if it matters.
+    may_run = not is_a_file and Runnable in map(type, finds)
+    written = [at for each in _WRITTEN.finditer(text) for at in each.span()] if may_run else []
     for found in finds:
-        if type(found) is Runnable and not is_a_file and bisect_right(written, found.start) % 2 == 0:
+        if may_run and type(found) is Runnable and bisect_right(written, found.start) % 2 == 0:
             continue
         start = found.start
         is_quoted = text[start - 1 : start] == text[found.end : found.end + 1] in (b'"', b"'")
@@ -84,16 +86,23 @@ _RUN_VARIABLE = pattern(
     r"""(?x) (?: (?:\A|(?<!\\)\n|[;&|`]|\$\(|\b(?:eval|exec|source|sudo|then|do
                   |(?:ba|da|z)?sh(?:[ ]-\w*c)?)[ ])
                  [ ]{0,8}+["']?\$\{?(\w++)(?![ ]?(?:[=,.)]|->|\|[ ]?[A-Z]))
-    | \$\{?(\w++)\}?["']?[ ]?\|[ ]?(?:ba|da|z)?sh\b
-    | \b(?:eval|exec|system|popen|execSync|subprocess\.\w++)\(\$?(\w++)[,)] )"""
+    | \$\{?(\w++)\}?["']?[ ]?\|[ ]?(?:ba|da|z)?sh\b )"""
 )
+_FUNCTIONS = {"eval": "", "exec": "(?:Sync)?", "system": "", "popen": "", "subprocess": r"\.\w++"}
+# Each of these starts with fixed text, which is found quickly in a long argument such as a source file.
+_ANY_VARIABLE = pattern(r"\$\{?\w")
+_RUN_BY_A_FUNCTION = [
+    pattern(rf"{start}(?<!\w{start}){rest}\(\$?(\w++)[,)]") for start, rest in _FUNCTIONS.items()
+]
 _COPY = pattern(r"""\b(\w++)=["']?\$\{?(\w++)""")
 
 
 def variables_run_by(texts: Iterable[str]) -> set[str]:
     """Return the names of the variables whose values the texts run as commands, directly or in a copy."""
     suspects = [text for text in texts if "$" in text or "(" in text]
-    run = {match[match.lastindex or 0] for text in suspects for match in _RUN_VARIABLE.finditer(text)}
+    scripts = filter(_ANY_VARIABLE.search, suspects)
+    run = {match[match.lastindex or 0] for text in scripts for match in _RUN_VARIABLE.finditer(text)}
+    run.update(name for text in suspects for call in _RUN_BY_A_FUNCTION for name in call.findall(text))
     for text in suspects if run else ():
         run.update(source for copy, source in reversed(_COPY.findall(text)) if copy in run)
     return run

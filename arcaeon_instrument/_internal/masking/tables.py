@@ -289,6 +289,9 @@ _RESULT_ROW = pattern(rb"""(?m)(?:^|[\[,:] ?)[(\[{](?=['"0-9-]|None|b'|[A-Za-z.]
 
 def queries_in(text: str, rule_for: RuleFor) -> Iterator[Query]:
     """Yield the queries that select secrets. An inner one comes first, since it may give them aliases."""
+    lowered = text.lower()
+    if "select" not in lowered and "returning" not in lowered:  # This is far quicker than the pattern.
+        return
     aliases: dict[str, NameRule] = {}
     for select in reversed(list(islice(_SELECT.finditer(text), 16))):
         items, depth = [[""]], 0
