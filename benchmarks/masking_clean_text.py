@@ -1,7 +1,7 @@
 """The share of lines that masking changes in real source code, shell scripts and prose with no secrets.
 
-The text is what this machine has installed. The rules were tuned on `_tuned_on`. Do not read the changed
-lines of `_held_out`, or it stops being a fair test.
+The text is what this machine has installed. The rules were tuned on `_tuned_on`. The packages of `_held_out`
+are a fair test only until a rule is changed because of them, so list new ones before you give a new estimate.
 """
 
 import gzip
