@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -40,6 +41,21 @@ def no_swallowed_bugs(caplog):
         r for r in records if r.name == "arcaeon_instrument" and r.exc_info and r.levelno >= logging.ERROR
     ]
     assert not bugs, logging.Formatter().format(bugs[0])
+
+
+@pytest.fixture(autouse=True)
+def no_browser_in_quick_tests(request, monkeypatch):
+    """CI has browsers, so it would not otherwise notice a quick test that fails on a fresh machine."""
+    if request.node.get_closest_marker("extended"):
+        return
+    which = shutil.which
+
+    def which_except_browsers(name, *args, **kwargs):
+        if name in ("chromium", "firefox", "firefox-esr"):
+            pytest.fail(f"This test needs {name}, so mark it as `extended`.")
+        return which(name, *args, **kwargs)
+
+    monkeypatch.setattr(shutil, "which", which_except_browsers)
 
 
 @pytest.fixture

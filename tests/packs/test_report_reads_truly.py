@@ -308,6 +308,7 @@ def test_on_paper_and_on_a_phone(store, page):
     assert [each for each in wanted if each not in printed] == []
 
 
+@pytest.mark.extended
 def test_tenants_are_told_apart_and_a_lane_lasts_until_its_last_call_ends(store, page):
     for namespace in ("acme-europe", "acme-america"):
         with Recorder(namespace, store=store) as recorder:
