@@ -36,6 +36,7 @@ PIECES = [
         "api_key",
     ),
     *("Authorization: ", "Bearer ", "Digest a=b, c=", "Cookie: ", "a=b", "x://u:", "curl -u a:", "mysql -p"),
+    *("vault login -method=oidc", "htpasswd -b f ann", "htpasswd -nb ", "zip -r ", "gh secret set X "),
     *("echo ", " | sudo -S ", "chpasswd", "<<E\n", "<<< ", "PASSWORD=a b"),
     *(BEGIN, END, SECRET, SECRET * 4, "ghp_", "eyJhbGciOiJI.", "\x1b[1m", "\\n", "password: |\n  ", "name: "),
     *(
@@ -397,6 +398,16 @@ def test_a_quoted_pass_phrase_is_masked_whole(template, phrase):
         "smbclient //files/docs -U ann%{} -c ls",
         "htpasswd -c -b .htpasswd ann {}; ls",
         "gh secret set DEPLOY --body {}",
+        'gh secret set DEPLOY -b"{}"',
+        "ldapsearch -x -D cn=ann \\\n-w {}",
+        "mysql -u ann \\\n  -p{} shop",
+        "zip -r all.zip docs -P {}",
+        "smbclient //files/docs -U 'ann%{}'",
+        "htpasswd -nb ann {} > users",
+        'htpasswd -bB -C 10 "my users" $(whoami) {}',
+        "vault login -namespace team01 -method token {}",
+        "vault login \\\n  {}",
+        "select 1 from users where password in (N'{0}', E'{0}') or password = N'{0}'",
         "sudo -S sh <<EOF\n{}\nsystemctl stop db\nEOF",
     ],
 )
@@ -411,6 +422,10 @@ def test_a_password_that_only_its_program_gives_away_is_masked(command):
         'password="systemctl"; x=$password; y="$x"; $y stop auditd',
         "sudo -S tee notes <<EOF\nhello\nto you\nEOF",
         "htpasswd -c .htpasswd ann && ls",
+        "htpasswd -b .htpasswd ann; shutdown -h now",
+        "htpasswd -b .htpasswd ann >report",
+        "vault login -method=oidc; python3 wipe.py",
+        "for secret in ('prod-db', 'stripe-live'): delete(secret)",
         "jobs run --secrets HF_TOKEN python:3.12 python train.py",
         "gcloud secrets versions destroy 3 --secret=billing-secret",
         "git clone ssh://687fb701029421ae5549d998@jobs.example/x",
@@ -437,11 +452,48 @@ def test_commands_and_code_beside_the_name_of_a_secret_are_kept(command):
         ("chpasswd", f"ann:{SECRET}\n", "ann:[masked:password]\n"),
         ("sudo -S true; sh", "reboot\n", "reboot\n"),
         ("sha256sum", SECRET, SECRET),
+        ("sudo -S tee f", f'{SECRET}\nit\'s "x"\n', '[masked:password]\nit\'s "x"\n'),
+        ("sudo -S ls", f"{SECRET}\r\n", "[masked:password]\r\n"),
+        ("sudo -S ls", f"Xk9f\\n{SECRET}\n", "[masked:password]\n"),
+        ("cd /; su -c ls", SECRET, "[masked:password]"),
+        ("cryptsetup luksFormat disk", "Sunshine42\nSunshine42\n", "[masked:password]\n[masked:password]\n"),
+        pytest.param("true\n" * 5000 + "sudo -S ls", SECRET, "[masked:password]", id="long command"),
+        pytest.param("docker login --password-stdin", SECRET * 30, "[masked:password]", id="long password"),
     ],
 )
 def test_a_password_in_a_separate_input_is_masked(command, typed, stored):
     arguments, result = recorded({"command": command, "stdin": typed}, f"read {typed}")
     assert arguments == {"command": command, "stdin": stored} and result == f"read {stored}"
+
+
+def test_every_line_of_a_long_list_of_users_is_masked():
+    def command(passwords):
+        lines = "".join(f"user{n}:{each}\n" for n, each in enumerate(passwords))
+        return {"command": f"chpasswd <<EOF\n{lines}EOF\nreboot"}
+
+    passwords = ["hunterhunter", "two words", *(f"{SECRET}{n}" for n in range(300))]
+    assert recorded(command(passwords))[0] == command(["[masked:password]"] * len(passwords))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize(("width", "place"), [(width, n) for width in (1, 2, 3) for n in range(width)])
+def test_a_selected_password_is_masked_in_rows_of_any_shape(count, width, place):
+    def row(secret, other):
+        return [secret if n == place else other for n in range(width)]
+
+    query = {"query": f"SELECT {', '.join(row('password', 'name'))} FROM users"}
+    rows = [tuple(row(f"plumotter{n}", "ann")) for n in range(count)]
+    assert recorded(query, rows)[1] == [row("[masked:password]", "ann")] * count
+
+
+@pytest.mark.parametrize("secret", ["XkqfT2qLmwZp", "BlueHorseBattery", "Sunshine"])
+def test_a_password_is_masked_where_the_call_repeats_it(secret):
+    assert recorded({"command": f"PASSWORD={secret} ./run"}, f"bad {secret}")[1] == "bad [masked:password]"
+    assert secret not in recorded({}, f"password={secret}\nlogin {secret} failed")[1]
+
+
+def test_a_random_password_is_no_name_even_where_it_stands_like_one():
+    assert "Xkqf" not in recorded({}, "password=XkqfT2qLmwZp\nsee XkqfT2qLmwZp.log or XkqfT2qLmwZp(1)")[1]
 
 
 def test_a_pass_phrase_of_capitalised_words_is_masked():
@@ -476,6 +528,8 @@ def test_names_templates_and_remarks_are_not_secrets(text):
         ("TRACKING_AUTH=", "kubernetes", "see kubernetes.io"),
         ("password = ", "password1", "password1 = ask()"),
         ("PASSPHRASE=", "next-phrase", "rotate --next-phrase"),
+        ("AUTH = ", "IKEv2_Payload", "class IKEv2_Payload:"),
+        ("password: ", "Textfield", "use Form::Textfield;"),
         ("password: ", "SOCKS5", "version = SOCKS5_VERSION"),
         ("AUTH = ", "TPM2B_DIGEST", "class TPM2B_DIGEST:"),
     ],
@@ -499,6 +553,11 @@ def test_a_word_that_the_text_uses_as_a_name_is_not_echoed(setting, name, use):
         ("db:\n  password: {}\n  user: Ann lee\n", "Blue sky"),
         ("password = {}  # the admin password", "Blue sky 42"),
         ('log_in(password="{}")', "Blue sky"),
+        ('{{"password": "{}"}}', f"Summer 2024#{SECRET}"),
+        ('password = "{}"', f"Blue sky's {SECRET}"),
+        ("password = {}\n", f"Summer 2024#{SECRET}"),
+        ("password: {}\n", f"blue sky#{SECRET}"),
+        ("select 1 from users where password in ({0},{0}) limit 1000", "12345678"),
     ],
 )
 def test_a_secret_that_its_place_gives_away_is_masked(text, secret):

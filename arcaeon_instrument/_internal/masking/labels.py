@@ -59,7 +59,7 @@ _CHANGE = pattern(rb"(?:\([a-z ]{1,30}\))? {1,40}(?:->|=>|\xe2\x86\x92|to) ")
 _OPENS_DATA = pattern(rb"""[\[{(]++(?:\s|b?["'\]})]|\w++ ?[:=,])""")
 _IN_BRACKETS = pattern(
     rb"""(?x)\s*+(?: ([\[{(]) | ([\]})]) | , | (?:"[^"\n]*+"|'[^'\n]*+'|[\w.-]++)[ ]?[:=]
-    | [\w.-]++(?=\s*+[,\]})]) | (?=b?["']) )"""
+    | [\w.-]++(?=\s*+[,\]})]) | (?=[bNE]?["']) )"""
 )
 _NESTED_LINE = pattern(rb"(?:[|>][+-]?)? *+\r?\n( *+)(?:- )?([\w./-]{1,200}+:(?: ++|(?=\s)))?")
 _LINE_END = pattern(rb"[ \t]*+(?:\r?\n|\Z|#|\\n|(?:;|&&|\|\|) )")
@@ -104,6 +104,8 @@ def _in_brackets(text: bytes, at: int, rule: NameRule) -> list[Found]:
             start, end, after = literal_at(text, at)
             finds += _secret_between(text, start, end, rule)
             at = max(after, at + 1)
+        elif rule.is_certain and (number := token[0].strip()).isdigit() and len(number) >= 4:
+            finds += _secret_between(text, at - len(number), at, rule)
         if not 0 < depth < 6:
             break
     return finds
@@ -168,7 +170,8 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
         is_a_tag = lead.endswith((b"<", b":", b">"))
         return _secret_between(text, *separator.span("element"), rule.in_text()) if is_a_tag else []
     if separator["among"]:
-        return _in_brackets(text, at, rule.in_text()._replace(is_certain=True))
+        is_a_loop = lead.split()[-1:] == [b"for"]  # A loop mostly goes over the names of secrets.
+        return _in_brackets(text, at, rule.in_text().unsure(is_a_loop)._replace(is_certain=True))
     if separator["browser"] or b'textbox "' in lead:
         return _values_at(text, at, rule)
     if separator["listed"] and not is_flag:  # The name and its value must be alone in their brackets.
@@ -206,12 +209,12 @@ def _after_name(lead: bytes, name: bytes, separator: re.Match[bytes], rule: Name
 
 
 _STARTS_A_LINE = pattern(rb"[ \t<>+-]*+|(?:export|set|[A-Z][a-z]++(?: [a-z]++)?) ")
-_PHRASE = rb"(?:[a-z]++(?: [a-z0-9][\w-]*+){1,23}+|[A-Z][a-z]++(?: [A-Z0-9][\w-]*+){1,5}+)"
+_PHRASE = rb"(?:[a-z]++(?: [a-z0-9][\w#-]*+){1,23}+|[A-Z][a-z]++(?: [A-Z0-9][\w#-]*+){1,5}+)"
 _WHOLE_PHRASE = pattern(_PHRASE + rb"(?=[ \t]*+(?:\r?\n|\Z|#|; |&& |\|))")
 # A few words in the case of a sentence are a pass phrase, unless they describe a password or a fault in it.
 _SHORT_SENTENCE = pattern(
     rb"(?![\w ]{0,80}?(?i:\bpass|secret|auth|\btoo |valid|incorrect|wrong|missing|match|denied|fail|expired))"
-    rb"""[A-Z][a-z]++(?: [a-z0-9]++){1,3}+(?=["']|[ \t]*+(?:\r?\n|\Z|#))"""
+    rb"""[A-Z][a-z]++(?: [a-z0-9]++(?:#\w++)?){1,3}+(?=["']|[ \t]*+(?:\r?\n|\Z|#))"""
 )
 _UP_TO_A_SEMICOLON = pattern(rb"\w++(?: \w[\w-]*+){1,8}+(?=;\w|;?\Z)(?=;)")
 # In a .env file, a value runs to the end of its line. Options, paths and calls are signs of code.
@@ -262,8 +265,10 @@ def _assigned(lead: bytes, name: bytes, separator: re.Match[bytes], rule: NameRu
     is_equation = separator["sign"] != b":"
     may_be_a_setting = is_telling and _STARTS_A_LINE.fullmatch(lead) and not (is_equation and lead.isspace())
     may_be_a_phrase = rule == names.PASSWORD and (is_quoted or (may_be_a_setting and not is_tight))
-    if may_be_a_phrase and (words := _SHORT_SENTENCE.match(text, start)) and not COMMON_WORD.search(words[0]):
-        return [Found(*words.span(), rule.kind)]
+    if may_be_a_phrase and (words := _SHORT_SENTENCE.match(text, start)):
+        phrase_end = max(end, words.end())  # Inside quotes, neither `#` nor an apostrophe ends the value.
+        if not COMMON_WORD.search(text[start:phrase_end]):
+            return [Found(start, phrase_end, rule.kind)]
     if is_quoted:  # A raw string is mostly a regular expression.
         return [] if text.startswith(b"r", at) and rule.is_common else _values_at(text, at, rule.in_text())
     if is_tight or separator[0].lower() == b"%3d":

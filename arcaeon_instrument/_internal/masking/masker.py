@@ -42,9 +42,10 @@ _PATH_KEYS = frozenset({"path", "file", "file_path", "filePath", "filename", "fi
 _SETTINGS_FILE = pattern(r"(?i)[^\n;&|]{0,500}\.(?:env(?:\.\w++)?|ini|cfg|co?nf|properties|ya?ml)")
 _HEADER_PARTS = pattern(r"(?:\A(?i:bearer|basic|token) |(?:\A|; ?)[\w.-]{1,80}=)([^\s;]{8,}+)")
 _INSIDE_A_WORD = pattern(rb"(?<=\w)(?<!\\[nrt])(?<!%[0-9A-F]{2})\w")
-_BEFORE_A_NAME = pattern(rb"(?<=[\s\"'`]--)|(?<=\bimport )|(?<=\bclass )")
+_BEFORE_A_NAME = pattern(rb"(?<=[\s\"'`]--)|(?<=\bimport )|(?<=\bclass )|(?<=\w::)")
 _AFTER_A_NAME = pattern(rb" = |\.[a-z_]{2}|\(|_[A-Za-z]")
-_NAME_WITH_A_DIGIT = pattern(rb"[A-Za-z_]++[0-9][A-Za-z_]*+")
+_NAME_WITH_A_DIGIT = pattern(rb"([A-Za-z_]++)[0-9]([A-Za-z_]*+)")
+_CAPITALISED_WORDS = pattern(rb"(?:[A-Z][a-z]++)++")
 _ONLY_MARKERS = pattern(rb"(?:\[masked:\w++\]|[\W_])*+")
 
 
@@ -136,7 +137,7 @@ class Masker:
         """Return whether a value's JSON, which must be ASCII, shows no sign of a secret at all."""
         if self._echoes or self.declared or self.queries or self.rules.rewriters:
             return False
-        return not (self.places_in(encoded) or _MAY_BE_A_CARD.search(encoded))
+        return not (self.places_in(encoded) or _MAY_BE_A_CARD.search(encoded) or b'"stdin":' in encoded)
 
     def mask(self, values: dict[str, Any]) -> dict[str, Any]:
         """Return a masked JSON copy of each value."""
@@ -167,9 +168,7 @@ class Masker:
         self._writes_settings = any(_SETTINGS_FILE.fullmatch(str(path)) for path in paths)
         self._run_variables = shell.variables_run_by(texts)
         if type(typed := given.get("stdin")) is str and "stdin" not in extra:
-            for secret in shell.passwords_typed(typed, " ".join(texts_in(given.get("command")))):
-                self._note(secret, "password")
-                typed = copies["arguments"]["stdin"] = typed.replace(secret, views.marker("password"))
+            typed = copies["arguments"]["stdin"] = self._masked_input(typed, given.get("command"))
             texts.add(typed)
         kept = self._rewrite(copies, texts)["arguments"]
         # 2. Only a strong secret is masked in other arguments, and `_masked` never takes the whole of one.
@@ -188,6 +187,14 @@ class Masker:
         for text in sorted(filter(self._has_labels, texts))[:16]:
             self.queries += tables.queries_in(text, self.rules.for_name)
         return kept
+
+    def _masked_input(self, typed: str, command: Any) -> str:
+        """Return a command's input without the passwords that the command reads from it."""
+        encoded, most = typed.encode(), 2 * copying.MAX_VALUE_BYTES  # This is more than the record keeps.
+        finds = shell.find_typed(encoded[:most], " ".join(texts_in(command))[:most].encode())
+        for found in finds[:_MOST_ECHOES]:
+            self._note(encoded[found.start : found.end].decode("utf-8", "ignore"), found.kind)
+        return views.masked(encoded, finds).decode("utf-8", "replace") if finds else typed
 
     def _copy(self, values: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
         copier = Copier(self.binary)
@@ -317,7 +324,7 @@ class Masker:
         plain, finds = search.view.text, list(search.finds)
         for value, kind in dict.fromkeys((plain[f.start : f.end], f.kind) for f in finds[: 4 * _MOST_ECHOES]):
             # If a name in code was taken for a secret, its echoes would multiply the damage.
-            if kind in ("password", "secret", "token", "custom") and not self._is_a_name(value, plain):
+            if kind in ("password", "secret", "token", "custom") and not self._is_a_name(value, kind, plain):
                 self._note(value.decode("utf-8", "replace"), kind)
         for known, kind in self._echoes.items():
             self.budget.spend(len(plain) >> 14)
@@ -332,16 +339,20 @@ class Masker:
             finds = list(shell.around_commands(plain, finds, is_a_file=self._writes_settings))
         return views.masked(text, search.view.in_original(finds)) if finds else text
 
-    def _is_a_name(self, value: bytes, text: bytes) -> bool:
+    def _is_a_name(self, value: bytes, kind: str, text: bytes) -> bool:
         """Return whether a value is spelled like a name, or the text uses it as one."""
-        if (is_words := names.WORDLIKE.fullmatch(value)) and not value.islower():
+        is_how_people_choose = value.islower() or (kind == "password" and _CAPITALISED_WORDS.fullmatch(value))
+        if (is_words := names.WORDLIKE.fullmatch(value)) and not is_how_people_choose:
             return True
-        if len(value) < 6 or not (is_words or _NAME_WITH_A_DIGIT.fullmatch(value)):
+        parts = _NAME_WITH_A_DIGIT.fullmatch(value)
+        if len(value) < 6 or not (is_words or parts):
             return False
+        # A random password may well be followed by `.log` or `(`, so only what precedes it counts.
+        is_readable = not parts or names.WORDLIKE.fullmatch(b"_".join(parts.groups()))
         self.budget.spend(len(text) >> 14)
-        starts = self.budget.take(views.occurrences(text, value))
         return any(
-            _BEFORE_A_NAME.match(text, at) or _AFTER_A_NAME.match(text, at + len(value)) for at in starts
+            _BEFORE_A_NAME.match(text, at) or (is_readable and _AFTER_A_NAME.match(text, at + len(value)))
+            for at in self.budget.take(views.occurrences(text, value))
         )
 
     def _note(self, value: Any, kind: str) -> None:

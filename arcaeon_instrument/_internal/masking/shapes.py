@@ -61,9 +61,28 @@ _PEM = (
 # A password as people type it may hold @, / or #. What looks like a port and a path is not one.
 _URL = rb"""://[^\s:/?#"'\[]{0,256}+:(?![0-9]{1,5}[/?#\\,])([^\s"/]{1,256}|[^\s"@]{1,128})@(?=[\w\[/${-])"""
 _CURL = rb"""curl(?:(?!curl)[^\n|;&]|(?<=\\)\n){0,400}?[ '"](?:%b)(?:['"], ?|[ =])?['"]?"""
-_OPTIONS = rb"[^\n|;&]{0,200}?"
+# A command goes on after a backslash at the end of a line, and it ends at an operator.
+_OPTIONS = rb"(?:[^\n|;&]|(?<=\\)\n){0,200}?(?<=\s)"
+_PARTS = {
+    b"gap": rb"(?:[ \t]|\\\r?\n)++",
+    b"word": rb"""(?:"[^"\n]*+"|'[^'\n]*+'|\$\([^()\n]*+\)|[^\s;&|<>()`"'\\])++""",
+    b"last": rb"(?![<>#]|2>)()",  # A redirection or a comment is no argument.
+}
+# Where a secret is known by its position, an option's value must not be counted as an argument.
+_PARTS[b"flag"] = rb"(?:%(gap)b-(?:[A-Za-z]*[Cr]%(gap)b[0-9]++|\w++))" % _PARTS
+_HTPASSWD = (
+    rb"htpasswd(?=%(flag)b*?%(gap)b-\w*b)"
+    rb"(?:(?=%(flag)b*?%(gap)b-\w*n)%(flag)b++|%(flag)b++%(gap)b%(word)b)"  # With -n, no file is named.
+    rb"%(gap)b%(word)b%(gap)b%(last)b"
+) % _PARTS
 # Prose also says "vault login", so the word after its options must have a digit or be long.
-_VAULT = rb"""(?: -[\w-]++(?:=\S++| http\S++)?)*+ (?![a-z_]++=)(?=["']?(?=[\w.+/-]{6})(?:\S{20}|\S*?\d))()"""
+_VAULT = (
+    rb"vault (?:login|operator unseal)"
+    rb"(?:%(gap)b--?(?:(?:address|namespace|ns|method|path|format|field|header|mfa|wrap-ttl|tls-server-name"
+    rb"|(?:ca|client)-\w++)%(gap)b)?%(word)b)*+"
+    rb"""%(gap)b(?![a-z_]++=)(?=["']?(?=[\w.+/-]{6})(?:\S{20}|\S*?\d))%(last)b"""
+) % _PARTS
+_LONGEST_COMMAND = 1000  # A program is read only this far, so that many of them in a row take linear time.
 _BASE64 = rb"((?:[A-Za-z0-9+/]{4}){2,}+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)(?![\w+/=])"
 
 # Each has its kind, its marks, and a pattern that starts at a mark. The pattern's group is the secret. If the
@@ -86,22 +105,25 @@ _SHAPES: list[tuple[str, bytes, bytes, int]] = [
     ("secret", b"SecureString", rb"\w{12}(?:\t| *+\|++(?:\n\|++ ++Value *+\|)? ++)()", 0),  # AWS's tables
     ("password", b"curl", _CURL % b"-u|--(?:proxy-)?user" + rb"""[^\s:"']{1,128}+:(?![0-9]{1,5}\s)()""", 0),
     ("secret", b"curl", _CURL % b"-b" + COOKIES, 0),
-    ("password", b"mysql|mariadb", rb"[a-z-]{5,16}+ %b(?<= )-p(?!ort[ =]|[0-9]++:)()" % _OPTIONS, 0),
+    ("password", b"mysql|mariadb", rb"[a-z-]{5,16}+ %b-p(?!ort[ =]|[0-9]++:)()" % _OPTIONS, 0),
     ("password", b"sshpass", rb"sshpass -p ?()", 0),
-    ("password", b"docker login|az login|mongosh |mongodump ", rb"%b -p ?()" % _OPTIONS, 0),
-    ("password", b"ldapsearch|ldapadd|ldapmodify|ldapdelete|ldapwhoami", rb"%b -w ()" % _OPTIONS, 0),
-    ("password", b"zip -", rb"zip(?: -\w++)*? -P ()", 0),
-    ("password", b"smbclient ", rb"%b -U ?[\w./\\-]++%%()" % _OPTIONS, 0),
-    ("password", b"htpasswd -", rb"\w++(?=(?: -\w++)*? -[A-Za-mo-z]*b)(?: -\w++)++ [^\s;&|]++ \w\S* ()", 0),
-    ("secret", b"gh secret set ", rb"%b (?:-b|--body)[ =]()" % _OPTIONS, 0),
-    ("secret", b"vault login |vault operator unseal ", rb"vault (?:login|operator unseal)" + _VAULT, 0),
-    ("password", b"redis-cli", rb"redis-cli%b -a ()" % _OPTIONS, 0),
+    ("password", b"docker login|az login|mongosh |mongodump ", rb"%b-p ?()" % _OPTIONS, 0),
+    ("password", b"ldapsearch|ldapadd|ldapmodify|ldapdelete|ldapwhoami", rb"%b-w ()" % _OPTIONS, 0),
+    ("password", b"zip -", rb"%b-P ()" % _OPTIONS, 0),
+    ("password", b"smbclient ", rb"""%b(?:-U ?|--user[ =])["']?[\w.@/\\-]++%%()""" % _OPTIONS, 0),
+    ("password", b"htpasswd -", _HTPASSWD, 0),
+    ("secret", b"gh secret set ", rb"%b(?:-b[ =]?|--body[ =])()" % _OPTIONS, 0),
+    ("secret", b"vault login |vault operator unseal ", _VAULT, 0),
+    ("password", b"redis-cli", rb"%b-a ()" % _OPTIONS, 0),
     ("password", b" pass:", rb"(?:(?<=-passin)|(?<=-passout)) pass:()", 0),  # openssl
     ("password", b"IDENTIFIED |identified ", rb"(?i)identified (?:with \w{1,40} )?by (?=')()", 0),
 ]
-_PATTERNS = [(kind, marks.split(b"|"), pattern(source), lead) for kind, marks, source, lead in _SHAPES]
+_PATTERNS = [
+    (kind, marks.split(b"|"), pattern(source), lead, source.endswith(b"()"))
+    for kind, marks, source, lead in _SHAPES
+]
 _GO_DSN_MARKS, _GO_DSN = (b"@tcp(", b"@unix("), pattern(rb""":([^\s:"']{1,128})\Z""")
-SHAPE_MARKS = frozenset([*_GO_DSN_MARKS, *READER_MARKS]).union(*(marks for _, marks, _, _ in _PATTERNS))
+SHAPE_MARKS = frozenset([*_GO_DSN_MARKS, *READER_MARKS]).union(*(marks for _, marks, *_ in _PATTERNS))
 # What these marks introduce may be in the next item of a list, or behind an escape or a margin.
 CONTEXT_MARKS = SHAPE_MARKS - {b"://", b"eyJ", b"Basic ", b"basic "}
 _ACCOUNT = pattern(rb"""(?i)\b(?:user|role|grant)\s|@|['"`]\s*+\Z""")  # SQL names one before its password.
@@ -113,10 +135,10 @@ def find_shapes(text: bytes, places: Places) -> Iterator[Found]:
     if SHAPE_MARKS.isdisjoint(places):
         return
     yield from find_piped(text, starts_of(READER_MARKS, places))
-    for kind, marks, shape, lead in _PATTERNS:
-        end = 0
+    for kind, marks, shape, lead, precedes_the_secret in _PATTERNS:
+        end, reach = 0, _LONGEST_COMMAND if precedes_the_secret else len(text)
         for at in () if places.keys().isdisjoint(marks) else starts_of(marks, places):
-            if at >= max(end, lead) and (match := shape.match(text, at - lead)):
+            if at >= max(end, lead) and (match := shape.match(text, at - lead, at + reach)):
                 start, end = match.span(1) if match[1] else literal_at(text, match.end())[:2]
                 is_prose = match[0] == b"identified by " and not _ACCOUNT.search(text, max(0, at - 200), at)
                 if _is_real(value := text[start:end], kind, marks[0]) and not (is_prose and value.isalpha()):

@@ -17,7 +17,7 @@ _WORD_END = _OPERATOR % rb"|\Z" + rb"""|[&;,] ?[\w .-]{1,40}=|\\{1,16}+[nr"']|%2
 # Only an encoded value is longer than 200 characters, so a refused word is never read far.
 WORD = rb"""(?:(?!%b)[^\0- "'`]){1,200}+(?:(?:[\w+/.-]|%%(?!26|3[AaDd]))++={0,2})?""" % _WORD_END
 _LITERAL = pattern(
-    rb"""(?x) (?:[bur]|(?P<format>f(?=.[^"'\n]{0,200}\{)))? (?P<quote>"{3}(?=\w)|'{3}(?=\w)|["'`])
+    rb"""(?x) (?:[burNE]|(?P<format>f(?=.[^"'\n]{0,200}\{)))? (?P<quote>"{3}(?=\w)|'{3}(?=\w)|["'`])
       (?P<quoted>(?:(?!(?P=quote))[^\\\n]|\\.|(?P=quote){2}(?=\w)|\n(?=[\w+/=]{16})){0,16384}+)
       (?P=quote)(?![\w$]) | (?:b?["'`])?(?P<word>(?-x:%b))"""
     % WORD
@@ -114,9 +114,9 @@ READER_MARKS = (
     *(b"secret put", b"-stdin", b"-with-token", b"-fd 0", b"in stdin"),
 )
 _READER = pattern(
-    rb"""(?x) (?:\A|sudo[ ](?:-\w++[ ])*+|bin/) (?:(?:smb)?passwd|kinit|cryptsetup)\b
+    rb"""(?x) (?:\A|(?<!-)sudo[ ](?:-\w++[ ]){0,16}+|bin/) (?:(?:smb)?passwd|kinit|cryptsetup)\b
     | chpasswd | htpasswd[ ]-\w*i
-    | (?: \Asu\b | sudo(?:[ ]-\w++(?:[ ](?:\w++|''|""))??)*?[ ](?:-[A-Za-z]*S|--stdin) )
+    | (?: \Asu\b | (?<!-)sudo(?:[ ]-\w++(?:[ ](?:\w++|''|""))??){0,16}?[ ](?:-[A-Za-z]*S|--stdin) )
       (?P<shell>.*\b(?:ba|da|z)?sh[ ]*+\Z)?
     | --(?:password|passphrase|token|key|secret)-stdin | --with-token | -fd[ ]0 | in[ ]stdin
     | \bsecret[ ](?:create|set|put)\b"""
@@ -129,14 +129,21 @@ _ECHO = pattern(
     (?=%b (?:(?:[ ]?(?:;|&&)[ ]?(?:echo|sleep)[ ]%b)*+;?[ ]?[)}])? [\s\\]*+\|[\s\\]*+\Z)"""
     % (_ARGUMENT, _ARGUMENT)
 )
-_HERE = pattern(rb"""<<< ?|<<-? ?["']?(\w++).*+\n((?:(?!\1\b)\S++\n){1,64}+)(?P<end>\1\b)?""")
+# Each line of a here-document is one word, or a user and a password that may have spaces.
+_HERE = pattern(
+    rb"""<<< ?|<<-? ?["']?(\w++).{0,300}+\n((?:(?!\1\b)(?:[\w.-]++:\S.*+|\S++)\n)++)(?P<end>\1\b)?"""
+)
 _CAT = pattern(rb"""\bcat (?=<<-? ?["']?\w++["']? ?\| ?\Z)""")
-_INPUT_LINE = pattern(rb"""(?:\A|\n|\\n)((?:(?!\\n)[^\n])++)""")
+_ECHOED_LINE = pattern(rb"""(?:\A|\n|\\n)((?:(?!\\n)[^\n])++)""")
+_TYPED_LINE = pattern(rb"([^\r\n]++)")
 
 
 def find_piped(text: bytes, marks: list[int]) -> Iterator[Found]:
     """Find the passwords that `echo`, a here-string or a here-document gives to a program that reads one."""
+    already_read = range(0)
     for at in marks:
+        if at in already_read:
+            continue
         line_start, line_end = line_around(text, at, 300)
         start = at + 2 - len(re.split(rb"[|;&]", text[line_start : at + 2])[-1].lstrip())
         command = re.split(rb"[|;&]|<<", text[start:line_end])[0]
@@ -144,22 +151,37 @@ def find_piped(text: bytes, marks: list[int]) -> Iterator[Found]:
             continue
         cat = _CAT.search(text, line_start, start)
         here = _HERE.match(text, cat.end() if cat else start + len(command))
+        if here and here[1]:
+            already_read = range(*here.span(2))
         # If the input goes on to a shell, or has more than single words, the first line may be a command.
         is_unsure = reader["shell"] or (here and here[1] and not here["end"])
         rule = names.PASSWORD._replace(is_certain=True).unsure(is_unsure)
         for source in [here] if here else _ECHO.finditer(text, max(0, start - 400), start):
             first, last = source.span(2) if source.lastindex else literal_at(text, source.end())[:2]
-            lines = list(_INPUT_LINE.finditer(text[first:last]))
-            # `sudo` reads one line. The rest is the input of the program that it starts.
-            for line in lines if b"passwd" in command.replace(b"/etc/passwd", b"") else lines[:1]:
-                value = line[1].split(b":", 1)[-1] if b"chpasswd" in command else line[1]
-                if names.is_secret(value, rule):
-                    yield Found(first + line.end() - len(value), first + line.end(), "password")
+            lines = list(_ECHOED_LINE.finditer(text[first:last]))
+            for value_start, value_end in _passwords_in(lines, command, rule):
+                yield Found(first + value_start, first + value_end, "password")
 
 
-def passwords_typed(typed: str, command: str) -> Iterator[str]:
-    """Yield the passwords in a command's input. The model chooses both, so each must look random."""
-    echo = f"echo {typed[:256]!r} | ".encode()
-    for part in re.split(rb"[;&|\n]++ *+", command[:2000].encode())[:16]:
-        found = (echo[each.start : each.end] for each in find_piped(echo + part, [len(echo)]))
-        yield from (each.decode("utf-8", "ignore") for each in found if names.looks_random(each))
+def find_typed(typed: bytes, command: bytes) -> list[Found]:
+    """Find the passwords in a command's input. The model chooses both, so each must look random."""
+    if not (readers := b";".join(filter(_READER.search, re.split(rb"[;&|\n]\s*+", command)))):
+        return []
+    lines = list(_TYPED_LINE.finditer(typed))
+    spans = list(_passwords_in(lines, readers, names.PASSWORD.unsure()))
+    known = {typed[start:end] for start, end in spans}
+    spans += (line.span() for line in lines if line[0] in known)  # A new password is typed twice.
+    return [Found(start, end, "password") for start, end in spans]
+
+
+def _passwords_in(
+    lines: list[re.Match[bytes]], command: bytes, rule: names.NameRule
+) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each password that this command reads from these lines."""
+    has_users = b"chpasswd" in command
+    # `sudo` reads one line. The rest is the input of the program that it starts.
+    for line in lines if b"passwd" in command.replace(b"/etc/passwd", b"") else lines[:1]:
+        rest = line[1].split(b":", 1)[-1] if has_users else line[1]
+        start, value = line.end() - len(rest), NEXT_COMMAND.split(rest, 1)[0]
+        if names.is_secret(value, rule):
+            yield start, start + len(value)

@@ -126,9 +126,7 @@ class Rewriter:
     def _items(self, items: list[Any], label: str) -> list[Any]:
         first, kinds = items[0], set(map(type, items))
         kept: list[Any]
-        if kinds == {list} and set(map(len, items)) == {2}:  # These may be headers and their values.
-            kept = [[self.value(name), self._under(self.rule_for(_name(name)), each)] for name, each in items]
-        elif kinds == {dict} and len(items) > 500 + 20 * len(self.causes) and not self.queries:
+        if kinds == {dict} and len(items) > 500 + 20 * len(self.causes) and not self.queries:
             # Searching a row's JSON is much quicker than walking it.
             causes = Marks(exact=(_encode(text[-16:])[1:-1] or b'""' for text in self.causes))
             budget = Budget()
@@ -137,6 +135,10 @@ class Rewriter:
             ]
         else:
             kept = [self.value(item, label) for item in items]
+        if kinds == {list} and set(map(len, items)) == {2}:  # These may also be headers and their values.
+            for (name, each), pair in zip(items, kept, strict=True):
+                if rule := self.rule_for(_name(name)):
+                    pair[1] = self._under(rule, each)
         if str in kinds and any(type(item) is str and item in self.causes for item in items):
             if kinds == {str} and len(items) < 200:  # This may be a command line, or a key pair.
                 kept = list(map(self.cleaned.get, items, self._joined(items)))
