@@ -133,6 +133,7 @@ _ECHO = pattern(
 _HERE = pattern(
     rb"""<<< ?|<<-? ?["']?(\w++).{0,300}+\n((?:(?!\1\b)(?:[\w.-]++:\S.*+|\S++)\n)++)(?P<end>\1\b)?"""
 )
+_COMMAND_END = pattern(rb"[|;&]|<<")
 _CAT = pattern(rb"""\bcat (?=<<-? ?["']?\w++["']? ?\| ?\Z)""")
 _ECHOED_LINE = pattern(rb"""(?:\A|\n|\\n)((?:(?!\\n)[^\n])++)""")
 _TYPED_LINE = pattern(rb"([^\r\n]++)")
@@ -145,9 +146,12 @@ def find_piped(text: bytes, marks: list[int]) -> Iterator[Found]:
         if at in already_read:
             continue
         line_start, line_end = line_around(text, at, 300)
-        start = at + 2 - len(re.split(rb"[|;&]", text[line_start : at + 2])[-1].lstrip())
-        command = re.split(rb"[|;&]|<<", text[start:line_end])[0]
-        if not (reader := _READER.search(command)):
+        before = max(line_start - 1, *(text.rfind(sign, line_start, at + 2) for sign in b"|;&"))
+        start = at + 2 - len(text[before + 1 : at + 2].lstrip())
+        command = _COMMAND_END.split(text[start:line_end], 1)[0]
+        is_piped_to = text[max(0, start - 400) : start].rstrip(b" \t\r\n\\").endswith(b"|")
+        has_input = is_piped_to or text.startswith(b"<<", start + len(command))
+        if not has_input or not (reader := _READER.search(command)):
             continue
         cat = _CAT.search(text, line_start, start)
         here = _HERE.match(text, cat.end() if cat else start + len(command))
