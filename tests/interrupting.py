@@ -35,6 +35,8 @@ def cannot_reach_a_caller(frame, event):
     """Python drops an exception from a generator that is being freed, and asyncio one from a callback."""
     if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
         return True
+    if isinstance(sys.exception(), GeneratorExit):
+        return True  # The garbage collector may free a generator of an earlier round at any moment.
     return any(each.f_code.co_name in ("_send_from_loop", "_resolve") for each, _ in walk_stack(frame))
 
 

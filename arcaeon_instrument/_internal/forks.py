@@ -30,7 +30,7 @@ class ForkAware(Protocol):
 _owners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 depth = 0  # This counts the forks between the first process and this one.
 _forking = threading.RLock()
-_importing: list[int] = []  # These threads are inside `postponed`.
+_importing: dict[object, int] = {}  # This has the thread of each `postponed` block that is under way.
 get_ident = threading.get_ident  # The locks are for threads as this function tells them apart.
 _NativeRLock = _thread.RLock
 
@@ -60,14 +60,13 @@ def postponed() -> Iterator[None]:
 
     A child would wait for ever for an import that another thread had begun.
     """
-    thread = threading.get_ident()
-    importing = _importing  # A fork inside the block replaces the global list.
-    with nullcontext() if thread in importing else _forking:
-        importing.append(thread)
+    block, thread = object(), threading.get_ident()
     try:
+        with nullcontext() if thread in _importing.values() else _forking:
+            _importing[block] = thread
         yield
     finally:
-        importing.remove(thread)
+        _importing.pop(block, None)  # It is absent after an early interrupt, and in a forked child.
 
 
 class cached_property(Generic[T]):
@@ -86,7 +85,7 @@ class cached_property(Generic[T]):
 def _wait_for_imports() -> None:
     _forking.acquire()  # This keeps new imports from beginning.
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    while set(_importing) - {threading.get_ident()} and time.monotonic() < deadline:
+    while set(_importing.values()) - {threading.get_ident()} and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
@@ -99,7 +98,7 @@ def _reset_all() -> None:
     global depth, _forking, _importing
     depth += 1
     _forking = threading.RLock()
-    _importing = []
+    _importing = {}
     for owner in list(_owners):
         owner.after_fork()
 

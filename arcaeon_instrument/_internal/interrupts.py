@@ -48,6 +48,7 @@ def unwind(error: BaseException) -> None:
             if frame.f_globals.get("__name__", "").startswith(("contextlib", "arcaeon_instrument.")):
                 with contextlib.suppress(RuntimeError):  # The frame is still running.
                     frame.clear()
+                    _ = frame.f_locals  # Before Python 3.13, a copy of the locals lasts until this is read.
 
 
 def _is_handler(frame: FrameType, caller: FrameType) -> bool:

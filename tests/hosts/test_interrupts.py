@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import API_KEY, calls, rows, verdict
+from helpers import API_KEY, calls, eventually, rows, verdict
 from interrupting import interrupt_everywhere
 from opentelemetry.sdk.trace import TracerProvider
 from traces import run_records
 
 from arcaeon_instrument import LedgerSpanProcessor, Recorder, context, record_tool
+from arcaeon_instrument._internal import forks
 from arcaeon_instrument._internal.adapters.otel.processor import open_nodes
-from arcaeon_instrument._internal.interrupts import is_interrupt
+from arcaeon_instrument._internal.interrupts import is_interrupt, unwind
 from arcaeon_instrument._internal.recording.dedup import live_spans
 from arcaeon_instrument._internal.recording.execution import by_span
 from arcaeon_instrument._internal.store import locks
@@ -139,3 +140,18 @@ def test_a_real_handlers_exception_is_told_from_a_failure(handler):
     with pytest.raises(OSError) as failure:
         Path("absent").read_text()
     assert not is_interrupt(failure.value)
+
+
+def test_an_interrupted_import_does_not_hold_up_later_forks():
+    def action(number):
+        try:
+            with forks.postponed(), forks.postponed():
+                pass
+        except TimeoutError as error:
+            unwind(error)
+            raise
+
+    def afterwards(number):
+        eventually(lambda: not forks._importing)  # A background thread may be importing just now.
+
+    assert len(interrupt_everywhere(action, afterwards)) > 5
